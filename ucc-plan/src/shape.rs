@@ -1,0 +1,82 @@
+//! What an algorithm may know about a call and its team.
+
+use crate::Collective;
+
+/// A call without its pointers and vector counts. Calls of one shape share a plan.
+///
+/// With `n` ranks and blocks of `count` elements, a plan finds its data here:
+///
+/// | Collective | Source | Destination | In place |
+/// |---|---|---|---|
+/// | allgather(v) | 1 block | `n` blocks | the input is the rank's destination block |
+/// | allreduce | 1 block | 1 block | the input is the destination |
+/// | alltoall(v) | `n` blocks | `n` blocks | the input is the destination |
+/// | bcast | none | 1 block, the root's input too | never |
+/// | gather(v) | 1 block | `n` blocks at the root | the root's input is its destination block |
+/// | reduce | 1 block | 1 block at the root | the root's input is the destination |
+/// | reduce_scatter(v) | `n` blocks | 1 block | the destination has the `n` input blocks, and the result replaces the rank's own; the others are kept |
+/// | scatter(v) | `n` blocks at the root | 1 block | the root has no destination |
+///
+/// A plan never writes its source. Vector collectives name their blocks by
+/// [`Start::Block`](crate::Start::Block); on a side with one block, any index means that block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    /// The operation.
+    pub collective: Collective,
+    /// Elements in one block. It is 0 for vector collectives and those without data.
+    pub count: usize,
+    /// The size of an element, at least 1. Collectives that do not reduce count bytes and have 1,
+    /// since their ranks may name the same bytes by different datatypes.
+    pub element_bytes: usize,
+    /// The root, or 0 if the collective has none.
+    pub root: usize,
+    /// Whether this rank's call is in place. Ranks may differ, so it never changes which messages
+    /// travel, except in alltoall(v) and allreduce, where all ranks must agree on it. For rooted
+    /// collectives it is set at the root alone.
+    pub in_place: bool,
+}
+
+/// Where a team's ranks run. It is the same on every rank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topology {
+    node_of: Vec<usize>,
+    nodes: Vec<Vec<usize>>,
+    /// Whether some node has more ranks than cores, so that each round costs a context switch.
+    pub crowded: bool,
+    /// Whether some rank can use a GPU, where each round costs a submission.
+    pub accelerated: bool,
+    /// The smallest private cache (L2) of any rank's core.
+    pub cache_bytes: usize,
+}
+
+impl Topology {
+    /// Groups ranks by the label of their node. Nodes are numbered by their lowest rank.
+    pub fn new(node_labels: impl IntoIterator<Item = u64>) -> Self {
+        let mut numbers = std::collections::HashMap::new();
+        let (mut node_of, mut nodes) = (Vec::new(), Vec::<Vec<usize>>::new());
+        for (rank, label) in node_labels.into_iter().enumerate() {
+            let node = *numbers.entry(label).or_insert(nodes.len());
+            if node == nodes.len() {
+                nodes.push(Vec::new());
+            }
+            nodes[node].push(rank);
+            node_of.push(node);
+        }
+        Self { node_of, nodes, crowded: false, accelerated: false, cache_bytes: 512 << 10 }
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.node_of.len()
+    }
+
+    /// The node that `rank` runs on.
+    pub fn node_of(&self, rank: usize) -> usize {
+        self.node_of[rank]
+    }
+
+    /// Each node's ranks, in rising order.
+    pub fn nodes(&self) -> &[Vec<usize>] {
+        &self.nodes
+    }
+}
