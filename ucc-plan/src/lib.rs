@@ -2,14 +2,23 @@
 //!
 //! An algorithm turns a [`Shape`] into one rank's [`Plan`]. It does no I/O and names no transport,
 //! so it is written once, runs on every transport and is checked without starting a process.
+//!
+//! [`algorithms`] lists them. They live in [`collectives`], a file for each collective, and are
+//! written with the tools in [`compose`].
 
 #![forbid(unsafe_code)]
 
+mod algorithm;
 mod collective;
+pub mod collectives;
+pub mod compose;
 mod plan;
 mod shape;
 
+pub use algorithm::{Algorithm, Knobs, default_algorithm};
 pub use collective::Collective;
+pub use collectives::algorithms;
+pub use compose::Builder;
 pub use plan::{
     Area, BlockTable, Extent, Input, Lane, Length, LocalCopy, Message, Plan, Reduce, Repeat, Round,
     Span, Stage, Start,

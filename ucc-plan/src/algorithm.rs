@@ -1,0 +1,135 @@
+//! An entry of the registry.
+
+use crate::compose::{Builder, Call, Case};
+use crate::{Collective, Plan, Shape, Topology};
+
+/// What a user may tune. `None`, or a value too small to mean anything, leaves the choice to the
+/// algorithm. All ranks must pass the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Knobs {
+    /// The radix of trees, recursive k-ing and Bruck's algorithms.
+    pub radix: Option<usize>,
+    /// How many peers a windowed exchange serves in one round.
+    pub window: Option<usize>,
+    /// How much of the vector, or of each rank's block, one pass takes.
+    pub fragment_bytes: Option<usize>,
+    /// How many fragments are under way at once.
+    pub pipeline_depth: Option<usize>,
+}
+
+/// One way to do one collective.
+#[derive(Clone, Copy, Debug)]
+pub struct Algorithm {
+    /// Its name in settings and traces.
+    pub name: &'static str,
+    /// What it does.
+    pub collective: Collective,
+    /// How it does that, in a line.
+    pub summary: &'static str,
+    alias: Option<&'static str>,
+    ucc_number: Option<u32>,
+    requirement: fn(&Shape, &Topology) -> bool,
+    score: fn(&Case) -> u32,
+    generate: fn(&mut Builder, &Call),
+}
+
+impl Algorithm {
+    /// An algorithm that takes every call and runs only when asked for.
+    pub const fn new(
+        collective: Collective,
+        name: &'static str,
+        summary: &'static str,
+        generate: fn(&mut Builder, &Call),
+    ) -> Self {
+        Self {
+            name,
+            collective,
+            summary,
+            alias: None,
+            ucc_number: None,
+            requirement: |_, _| true,
+            score: |_| 0,
+            generate,
+        }
+    }
+
+    /// Gives it a second name.
+    pub const fn also_called(self, alias: &'static str) -> Self {
+        Self { alias: Some(alias), ..self }
+    }
+
+    /// Gives it the number that it has in UCC.
+    pub const fn numbered(self, number: u32) -> Self {
+        Self { ucc_number: Some(number), ..self }
+    }
+
+    /// Restricts the calls that it takes.
+    pub const fn requiring(self, requirement: fn(&Shape, &Topology) -> bool) -> Self {
+        Self { requirement, ..self }
+    }
+
+    /// Says when it is the default.
+    pub const fn scored(self, score: fn(&Case) -> u32) -> Self {
+        Self { score, ..self }
+    }
+
+    /// The same algorithm for the vector form of its collective, which UCC numbers apart.
+    pub const fn for_vector(self, collective: Collective) -> Self {
+        Self { collective, ucc_number: None, ..self }
+    }
+
+    /// Whether `name` is its name or its alias, in any case.
+    pub fn answers_to(&self, name: &str) -> bool {
+        self.alias.into_iter().chain([self.name]).any(|known| known.eq_ignore_ascii_case(name))
+    }
+
+    /// Its second name: UCC calls some `direct` algorithms `linear`.
+    pub fn alias(&self) -> Option<&'static str> {
+        self.alias
+    }
+
+    /// Its `@N` in UCC's tl/ucp or cl/hier.
+    pub fn ucc_number(&self) -> Option<u32> {
+        self.ucc_number
+    }
+
+    /// Whether it can plan this call. All ranks get the same answer.
+    pub fn supports(&self, shape: &Shape, topology: &Topology) -> bool {
+        shape.collective == self.collective && (self.requirement)(shape, topology)
+    }
+
+    /// How well it suits a call: the highest score wins, and 0 means only when asked for. All
+    /// ranks get the same answer.
+    ///
+    /// `collective_bytes` is UCC's message size: the whole vector, the total for allgatherv and
+    /// reduce_scatterv, and 0 for the other vector collectives.
+    pub fn default_score(
+        &self,
+        collective_bytes: usize,
+        shape: &Shape,
+        topology: &Topology,
+    ) -> u32 {
+        if !self.supports(shape, topology) {
+            return 0;
+        }
+        (self.score)(&Case { bytes: collective_bytes, topology })
+    }
+
+    /// Writes the plan of `rank` for a call that it [supports](Self::supports).
+    pub fn plan(&self, shape: &Shape, topology: &Topology, rank: usize, knobs: &Knobs) -> Plan {
+        let mut plan = Builder::new(topology.size(), shape.element_bytes);
+        (self.generate)(&mut plan, &Call { shape, topology, rank, knobs });
+        plan.finish()
+    }
+}
+
+/// The candidate with the highest default score, unless all score 0.
+pub fn default_algorithm<'a>(
+    candidates: impl IntoIterator<Item = &'a Algorithm>,
+    collective_bytes: usize,
+    shape: &Shape,
+    topology: &Topology,
+) -> Option<&'a Algorithm> {
+    let score = |algorithm: &&Algorithm| algorithm.default_score(collective_bytes, shape, topology);
+    candidates.into_iter().max_by_key(score).filter(|best| score(best) > 0)
+}

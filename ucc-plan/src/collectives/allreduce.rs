@@ -1,0 +1,146 @@
+//! Allreduce. A building block's input may be its output.
+
+use super::{allgather, reduce_scatter};
+use crate::Collective::Allreduce;
+use crate::compose::{Blocks, Builder, Call, Case, Group, King, Pipeline, Score, Tree};
+use crate::{Algorithm, Area, Span};
+
+pub(super) const ALGORITHMS: &[Algorithm] = &[
+    Algorithm::new(Allreduce, "knomial", "recursive k-ing with any radix", |plan, call| {
+        in_fragments(plan, call, call.pipeline_or(call.working_set(), 1), |plan, input, output| {
+            knomial(plan, call.team(), input, output, call.radix());
+        });
+    })
+    .numbered(0)
+    .scored(|case| Score::Good.when(!case.few_ranks() && is_short(case))),
+    Algorithm::new(Allreduce, "sra_knomial", "scatter-reduce, allgather by k-ing", |plan, call| {
+        let pipeline = call.pipeline_or(call.working_sets(call.size()), 2);
+        in_fragments(plan, call, pipeline, |plan, input, output| {
+            sra_knomial(plan, call.team(), input, output, call.radix());
+        });
+    })
+    .numbered(1)
+    .scored(|_| Score::Fallback.always()),
+    Algorithm::new(Allreduce, "dbt", "up and down a double binary tree", double_tree).numbered(3),
+    Algorithm::new(Allreduce, "ring", "reduce-scatter and allgather round a ring", |plan, call| {
+        let pipeline = call.pipeline_or(call.working_sets(call.size()), 1);
+        in_fragments(plan, call, pipeline, |plan, input, output| {
+            ring(plan, call.team(), input, output);
+        });
+    })
+    .numbered(4)
+    .scored(|case| Score::Good.when(!case.few_ranks() && ring_wins(case))),
+    Algorithm::new(
+        Allreduce,
+        "direct",
+        "one shot: every rank reduces all vectors",
+        |plan, call| {
+            in_fragments(
+                plan,
+                call,
+                call.pipeline_or(call.working_set(), 1),
+                |plan, input, output| {
+                    knomial(plan, call.team(), input, output, call.size());
+                },
+            );
+        },
+    )
+    .also_called("one_shot")
+    .scored(|case| {
+        let fetched = case.bytes.saturating_mul(case.size() - 1);
+        Score::Best.when(case.few_ranks() && case.cheaper_than_a_round(fetched))
+    }),
+    Algorithm::new(Allreduce, "two_shot", "each rank reduces a block for all", |plan, call| {
+        let pipeline = call.pipeline_or(call.working_sets(call.size()), 1);
+        in_fragments(plan, call, pipeline, |plan, input, output| {
+            two_shot(plan, call.team(), input, output, call.size(), |_, _| {});
+        });
+    })
+    .scored(|case| Score::Good.when(case.few_ranks())),
+];
+
+/// Whether the whole vector can go to several peers in each round of a logarithmic algorithm.
+pub fn is_short(case: &Case) -> bool {
+    case.cheaper_than_a_round(case.bytes.saturating_mul(8))
+}
+
+/// A ring has no guests, who cost k-ing two more transfers of the vector, but many rounds.
+fn ring_wins(case: &Case) -> bool {
+    let awkward_size = !case.size().is_power_of_two() && case.size() <= 64;
+    !case.one_node() && awkward_size && !case.cheaper_than_a_round(case.block_bytes())
+}
+
+/// Calls `body` with the input and the output of each fragment.
+pub fn in_fragments(
+    plan: &mut Builder,
+    call: &Call,
+    pipeline: Pipeline,
+    body: impl Fn(&mut Builder, Span, Span),
+) {
+    let (input, output) = (call.buffer(call.input_area()), call.buffer(Area::Dst));
+    plan.pipelined(call.block_bytes(), pipeline, |plan, part| {
+        body(plan, input.slice(part), output.slice(part));
+    });
+}
+
+/// Members exchange whole vectors with `radix - 1` others in each of `log(n)` rounds.
+pub fn knomial(plan: &mut Builder, group: Group, input: Span, output: Span, radix: usize) {
+    let king = King::new(group, radix);
+    if let Some(host) = king.host() {
+        plan.round().send(host, [input]).round().recv(host, [output]);
+        return;
+    }
+    king.allreduce(plan, input, output);
+    if let Some(guest) = king.guest() {
+        plan.round().send(guest, [output]);
+    }
+}
+
+/// A member's part shrinks `radix` times in each of `log(n)` rounds, and grows back in as many.
+pub fn sra_knomial(plan: &mut Builder, group: Group, input: Span, output: Span, radix: usize) {
+    let king = King::new(group, radix);
+    let [input, output] = split(plan, [input, output], king.core_size());
+    king.scatter_reduce(plan, &|places| input.range(places), &|places| output.range(places));
+    king.allgather(plan, &|places| output.range(places));
+}
+
+/// `2(n - 1)` rounds, each of one block between neighbours.
+pub fn ring(plan: &mut Builder, group: Group, input: Span, output: Span) {
+    let [input, output] = split(plan, [input, output], group.size());
+    reduce_scatter::ring(plan, group, &input, output.block(group.me()));
+    allgather::ring(plan, group, &output);
+}
+
+/// Each of the first `owners` members reduces a block, does `between` with it, and sends it to all.
+pub fn two_shot(
+    plan: &mut Builder,
+    group: Group,
+    input: Span,
+    output: Span,
+    owners: usize,
+    between: impl FnOnce(&mut Builder, Span),
+) {
+    let [input, output] = split(plan, [input, output], owners);
+    let own = output.of(group.me());
+    reduce_scatter::direct(plan, group, &input, &own);
+    if let Some(&block) = own.first() {
+        between(plan, block);
+    }
+    allgather::direct(plan, group, &own, &output, group.size());
+}
+
+fn split(plan: &Builder, vectors: [Span; 2], parts: usize) -> [Blocks; 2] {
+    vectors.map(|vector| Blocks::split(vector, parts, plan.element_bytes()))
+}
+
+fn double_tree(plan: &mut Builder, call: &Call) {
+    let (input, output) = (call.buffer(call.input_area()), call.buffer(Area::Dst));
+    let window = call.fragment_or(call.working_share(4));
+    Tree::share(&Tree::double_binary(call.team()), plan, call.block_bytes(), |plan, tree, half| {
+        // Apart, each direction keeps all levels busy. Together, a pass would wait for its echo.
+        plan.windowed(window, |plan| {
+            tree.reduce(plan, input.slice(half), Some(output.slice(half)))
+        });
+        plan.windowed(window, |plan| tree.broadcast(plan, &[output.slice(half)]));
+    });
+}

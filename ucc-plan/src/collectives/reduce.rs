@@ -1,0 +1,55 @@
+//! Reduce.
+
+use crate::Collective::Reduce;
+use crate::compose::{Blocks, Builder, Call, Case, King, Score, Tree};
+use crate::{Algorithm, Area};
+
+pub(super) const ALGORITHMS: &[Algorithm] = &[
+    Algorithm::new(Reduce, "knomial", "up a k-nomial tree", |plan, call| {
+        up(plan, call, &[Tree::knomial(call.rooted_team(), call.radix())], call.working_set());
+    })
+    .numbered(0)
+    .scored(|_| Score::Fallback.always()),
+    Algorithm::new(Reduce, "dbt", "up a double binary tree", |plan, call| {
+        up(plan, call, &Tree::double_binary(call.rooted_team()), call.working_share(4));
+    })
+    .numbered(1),
+    Algorithm::new(Reduce, "srg", "scatter-reduce by k-ing, then gather", scatter_reduce_gather)
+        .numbered(2)
+        .scored(|case| Score::Best.when(sharing_wins(case))),
+    Algorithm::new(Reduce, "direct", "the root reduces all vectors", |plan, call| {
+        up(plan, call, &[Tree::flat(call.rooted_team())], call.working_sets(call.size()));
+    })
+    .scored(|case| Score::Good.when(case.few_ranks())),
+];
+
+/// A root on its own takes in `n - 1` vectors, and with help about two. Ranks that wait for a
+/// core on its node are no help.
+fn sharing_wins(case: &Case) -> bool {
+    let saved = case.bytes.saturating_mul(case.size().min(8).saturating_sub(3));
+    !(case.cheaper_than_a_round(saved / 2) || case.one_node() && case.topology.crowded)
+}
+
+/// Reduces an equal part of the call's vector up each tree, a fragment at a time.
+pub fn up(plan: &mut Builder, call: &Call, trees: &[Tree], default_fragment: usize) {
+    Tree::share(trees, plan, call.block_bytes(), |plan, tree, part| {
+        let input = call.buffer(call.input_area()).slice(part);
+        let output = tree.is_root().then(|| call.buffer(Area::Dst).slice(part));
+        plan.windowed(call.fragment_or(default_fragment), |plan| tree.reduce(plan, input, output));
+    });
+}
+
+fn scatter_reduce_gather(plan: &mut Builder, call: &Call) {
+    let king = King::new(call.rooted_team(), call.radix());
+    let pipeline = call.pipeline_or(call.working_sets(call.size().min(8)), 1);
+    plan.pipelined(call.block_bytes(), pipeline, |plan, part| {
+        let work = match call.rank == call.shape.root {
+            true => call.buffer(Area::Dst).slice(part),
+            false => plan.scratch(part.bytes),
+        };
+        let [input, work] = [call.buffer(call.input_area()).slice(part), work]
+            .map(|vector| Blocks::split(vector, king.core_size(), plan.element_bytes()));
+        king.scatter_reduce(plan, &|places| input.range(places), &|places| work.range(places));
+        king.gather(plan, &|places| work.range(places));
+    });
+}

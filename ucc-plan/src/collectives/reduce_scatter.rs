@@ -1,0 +1,95 @@
+//! Reduce_scatter and reduce_scatterv. A building block writes no input block but its own.
+
+use crate::Collective::{ReduceScatter, ReduceScatterv};
+use crate::compose::{Blocks, Builder, Call, Group, King, Score};
+use crate::{Algorithm, Area, Span};
+
+pub(super) const ALGORITHMS: &[Algorithm] = &[
+    RING.numbered(0),
+    Algorithm::new(ReduceScatter, "knomial", "recursive k-ing with any radix", knomial)
+        .numbered(1)
+        .scored(|case| Score::Good.when(!case.few_ranks() && case.block_bytes() <= 4 << 10)),
+    DIRECT,
+    RING.for_vector(ReduceScatterv).numbered(0),
+    DIRECT.for_vector(ReduceScatterv),
+];
+
+const DIRECT: Algorithm =
+    Algorithm::new(ReduceScatter, "direct", "each rank reduces its own block", |plan, call| {
+        let write = |plan: &mut Builder| {
+            direct(plan, call.team(), &call.blocks(call.input_area()), &[own_block(call)]);
+        };
+        match call.fragment_or(usize::MAX) {
+            usize::MAX => write(plan),
+            fragment => plan.windowed(fragment, write),
+        }
+    })
+    .scored(|_| Score::Fallback.always());
+
+const RING: Algorithm =
+    Algorithm::new(ReduceScatter, "ring", "partial results go round a ring", |plan, call| {
+        plan.windowed(call.fragment_or(call.working_set()), |plan| {
+            ring(plan, call.team(), &call.blocks(call.input_area()), own_block(call));
+        });
+    })
+    .scored(|case| {
+        let long_blocks = !case.cheaper_than_a_round(case.block_bytes());
+        Score::Best.when(!case.one_node() && !case.few_ranks() && long_blocks)
+    });
+
+fn own_block(call: &Call) -> Span {
+    call.own_block(Area::Dst, Area::Dst, call.whole_block())
+}
+
+/// In one round, each member reduces its spans of every member's `input` into its `outputs`.
+pub fn direct(plan: &mut Builder, group: Group, input: &Blocks, outputs: &[Span]) {
+    plan.round();
+    for taker in group.others_ahead() {
+        plan.send(group.rank(taker), input.of(taker));
+    }
+    for (own, &output) in input.of(group.me()).into_iter().zip(outputs) {
+        plan.accumulate(own, group.others_behind().map(|giver| group.rank(giver)), output, true);
+    }
+}
+
+/// A block's sum starts just after its owner and goes once round: `n - 1` rounds of one block.
+pub fn ring(plan: &mut Builder, group: Group, input: &Blocks, output: Span) {
+    let size = group.size();
+    if size == 1 {
+        plan.round().accumulate(input.block(0), [], output, true);
+        return;
+    }
+    let slots: Vec<_> = (2..size.min(4)).map(|_| plan.scratch_for(input.block(0))).collect();
+    let mut sum = input.block(group.behind(1));
+    for distance in 2..=size {
+        let own = input.block(group.behind(distance));
+        let next = match distance == size {
+            true => output,
+            false => Span { length: own.length, ..slots[distance % 2] },
+        };
+        plan.round().send(group.rank(group.ahead(1)), [sum]);
+        plan.accumulate(own, [group.rank(group.behind(1))], next, distance == size);
+        sum = next;
+    }
+}
+
+fn knomial(plan: &mut Builder, call: &Call) {
+    let king = King::new(call.team(), call.radix());
+    let pipeline = call.pipeline_or(call.working_share(call.size()), 1);
+    plan.pipelined(call.block_bytes(), pipeline, |plan, part| {
+        let input = call.block_parts(call.input_area(), part);
+        let work = input.in_scratch(plan, call.size());
+        let output = call.own_block(Area::Dst, Area::Dst, part);
+        king.scatter_reduce(plan, &|places| input.range(king.members(places)), &|places| {
+            work.range(king.members(places))
+        });
+        if let Some(host) = king.host() {
+            plan.round().recv(host, [output]);
+            return;
+        }
+        plan.round().copy(work.block(call.rank), output);
+        if let Some(guest) = king.guest() {
+            plan.send(guest, [work.block(guest)]);
+        }
+    });
+}
