@@ -3,11 +3,15 @@
 //! This crate validates a call, selects its algorithm and speaks the message protocol. It names no
 //! transport: those implement its traits, and the `ucc` crate hands them in.
 
+pub mod config;
 mod datatype;
 mod error;
+pub mod logging;
 mod oob;
+mod reduce;
 
 pub use datatype::{CustomOp, Datatype, Op};
 pub use error::{Error, ErrorKind, Result};
 pub use oob::Oob;
+pub use reduce::Reducer;
 pub use ucc_plan::Collective;

@@ -1,0 +1,95 @@
+//! The settings of the core: components, logging, time limits and selection.
+
+use std::time::Duration;
+
+use super::{AnySetting, BySize, NameList, Pipeline, Setting, Switch, Tune};
+
+/// Declares settings whose help is also their rustdoc, and the list of them.
+macro_rules! settings {
+    ($($id:ident: $type:ty = $name:literal, $default:literal, $help:literal $(, $mark:ident)?;)*) => {
+        $(
+            #[doc = $help]
+            pub static $id: Setting<$type> = Setting::new($name, $default, $help)$(.$mark())?;
+        )*
+
+        /// Every setting of the core.
+        pub static SETTINGS: &[&dyn AnySetting] = &[$(&$id),*];
+    };
+}
+
+settings! {
+    TLS: NameList = "TLS", "all", "The transports that may be used.", agreed;
+    CLS: NameList = "CLS", "all",
+        "The layers whose algorithms may be selected: basic (flat) and hier (by node).", agreed;
+    LOG_LEVEL: log::LevelFilter = "LOG_LEVEL", "warn",
+        "How much goes to standard error, unless the program has a logger of its own.";
+    COLL_TRACE: Switch = "COLL_TRACE", "n", "Log each call with its transports and algorithm.";
+    CONFIG_FILE: String = "CONFIG_FILE", "auto",
+        "A file of settings, which the environment overrides. With auto it is ~/ucc.conf, or else \
+         ../share/ucc.conf from the library's folder, if one exists. An empty value reads no file.";
+    NODE_ID: String = "NODE_ID", "",
+        "Overrides this rank's node: ranks with different values are taken to be on different nodes.";
+    STALL_TIME: Duration = "STALL_TIME", "60s",
+        "How long a call waits before it reports, once, whom it waits for.";
+    TIMEOUT: Duration = "TIMEOUT", "inf",
+        "How long a call without a timeout of its own waits before it fails.";
+
+    TUNE: Tune = "TUNE", "",
+        "Selection rules for every team. Those of a transport or a layer override them.", agreed;
+    TL_TUNE: Tune = "TL_<NAME>_TUNE", "",
+        "Selection rules for teams that use this transport.", agreed;
+    CL_BASIC_TUNE: Tune = "CL_BASIC_TUNE", "", "Selection rules for the flat algorithms.", agreed;
+    CL_HIER_TUNE: Tune = "CL_HIER_TUNE", "",
+        "Selection rules for the hierarchical algorithms.", agreed;
+    USE_TUNING: bool = "TL_<NAME>_USE_TUNING", "y",
+        "Whether the configuration file's sections apply to this transport.", agreed;
+
+    KN_RADIX: BySize = "TL_<NAME>_KN_RADIX", "auto",
+        "The radix of every k-nomial algorithm. It overrides the radices below.", agreed;
+    ALLGATHER_KN_RADIX: BySize = "TL_<NAME>_ALLGATHER_KN_RADIX", "auto",
+        "The radix of the knomial allgather and allgatherv.", agreed;
+    ALLREDUCE_KN_RADIX: BySize = "TL_<NAME>_ALLREDUCE_KN_RADIX", "auto",
+        "The radix of the knomial allreduce.", agreed;
+    ALLREDUCE_SRA_KN_RADIX: BySize = "TL_<NAME>_ALLREDUCE_SRA_KN_RADIX", "auto",
+        "The radix of the sra_knomial allreduce.", agreed;
+    BARRIER_KN_RADIX: BySize = "TL_<NAME>_BARRIER_KN_RADIX", "auto",
+        "The radix of the knomial barrier.", agreed;
+    BCAST_KN_RADIX: BySize = "TL_<NAME>_BCAST_KN_RADIX", "auto",
+        "The radix of the knomial bcast.", agreed;
+    BCAST_SAG_KN_RADIX: BySize = "TL_<NAME>_BCAST_SAG_KN_RADIX", "auto",
+        "The radix of the sag_knomial bcast.", agreed;
+    FANIN_KN_RADIX: BySize = "TL_<NAME>_FANIN_KN_RADIX", "auto",
+        "The radix of the knomial fanin.", agreed;
+    FANOUT_KN_RADIX: BySize = "TL_<NAME>_FANOUT_KN_RADIX", "auto",
+        "The radix of the knomial fanout.", agreed;
+    GATHER_KN_RADIX: BySize = "TL_<NAME>_GATHER_KN_RADIX", "auto",
+        "The radix of the knomial gather.", agreed;
+    REDUCE_KN_RADIX: BySize = "TL_<NAME>_REDUCE_KN_RADIX", "auto",
+        "The radix of the knomial reduce.", agreed;
+    REDUCE_SRG_KN_RADIX: BySize = "TL_<NAME>_REDUCE_SRG_KN_RADIX", "auto",
+        "The radix of the srg reduce.", agreed;
+    REDUCE_SCATTER_KN_RADIX: BySize = "TL_<NAME>_REDUCE_SCATTER_KN_RADIX", "auto",
+        "The radix of the knomial reduce_scatter.", agreed;
+    SCATTER_KN_RADIX: BySize = "TL_<NAME>_SCATTER_KN_RADIX", "auto",
+        "The radix of the knomial scatter.", agreed;
+
+    ALLGATHER_BATCHED_NUM_POSTS: BySize = "TL_<NAME>_ALLGATHER_BATCHED_NUM_POSTS", "auto",
+        "How many peers the batched allgather serves at once; 0 is all.", agreed;
+    ALLTOALL_PAIRWISE_NUM_POSTS: BySize = "TL_<NAME>_ALLTOALL_PAIRWISE_NUM_POSTS", "auto",
+        "How many peers the pairwise alltoall serves at once; 0 is all.", agreed;
+    ALLTOALLV_PAIRWISE_NUM_POSTS: BySize = "TL_<NAME>_ALLTOALLV_PAIRWISE_NUM_POSTS", "auto",
+        "How many peers the pairwise alltoallv serves at once; 0 is all.", agreed;
+
+    ALLREDUCE_SRA_KN_PIPELINE: Option<Pipeline> = "TL_<NAME>_ALLREDUCE_SRA_KN_PIPELINE", "auto",
+        "The fragments of the sra_knomial allreduce.", agreed;
+    REDUCE_SRG_KN_PIPELINE: Option<Pipeline> = "TL_<NAME>_REDUCE_SRG_KN_PIPELINE", "auto",
+        "The fragments of the srg reduce.", agreed;
+    ALLREDUCE_RAB_PIPELINE: Option<Pipeline> = "CL_HIER_ALLREDUCE_RAB_PIPELINE", "auto",
+        "The fragments of the rab allreduce.", agreed;
+    ALLREDUCE_SPLIT_RAIL_PIPELINE: Option<Pipeline> = "CL_HIER_ALLREDUCE_SPLIT_RAIL_PIPELINE",
+        "auto", "The fragments of the split_rail allreduce.", agreed;
+    BCAST_2STEP_PIPELINE: Option<Pipeline> = "CL_HIER_BCAST_2STEP_PIPELINE", "auto",
+        "The fragments of the 2step bcast.", agreed;
+    REDUCE_2STEP_PIPELINE: Option<Pipeline> = "CL_HIER_REDUCE_2STEP_PIPELINE", "auto",
+        "The fragments of the 2step reduce.", agreed;
+}
