@@ -1,0 +1,159 @@
+//! How the ranks of a job first find each other.
+//!
+//! A [`Job`] says which rank this process is and where the ranks meet. [`Job::connect`] holds the
+//! meeting and gives an [`Oob`](crate::Oob) for making a context. Ranks that are threads of one
+//! process use [`ThreadOob`].
+
+mod detect;
+mod guest;
+mod host;
+mod link;
+mod message;
+mod rendezvous;
+mod socket;
+#[cfg(test)]
+mod tests;
+mod threads;
+
+use std::fmt;
+use std::time::Duration;
+
+pub use rendezvous::Rendezvous;
+pub use threads::ThreadOob;
+
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) use detect::{ADDRESS, JOB_KEY, RANK, WORLD_SIZE};
+pub(crate) use socket::{hex, random};
+
+/// The most ranks that can meet. It bounds what a wrong size makes rank 0 allocate.
+const MAX_RANKS: usize = 1 << 20;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+/// Any longer wait counts as this long, so that deadlines do not overflow.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// This process's place in a job, and where the job's ranks meet.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Job {
+    rank: usize,
+    size: usize,
+    launcher: Option<&'static str>,
+    place: Place,
+    /// What a rank must know to be admitted. It never travels.
+    key: String,
+    timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Place {
+    /// An abstract Unix socket, named by a hash of the key.
+    ThisNode,
+    /// A TCP port of rank 0's.
+    Network { host: String, port: u16 },
+}
+
+impl Job {
+    /// The job that `ucc_run`, mpirun, srun, torchrun or variables such as `UCC_RANK` describe,
+    /// or else a job of one.
+    pub fn from_env() -> Result<Self> {
+        detect::job(&|name| std::env::var(name).ok())
+    }
+
+    /// A job of one rank.
+    pub fn alone() -> Self {
+        let (place, key) = (Place::ThisNode, String::new());
+        Self { rank: 0, size: 1, launcher: None, place, key, timeout: DEFAULT_TIMEOUT }
+    }
+
+    /// A job of one user's processes on this node, told apart from others by `name`. It opens no
+    /// network port and leaves no file.
+    pub fn local(rank: usize, size: usize, name: &str) -> Result<Self> {
+        let problem = if !(1..=MAX_RANKS).contains(&size) {
+            format!("a job has 1 to {MAX_RANKS} ranks, not {size}")
+        } else if rank >= size {
+            format!("rank {rank} is outside a job of {size} ranks")
+        } else {
+            return Ok(Self { rank, size, key: name.to_owned(), ..Self::alone() });
+        };
+        Err(Error::new(ErrorKind::InvalidArgument, problem))
+    }
+
+    /// A job that meets at rank 0's `host` and `port`, and admits only ranks that know `key`.
+    ///
+    /// Without a key no port is opened: the job stays on this node, which `host` must then name.
+    pub fn at(rank: usize, size: usize, host: &str, port: u16, key: Option<&str>) -> Result<Self> {
+        let host = host.trim_start_matches('[').trim_end_matches(']');
+        if host.is_empty() || port == 0 {
+            let problem = format!("ranks cannot meet at host \"{host}\", port {port}");
+            return Err(Error::new(ErrorKind::InvalidArgument, problem));
+        }
+        match key.filter(|key| !key.is_empty()) {
+            Some(key) => {
+                let place = Place::Network { host: host.to_owned(), port };
+                Ok(Self { place, ..Self::local(rank, size, key)? })
+            }
+            None if size == 1 || socket::is_this_node(host) => {
+                Self::local(rank, size, &format!("port {port}"))
+            }
+            None => Err(detect::needs_key()),
+        }
+    }
+
+    /// Sets how long to wait for the other ranks. The default is five minutes.
+    #[must_use]
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout: timeout.min(LONGEST_TIMEOUT), ..self }
+    }
+
+    /// This process's rank.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// What [`from_env`](Self::from_env) found to have started this process, if anything.
+    pub fn launcher(&self) -> Option<&'static str> {
+        self.launcher
+    }
+
+    /// Waits until every rank has come, in any order. A job may meet any number of times in turn.
+    pub fn connect(&self) -> Result<Rendezvous> {
+        Rendezvous::meet(self)
+    }
+}
+
+// By hand, to keep the key out of logs.
+impl fmt::Debug for Job {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut job = formatter.debug_struct("Job");
+        job.field("rank", &self.rank).field("size", &self.size);
+        job.field("launcher", &self.launcher).field("place", &self.place).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ThisNode => formatter.write_str("on this node"),
+            Self::Network { host, port } => write!(formatter, "at {host} port {port}"),
+        }
+    }
+}
+
+fn left_early(rank: usize) -> Error {
+    Error::at_rank(ErrorKind::PeerLost, rank, format!("rank {rank} left during set-up"))
+}
+
+/// Joins the ranks' contributions, which must be equally long.
+fn concatenate(parts: &[Vec<u8>]) -> Result<Vec<u8>> {
+    let Some(rank) = parts.iter().position(|part| part.len() != parts[0].len()) else {
+        return Ok(parts.concat());
+    };
+    let (theirs, first) = (parts[rank].len(), parts[0].len());
+    let problem = format!("in set-up, rank {rank} gave {theirs} bytes and rank 0 gave {first}");
+    Err(Error::at_rank(ErrorKind::Mismatch, rank, problem))
+}

@@ -1,0 +1,62 @@
+//! The out-of-band channel among a job's processes.
+
+use super::Job;
+use super::guest::Guest;
+use super::host::Host;
+use crate::{Error, Oob, Result};
+
+/// The ranks of a [`Job`], each connected to rank 0. Dropping it closes the connections.
+pub struct Rendezvous {
+    job: Job,
+    role: Role,
+    result: Option<Vec<u8>>,
+}
+
+enum Role {
+    Alone,
+    Host(Host),
+    Guest(Guest),
+    Failed(Error),
+}
+
+impl Rendezvous {
+    pub(super) fn meet(job: &Job) -> Result<Self> {
+        log::debug!("meeting the other ranks of {job:?}");
+        let role = match (job.rank, job.size) {
+            (_, 1) => Role::Alone,
+            (0, _) => Role::Host(Host::admit_all(job)?),
+            _ => Role::Guest(Guest::join(job)?),
+        };
+        Ok(Self { job: job.clone(), role, result: None })
+    }
+
+    /// Every rank's bytes, joined in rank order. All ranks give the same number.
+    pub fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>> {
+        let result = match &mut self.role {
+            Role::Alone => Ok(mine.to_vec()),
+            Role::Host(host) => host.allgather(&self.job, mine),
+            Role::Guest(guest) => guest.allgather(&self.job, mine),
+            Role::Failed(error) => Err(error.clone()),
+        };
+        result.inspect_err(|error| self.role = Role::Failed(error.clone()))
+    }
+}
+
+impl Oob for Rendezvous {
+    fn rank(&self) -> usize {
+        self.job.rank
+    }
+
+    fn size(&self) -> usize {
+        self.job.size
+    }
+
+    fn start(&mut self, mine: &[u8]) -> Result<()> {
+        self.result = Some(self.allgather(mine)?);
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Result<Option<Vec<u8>>> {
+        Ok(self.result.take())
+    }
+}
