@@ -5,6 +5,7 @@
 
 pub mod config;
 mod datatype;
+pub mod device;
 mod error;
 pub mod logging;
 mod oob;

@@ -1,0 +1,389 @@
+// The library's kernels: many copies in one launch, and an n-ary reduction.
+//
+// The file includes no header, so that NVRTC and a host compiler both take it. The parameter
+// structs are mirrored in src/kernels.rs. After a change, run scripts/build-ptx.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+// ---- 16-byte accesses
+
+struct __align__(16) Vector {
+    u64 low, high;
+};
+
+static __device__ __forceinline__ Vector load_aligned(const u8* from) {
+#ifdef __CUDA_ARCH__
+    Vector vector;
+    asm volatile("ld.global.v2.u64 {%0, %1}, [%2];" : "=l"(vector.low), "=l"(vector.high) : "l"(from));
+    return vector;
+#else
+    return *(const Vector*)from;
+#endif
+}
+
+static __device__ __forceinline__ void store_aligned(u8* to, Vector vector) {
+#ifdef __CUDA_ARCH__
+    asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(vector.low), "l"(vector.high) : "memory");
+#else
+    *(Vector*)to = vector;
+#endif
+}
+
+// The 16 bytes that begin `skew` bytes into `first` and go on in `second`.
+static __device__ __forceinline__ Vector join(Vector first, Vector second, u32 skew) {
+    const bool late = skew >= 8;
+    const u64 a = late ? first.high : first.low;
+    const u64 b = late ? second.low : first.high;
+    const u64 c = late ? second.high : second.low;
+    const u32 bits = skew % 8 * 8;
+    // Shifting in two steps keeps a shift by 64 out.
+    return Vector{a >> bits | b << 1 << (63 - bits), b >> bits | c << 1 << (63 - bits)};
+}
+
+static __device__ __forceinline__ u32 skew_of(const u8* address) { return (u32)(u64)address % 16; }
+
+// Divides `bytes` into a head, whole vectors that are aligned in `to`, and a tail. A skewed load
+// touches the two aligned vectors around it, so a margin keeps those inside the source.
+struct Split {
+    u64 head, vectors;
+};
+
+static __device__ __forceinline__ Split split(const u8* to, u64 bytes, bool skewed) {
+    const u64 margin = skewed ? 16 : 0;
+    const u64 head = (16 - skew_of(to)) % 16 + margin;
+    if (bytes < head + margin + 16) return Split{bytes, 0};
+    return Split{head, (bytes - head - margin) / 16};
+}
+
+// ---- Copies
+
+// A block's pass over a segment is a worker. The host gives each segment workers in proportion
+// to its size, so that all peers are read at once and finish together.
+struct Segment {
+    u8* to;
+    const u8* from;
+    u64 bytes;
+    u64 workers_end;
+};
+
+template <int Capacity> struct Copies {
+    u64 count;
+    Segment segments[Capacity];
+};
+
+// Each thread has this many loads in flight before its first store.
+static const int UNROLL = 4;
+
+template <bool Skewed>
+static __device__ __forceinline__ void copy_vectors(u8* to, const u8* from, u64 vectors, u32 worker, u32 workers) {
+    const u32 skew = Skewed ? skew_of(from) : 0;
+    from -= skew;
+    const u64 tile = (u64)blockDim.x * UNROLL;
+    for (u64 base = worker * tile + threadIdx.x; base < vectors; base += workers * tile) {
+        Vector first[UNROLL] = {}, second[UNROLL] = {};
+#pragma unroll
+        for (int step = 0; step < UNROLL; step++) {
+            const u64 index = base + step * blockDim.x;
+            if (index >= vectors) continue;
+            first[step] = load_aligned(from + index * 16);
+            if (Skewed) second[step] = load_aligned(from + index * 16 + 16);
+        }
+#pragma unroll
+        for (int step = 0; step < UNROLL; step++) {
+            const u64 index = base + step * blockDim.x;
+            if (index >= vectors) continue;
+            store_aligned(to + index * 16, Skewed ? join(first[step], second[step], skew) : first[step]);
+        }
+    }
+}
+
+static __device__ __forceinline__ void copy_segments(const Segment* segments, u32 count) {
+    const u32 all_workers = (u32)segments[count - 1].workers_end;
+    for (u32 id = blockIdx.x; id < all_workers; id += gridDim.x) {
+        u32 low = 0, high = count - 1;
+        while (low < high) {
+            const u32 middle = (low + high) / 2;
+            if (id < segments[middle].workers_end) high = middle;
+            else low = middle + 1;
+        }
+        const Segment segment = segments[low];
+        const u32 first = low == 0 ? 0 : (u32)segments[low - 1].workers_end;
+        const u32 worker = id - first, workers = (u32)segment.workers_end - first;
+
+        const bool skewed = skew_of(segment.from) != skew_of(segment.to);
+        const Split body = split(segment.to, segment.bytes, skewed);
+        u8* to = segment.to + body.head;
+        const u8* from = segment.from + body.head;
+        if (skewed) copy_vectors<true>(to, from, body.vectors, worker, workers);
+        else copy_vectors<false>(to, from, body.vectors, worker, workers);
+
+        // The head and tail together are under 64 bytes, and a block has at least 64 threads.
+        const u64 edge = threadIdx.x < body.head ? threadIdx.x : threadIdx.x + body.vectors * 16;
+        if (worker == 0 && edge < segment.bytes) segment.to[edge] = segment.from[edge];
+    }
+}
+
+// Two sizes, because a launch copies its whole parameter.
+typedef Copies<16> FewCopies;
+typedef Copies<127> ManyCopies;
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_copy_few(const __grid_constant__ FewCopies p) {
+    copy_segments(p.segments, (u32)p.count);
+}
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_copy_many(const __grid_constant__ ManyCopies p) {
+    copy_segments(p.segments, (u32)p.count);
+}
+
+// ---- Element types: each turns bits into a value to compute with, and rounds it back.
+
+static __device__ __forceinline__ float float_from(u32 bits) {
+#ifdef __CUDA_ARCH__
+    return __uint_as_float(bits);
+#else
+    float value;
+    __builtin_memcpy(&value, &bits, 4);
+    return value;
+#endif
+}
+
+static __device__ __forceinline__ u32 bits_of(float value) {
+#ifdef __CUDA_ARCH__
+    return __float_as_uint(value);
+#else
+    u32 bits;
+    __builtin_memcpy(&bits, &value, 4);
+    return bits;
+#endif
+}
+
+// `Wrapping` is unsigned and at least as wide as `int`, so that overflow is defined.
+template <class Stored, class Wide, class Unsigned> struct Integer {
+    typedef Wide Value;
+    typedef Unsigned Wrapping;
+    static const int BYTES = sizeof(Stored);
+    static __device__ __forceinline__ Value decode(u64 bits) { return (Stored)bits; }
+    static __device__ __forceinline__ u64 encode(Value value) { return (u64)value; }
+};
+
+template <class Wide, int Bytes> struct Floating {
+    typedef Wide Value;
+    typedef Wide Wrapping;
+    static const int BYTES = Bytes;
+};
+
+struct Float16 : Floating<float, 2> {
+#ifdef __CUDA_ARCH__
+    static __device__ __forceinline__ float decode(u64 bits) {
+        float value;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)bits));
+        return value;
+    }
+    static __device__ __forceinline__ u64 encode(float value) {
+        u16 bits;
+        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+        return bits;
+    }
+#else
+    static float decode(u64 bits) {
+        const u32 sign = (bits & 0x8000) << 16, rest = (bits & 0x7fff) << 13;
+        if (rest >= 0x7c00 << 13) return float_from(sign | 0x7f800000 | rest);
+        return float_from(sign | bits_of(float_from(rest) * float_from(239 << 23)));
+    }
+    static u64 encode(float value) {
+        const u32 sign = bits_of(value) >> 16 & 0x8000, rest = bits_of(value) & 0x7fffffff;
+        if (rest >= 143 << 23) return sign | (rest > 0x7f800000 ? 0x7e00 : 0x7c00);
+        // Adding 0.5 leaves a subnormal's rounded bits at the bottom of the sum.
+        if (rest < 113 << 23) return sign | (bits_of(float_from(rest) + 0.5f) - bits_of(0.5f));
+        return sign | (rest - (112 << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
+    }
+#endif
+};
+
+struct Bfloat16 : Floating<float, 2> {
+    static __device__ __forceinline__ float decode(u64 bits) { return float_from((u32)bits << 16); }
+    static __device__ __forceinline__ u64 encode(float value) {
+        const u32 bits = bits_of(value);
+        return (value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    }
+};
+
+struct Float32 : Floating<float, 4> {
+    static __device__ __forceinline__ float decode(u64 bits) { return float_from((u32)bits); }
+    static __device__ __forceinline__ u64 encode(float value) { return bits_of(value); }
+};
+
+struct Float64 : Floating<double, 8> {
+#ifdef __CUDA_ARCH__
+    static __device__ __forceinline__ double decode(u64 bits) { return __longlong_as_double(bits); }
+    static __device__ __forceinline__ u64 encode(double value) { return __double_as_longlong(value); }
+#else
+    static double decode(u64 bits) {
+        double value;
+        __builtin_memcpy(&value, &bits, 8);
+        return value;
+    }
+    static u64 encode(double value) {
+        u64 bits;
+        __builtin_memcpy(&bits, &value, 8);
+        return bits;
+    }
+#endif
+};
+
+// ---- Reductions
+
+enum Op { SUM, PROD, MAX, MIN, LAND, LOR, LXOR, BAND, BOR, BXOR, DIVIDE };
+
+template <class Type, Op op>
+static __device__ __forceinline__ typename Type::Value apply(typename Type::Value a, typename Type::Value b) {
+    typedef typename Type::Value Value;
+    typedef typename Type::Wrapping Wrapping;
+    switch (op) {
+    case SUM: return (Value)((Wrapping)a + (Wrapping)b);
+    case PROD: return (Value)((Wrapping)a * (Wrapping)b);
+    case MAX: return b > a || b != b ? b : a;
+    case MIN: return b < a || b != b ? b : a;
+    case LAND: return a != 0 && b != 0;
+    case LOR: return a != 0 || b != 0;
+    case LXOR: return (a != 0) != (b != 0);
+    default: return a / b;
+    }
+}
+
+template <class Type, Op op> static __device__ __forceinline__ u64 each_lane(u64 left, u64 right) {
+    const int bits = Type::BYTES * 8;
+    u64 result = 0;
+#pragma unroll
+    for (int shift = 0; shift < 64; shift += bits) {
+        typedef typename Type::Value Value;
+        const Value other = op == DIVIDE ? (Value)(u32)right : Type::decode(right >> shift);
+        const Value value = apply<Type, op>(Type::decode(left >> shift), other);
+        result |= (Type::encode(value) & ~0ull >> (64 - bits)) << shift;
+    }
+    return result;
+}
+
+template <class Type, Op op> static __device__ __forceinline__ Vector each_lane(Vector a, Vector b) {
+    return Vector{each_lane<Type, op>(a.low, b.low), each_lane<Type, op>(a.high, b.high)};
+}
+
+template <class Type> static __device__ __forceinline__ Vector combine(u32 op, Vector a, Vector b) {
+    if (op == SUM) return each_lane<Type, SUM>(a, b);
+    switch (op) {
+    case PROD: return each_lane<Type, PROD>(a, b);
+    case MAX: return each_lane<Type, MAX>(a, b);
+    case MIN: return each_lane<Type, MIN>(a, b);
+    case LAND: return each_lane<Type, LAND>(a, b);
+    case LOR: return each_lane<Type, LOR>(a, b);
+    case LXOR: return each_lane<Type, LXOR>(a, b);
+    case BAND: return Vector{a.low & b.low, a.high & b.high};
+    case BOR: return Vector{a.low | b.low, a.high | b.high};
+    default: return Vector{a.low ^ b.low, a.high ^ b.high};
+    }
+}
+
+struct Reduction {
+    u8* output;
+    u64 bytes;
+    u32 op;
+    u32 divisor; // The result is divided by it if it is above 1.
+    u32 count;
+    u32 skewed; // Whether some input lies differently from the output within 16 bytes.
+    const u8* inputs[60];
+};
+
+// A whole vector at any address, or one element in the lowest lane.
+template <int Bytes> static __device__ __forceinline__ Vector load_unit(const u8* from, bool whole) {
+    if (whole) {
+        const u32 skew = skew_of(from);
+        const Vector first = load_aligned(from - skew);
+        return skew == 0 ? first : join(first, load_aligned(from - skew + 16), skew);
+    }
+    u64 bits = 0;
+#pragma unroll
+    for (int byte = 0; byte < Bytes; byte++) bits |= (u64)from[byte] << byte * 8;
+    return Vector{bits, 0};
+}
+
+template <class Type> static __device__ __forceinline__ void reduce(const Reduction& p) {
+    const int size = Type::BYTES;
+    // No aligned vector holds whole elements of an output that is itself unaligned.
+    const Split body = skew_of(p.output) % size ? Split{p.bytes, 0} : split(p.output, p.bytes, p.skewed);
+    const u64 units = body.vectors + (p.bytes - body.vectors * 16) / size;
+    const u64 threads = (u64)gridDim.x * blockDim.x;
+    for (u64 unit = (u64)blockIdx.x * blockDim.x + threadIdx.x; unit < units; unit += threads) {
+        const bool whole = unit < body.vectors;
+        const u64 edge = (unit - body.vectors) * size;
+        const u64 at = whole ? body.head + unit * 16 : edge < body.head ? edge : edge + body.vectors * 16;
+
+        // Each input is asked for before the one ahead of it is used, so two loads are in flight.
+        Vector result = load_unit<size>(p.inputs[0] + at, whole), next = {};
+        if (p.count > 1) next = load_unit<size>(p.inputs[1] + at, whole);
+#pragma unroll 1
+        for (u32 input = 2; input <= p.count; input++) {
+            const Vector current = next;
+            if (input < p.count) next = load_unit<size>(p.inputs[input] + at, whole);
+            result = combine<Type>(p.op, result, current);
+        }
+        if (p.divisor > 1) result = each_lane<Type, DIVIDE>(result, Vector{p.divisor, p.divisor});
+
+        if (whole) {
+            store_aligned(p.output + at, result);
+        } else {
+#pragma unroll
+            for (int byte = 0; byte < size; byte++) p.output[at + byte] = (u8)(result.low >> byte * 8);
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_reduce_int8(const __grid_constant__ Reduction p) {
+    reduce<Integer<signed char, int, u32>>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_reduce_int16(const __grid_constant__ Reduction p) {
+    reduce<Integer<short, int, u32>>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_reduce_int32(const __grid_constant__ Reduction p) {
+    reduce<Integer<int, int, u32>>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_reduce_int64(const __grid_constant__ Reduction p) {
+    reduce<Integer<long long, long long, u64>>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_reduce_uint8(const __grid_constant__ Reduction p) {
+    reduce<Integer<u8, u32, u32>>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_reduce_uint16(const __grid_constant__ Reduction p) {
+    reduce<Integer<u16, u32, u32>>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_reduce_uint32(const __grid_constant__ Reduction p) {
+    reduce<Integer<u32, u32, u32>>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_reduce_uint64(const __grid_constant__ Reduction p) {
+    reduce<Integer<u64, u64, u64>>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_reduce_float16(const __grid_constant__ Reduction p) {
+    reduce<Float16>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_reduce_bfloat16(const __grid_constant__ Reduction p) {
+    reduce<Bfloat16>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_reduce_float32(const __grid_constant__ Reduction p) {
+    reduce<Float32>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(1024) ucc_reduce_float64(const __grid_constant__ Reduction p) {
+    reduce<Float64>(p);
+}

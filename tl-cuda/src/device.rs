@@ -1,0 +1,212 @@
+//! CUDA as the engine sees it.
+
+use std::ffi::{c_uint, c_void};
+use std::num::NonZeroUsize;
+use std::ptr::null_mut;
+use std::sync::{Arc, Weak};
+
+use cudarc::driver::sys::{self, CUstream, CUstreamCaptureStatus};
+use parking_lot::Mutex;
+use ucc_core::device::{
+    Allocation, Descriptor, Device, DeviceDriver, DeviceId, Flow, Fold, Owner, RawStream, Region,
+    Signal, Space, Target, Transfer,
+};
+use ucc_core::{Datatype, Error, ErrorKind, Op, Result};
+
+use crate::driver::{self, fetch};
+use crate::kernels::{Grid, Kernels};
+use crate::memory::{self, Block, Registration};
+use crate::sharing::Sharing;
+use crate::{Gpu, Memory, Stream, batch};
+
+/// The CUDA component. Making one does nothing to the process: it takes up the driver only once
+/// the program has loaded it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cuda {
+    /// The most SMs that a kernel of the library takes.
+    pub max_sms: Option<NonZeroUsize>,
+    /// How many bytes of one peer's memory stay mapped. The default is an eighth of the GPU's.
+    pub mapped_bytes: Option<usize>,
+    /// Whether the driver may use SMs for a rank's own block in the copy-engine flow.
+    pub local_copies_on_sms: bool,
+}
+
+impl DeviceDriver for Cuda {
+    #[inline]
+    fn locate(&self, address: usize) -> Option<Allocation> {
+        memory::locate(driver::already_loaded()?, address)
+    }
+
+    unsafe fn target(&self, stream: RawStream) -> Result<Target> {
+        let invalid = |cause: String| {
+            Error::new(ErrorKind::InvalidArgument, format!("the stream is unusable: {cause}"))
+        };
+        let driver = driver::already_loaded()
+            .ok_or_else(|| invalid("the program has not loaded CUDA".into()))?;
+        let (mut context, mut capture) = (null_mut(), 0);
+        // SAFETY: the caller vouches for the stream, and the call writes one handle.
+        let status = unsafe { driver.cuStreamGetCtx(stream.0 as CUstream, &mut context) };
+        status.check().map_err(|error| invalid(error.to_string()))?;
+        let device = DeviceId(context as usize);
+        let _current = Gpu { driver, id: device, device: 0 }.enter()?;
+        // SAFETY: as above.
+        let status = unsafe { driver.cuStreamIsCapturing(stream.0 as CUstream, &mut capture) };
+        status.check().map_err(|error| invalid(error.to_string()))?;
+        if capture == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED as c_uint {
+            return Err(invalid("an earlier call has spoiled its capture".into()));
+        }
+        Ok(Target { stream, device, capturing: capture != 0 })
+    }
+
+    fn open(&self, id: DeviceId) -> Result<Arc<dyn Device>> {
+        let gpu = Gpu::of_context(driver::initialised()?, id)?;
+        Ok(Arc::new(CudaDevice {
+            gpu,
+            grid: Grid::new(gpu.multiprocessors()?, self.max_sms),
+            mapped_bytes: self.mapped_bytes.unwrap_or(gpu.memory()?.1 / 8),
+            local_copies_on_sms: self.local_copies_on_sms,
+            context: PerContext::of(gpu)?,
+        }))
+    }
+}
+
+/// What all ranks in one CUDA context share.
+struct PerContext {
+    sharing: Mutex<Sharing>,
+    /// Without them, copies go through the driver and reductions through the host.
+    kernels: Option<Kernels>,
+}
+
+static CONTEXTS: Mutex<Vec<(DeviceId, Weak<PerContext>)>> = Mutex::new(Vec::new());
+
+impl PerContext {
+    fn of(gpu: Gpu) -> Result<Arc<Self>> {
+        let mut contexts = CONTEXTS.lock();
+        contexts.retain(|(_, context)| context.strong_count() > 0);
+        let known = contexts.iter().find(|(id, _)| *id == gpu.id);
+        if let Some(context) = known.and_then(|(_, context)| context.upgrade()) {
+            return Ok(context);
+        }
+        let kernels = Kernels::load(&gpu).inspect_err(|error| {
+            log::warn!(
+                "the GPU cannot run the library's kernels, so the host will reduce: {error}"
+            );
+        });
+        let sharing = Mutex::new(Sharing::new(gpu)?);
+        let context = Arc::new(Self { sharing, kernels: kernels.ok() });
+        contexts.push((gpu.id, Arc::downgrade(&context)));
+        Ok(context)
+    }
+}
+
+struct CudaDevice {
+    gpu: Gpu,
+    grid: Grid,
+    mapped_bytes: usize,
+    local_copies_on_sms: bool,
+    context: Arc<PerContext>,
+}
+
+impl Device for CudaDevice {
+    fn export(&self, of: &Allocation, address: usize, same_process: bool) -> Option<Descriptor> {
+        // Pool, virtual and managed memory are sure to be reachable only in their own context.
+        let reachable = of.shareable || (same_process && CONTEXTS.lock().len() == 1);
+        if !reachable || of.space != Space::Device || of.device != self.gpu.id {
+            return None;
+        }
+        self.context.sharing.lock().export(of, address, !same_process)
+    }
+
+    fn import(&self, descriptor: &Descriptor, bytes: usize, may_block: bool) -> Result<Region> {
+        self.context.sharing.lock().import(
+            descriptor,
+            bytes,
+            may_block.then_some(self.mapped_bytes),
+        )
+    }
+
+    fn allocate(&self, space: Space, bytes: usize) -> Result<(Allocation, Owner)> {
+        let memory = if space == Space::Pinned { Memory::Pinned } else { Memory::Device };
+        let block = Block::new(&self.gpu, memory, bytes)?;
+        let allocation = memory::locate(self.gpu.driver, block.address).ok_or_else(|| {
+            Error::new(ErrorKind::Transport, "the CUDA driver does not know its own allocation")
+        })?;
+        Ok((Allocation { start: block.address, bytes, ..allocation }, Arc::new(block)))
+    }
+
+    unsafe fn register(&self, host: usize, bytes: usize) -> Result<Region> {
+        // SAFETY: the caller keeps the pages mapped.
+        let (registration, address) = unsafe { Registration::new(&self.gpu, host, bytes) }?;
+        Ok(Region { address, owner: Some(Arc::new(registration)) })
+    }
+
+    fn create_stream(&self) -> Result<(Target, Owner)> {
+        let stream = Stream::urgent(&self.gpu)?;
+        Ok((
+            Target { stream: stream.raw(), device: self.gpu.id, capturing: false },
+            Arc::new(stream),
+        ))
+    }
+
+    fn is_idle(&self, on: &Target) -> Result<bool> {
+        let _current = self.gpu.enter_beside_capture()?;
+        // SAFETY: the engine asks only about streams whose owner it holds.
+        unsafe { self.gpu.driver.cuStreamQuery(on.stream.0 as CUstream) }.ready()
+    }
+
+    fn can_fold(&self, datatype: Datatype, op: &Op) -> bool {
+        self.context.kernels.as_ref().is_some_and(|all| all.reducer(datatype, op).is_some())
+    }
+
+    unsafe fn copy(&self, on: &Target, transfers: &[Transfer], flow: Flow) -> Result<()> {
+        let _current = self.gpu.enter()?;
+        // SAFETY: the context is current, and the caller vouches for the rest.
+        unsafe {
+            match (flow, &self.context.kernels) {
+                (Flow::Executor, Some(kernels)) => kernels.copy(on.stream, self.grid, transfers),
+                _ => batch::copy(self.gpu.driver, on, transfers, self.local_copies_on_sms),
+            }
+        }
+    }
+
+    unsafe fn fold(&self, on: &Target, fold: &Fold<'_>) -> Result<()> {
+        let missing =
+            || Error::new(ErrorKind::NotSupported, "the reduction kernels are not loaded");
+        let kernels = self.context.kernels.as_ref().ok_or_else(missing)?;
+        let _current = self.gpu.enter()?;
+        // SAFETY: the context is current, and the caller vouches for the rest.
+        unsafe { kernels.fold(on.stream, self.grid, fold) }
+    }
+
+    unsafe fn signal(&self, on: &Target, signals: &[Signal]) -> Result<()> {
+        let _current = self.gpu.enter()?;
+        // SAFETY: the context is current, and the caller vouches for the rest.
+        unsafe { batch::signal(self.gpu.driver, on, signals) }
+    }
+
+    unsafe fn tie_to_graph(&self, on: &Target, owner: Owner) {
+        unsafe extern "C" fn release(owner: *mut c_void) {
+            // SAFETY: the driver calls this once, with the box that is leaked below.
+            drop(unsafe { Box::from_raw(owner.cast::<Owner>()) });
+        }
+        let (driver, stream) = (self.gpu.driver, on.stream.0 as CUstream);
+        // If a call fails, the box stays leaked, and so outlives any graph.
+        let owner = Box::into_raw(Box::new(owner)).cast();
+        let no_sync = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as c_uint;
+        let hand_over = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as c_uint;
+        let tied = self.gpu.enter_beside_capture().and_then(|_current| {
+            let (mut graph, nodes, count) = (null_mut(), null_mut(), null_mut());
+            // SAFETY: the stream is capturing, and each call writes only its outputs.
+            unsafe {
+                driver
+                    .cuStreamGetCaptureInfo_v2(stream, &mut 0, &mut 0, &mut graph, nodes, count)
+                    .check()?;
+                let object = fetch!(driver, cuUserObjectCreate(_, owner, release, 1, no_sync))?;
+                driver.cuGraphRetainUserObject(graph, object, 1, hand_over).check()
+            }
+        });
+        if let Err(error) = tied {
+            log::debug!("a captured call keeps its resources until its team is gone: {error}");
+        }
+    }
+}

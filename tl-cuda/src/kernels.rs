@@ -1,0 +1,172 @@
+//! Launches the kernels of `kernels/kernels.cu`, whose parameter structs are mirrored here.
+
+use std::num::NonZeroUsize;
+
+use ucc_core::device::{Fold, RawStream, Transfer};
+use ucc_core::{Datatype, Error, ErrorKind, Op, Result};
+
+use crate::{Gpu, Kernel, Module};
+
+const PTX: &str = include_str!("../kernels/kernels.ptx");
+
+#[rustfmt::skip]
+const REDUCIBLE: [Datatype; 12] = {
+    use Datatype::*;
+    [Int8, Int16, Int32, Int64, Uint8, Uint16, Uint32, Uint64, Float16, Bfloat16, Float32, Float64]
+};
+
+const VECTOR_BYTES: usize = 16;
+/// The vectors that a thread of the copy kernel moves in one step.
+const UNROLL: usize = 4;
+const FEW_SEGMENTS: usize = 16;
+/// As many as fit the 4 KiB that a launch may carry.
+const MANY_SEGMENTS: usize = 127;
+const INPUTS: usize = 60;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Segment {
+    to: usize,
+    from: usize,
+    bytes: usize,
+    workers_end: usize,
+}
+
+#[repr(C)]
+struct Copies<const CAPACITY: usize> {
+    count: usize,
+    segments: [Segment; CAPACITY],
+}
+
+#[repr(C)]
+struct Reduction {
+    output: usize,
+    bytes: usize,
+    op: u32,
+    divisor: u32,
+    count: u32,
+    skewed: u32,
+    inputs: [usize; INPUTS],
+}
+
+/// The largest launch allowed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    blocks: usize,
+    threads: usize,
+}
+
+impl Grid {
+    pub fn new(multiprocessors: usize, cap: Option<NonZeroUsize>) -> Self {
+        match cap {
+            // A block runs on one SM, so few large blocks get the most from few SMs.
+            Some(cap) => Self { blocks: cap.get().min(multiprocessors), threads: 1024 },
+            // Many short blocks let the GPU even out the load, and give way to other kernels.
+            None => Self { blocks: multiprocessors * 64, threads: 256 },
+        }
+    }
+}
+
+/// Every kernel, loaded at once: a later load could wait behind a stream that waits for a peer.
+pub(crate) struct Kernels {
+    copy_few: Kernel,
+    copy_many: Kernel,
+    reduce: Vec<Kernel>,
+}
+
+impl Kernels {
+    pub fn load(gpu: &Gpu) -> Result<Self> {
+        let module = Module::from_ptx(gpu, PTX)?;
+        let reduce = REDUCIBLE.iter().map(|name| module.kernel(&format!("ucc_reduce_{name}")));
+        Ok(Self {
+            reduce: reduce.collect::<Result<_>>()?,
+            copy_few: module.kernel("ucc_copy_few")?,
+            copy_many: module.kernel("ucc_copy_many")?,
+        })
+    }
+
+    /// The kernel and its code for the operation.
+    pub fn reducer(&self, datatype: Datatype, op: &Op) -> Option<(&Kernel, u32)> {
+        let code = match op {
+            Op::Sum | Op::Avg => 0,
+            Op::Prod => 1,
+            Op::Max => 2,
+            Op::Min => 3,
+            Op::LogicalAnd => 4,
+            Op::LogicalOr => 5,
+            Op::LogicalXor => 6,
+            Op::BitAnd => 7,
+            Op::BitOr => 8,
+            Op::BitXor => 9,
+            _ => return None,
+        };
+        Some((&self.reduce[REDUCIBLE.iter().position(|&known| known == datatype)?], code))
+    }
+
+    /// The context is current, the stream is live, and the memory is valid until the work is done.
+    pub unsafe fn copy(&self, stream: RawStream, grid: Grid, transfers: &[Transfer]) -> Result<()> {
+        for transfers in transfers.chunks(MANY_SEGMENTS) {
+            let threads = grid.threads as u32;
+            // SAFETY: the parameters mirror the kernels', and the caller vouches for the memory.
+            unsafe {
+                if transfers.len() <= FEW_SEGMENTS {
+                    let (copies, blocks) = share_out::<FEW_SEGMENTS>(transfers, grid);
+                    self.copy_few.launch_raw(stream, blocks, threads, &copies)?;
+                } else {
+                    let (copies, blocks) = share_out::<MANY_SEGMENTS>(transfers, grid);
+                    self.copy_many.launch_raw(stream, blocks, threads, &copies)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// As for `copy`.
+    pub unsafe fn fold(&self, stream: RawStream, grid: Grid, fold: &Fold<'_>) -> Result<()> {
+        let Fold { output, bytes, datatype, .. } = *fold;
+        let (kernel, op) = self.reducer(datatype, fold.op).ok_or_else(|| {
+            Error::new(
+                ErrorKind::NotSupported,
+                format!("no kernel for {:?} of {datatype}", fold.op),
+            )
+        })?;
+        let blocks = bytes.div_ceil(grid.threads * VECTOR_BYTES).clamp(1, grid.blocks) as u32;
+        // Inputs beyond one launch's are folded into the output by further launches.
+        let (mut carried, mut rest) = (None, fold.inputs);
+        while !rest.is_empty() {
+            let first = usize::from(carried.is_some());
+            let (now, later) = rest.split_at(rest.len().min(INPUTS - first));
+            let mut inputs = [output; INPUTS];
+            inputs[first..][..now.len()].copy_from_slice(now);
+            let reduction = Reduction {
+                output,
+                bytes,
+                op,
+                divisor: if later.is_empty() { fold.divisor as u32 } else { 1 },
+                count: (first + now.len()) as u32,
+                skewed: now.iter().any(|input| (input ^ output) % VECTOR_BYTES != 0).into(),
+                inputs,
+            };
+            // SAFETY: the parameter mirrors the kernel's, and the caller vouches for the memory.
+            unsafe { kernel.launch_raw(stream, blocks, grid.threads as u32, &reduction) }?;
+            (carried, rest) = (Some(output), later);
+        }
+        Ok(())
+    }
+}
+
+/// Gives each copy workers in proportion to its size. Returns the blocks to launch, too.
+fn share_out<const CAPACITY: usize>(transfers: &[Transfer], grid: Grid) -> (Copies<CAPACITY>, u32) {
+    let tiles = |transfer: &Transfer| transfer.bytes.div_ceil(grid.threads * UNROLL * VECTOR_BYTES);
+    let all_tiles = transfers.iter().map(tiles).sum::<usize>();
+    // Under a cap, blocks take several workers each, so that an odd one left over is a small one.
+    let tiles_per_worker = all_tiles.div_ceil(grid.blocks.max(1024)).max(1);
+    let mut copies = Copies { count: transfers.len(), segments: [Segment::default(); CAPACITY] };
+    let mut workers_end = 0;
+    for (segment, transfer) in copies.segments.iter_mut().zip(transfers) {
+        workers_end += tiles(transfer).div_ceil(tiles_per_worker);
+        *segment =
+            Segment { to: transfer.to, from: transfer.from, bytes: transfer.bytes, workers_end };
+    }
+    (copies, workers_end.clamp(1, grid.blocks) as u32)
+}

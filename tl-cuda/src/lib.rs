@@ -1,0 +1,31 @@
+//! CUDA for ucc-rs.
+//!
+//! [`Cuda`] gives the engine a GPU's memory and streams, through the traits of
+//! [`ucc_core::device`]. The rest is a small safe layer for programs that have none of their own.
+//!
+//! The driver loads at run time, and nothing here panics without one.
+//!
+//! ```no_run
+//! use ucc_tl_cuda::{DeviceBuffer, Gpu};
+//!
+//! let gpu = Gpu::open(0)?;
+//! let buffer = DeviceBuffer::from_slice(&gpu, &[1.0_f32, 2.0])?;
+//! assert_eq!(buffer.to_vec()?, [1.0, 2.0]);
+//! # Ok::<(), ucc_core::Error>(())
+//! ```
+
+mod batch;
+mod device;
+mod driver;
+mod gpu;
+mod kernels;
+mod memory;
+mod module;
+mod sharing;
+mod stream;
+
+pub use device::Cuda;
+pub use gpu::Gpu;
+pub use memory::{DeviceBuffer, Memory};
+pub use module::{Kernel, Module};
+pub use stream::{Event, Graph, Stream};

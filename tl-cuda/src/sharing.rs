@@ -1,0 +1,235 @@
+//! Reaching another rank's device memory: by its address within a process, else by CUDA IPC.
+
+use std::collections::HashMap;
+use std::ffi::{c_int, c_uint};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
+
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::sys::{CUcontext, CUipcMem_flags, CUipcMemHandle, CUresult};
+use ucc_core::device::{Allocation, Descriptor, Region};
+use ucc_core::{Error, ErrorKind, Result};
+
+use crate::Gpu;
+use crate::driver::fetch;
+
+/// Names this process. A pid would not, since namespaces reuse them.
+static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
+
+/// The most allocations whose handles are remembered.
+const HANDLES: usize = 4096;
+/// The most allocations of one process that stay mapped.
+const MAPPINGS: usize = 256;
+/// So many stay mapped whatever their size, so that a loop over huge buffers opens nothing.
+const ALWAYS_KEPT: usize = 4;
+
+/// What a [`Descriptor`] holds.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Shared {
+    process: u64,
+    context: u64,
+    gpu: [u8; 16],
+    id: u64,
+    start: u64,
+    bytes: u64,
+    offset: u64,
+    /// Whether it came from `cuMemAlloc`, the only kind that peer access and IPC cover.
+    shareable: u64,
+    handle: [u8; 64],
+}
+
+/// An allocation of another process, mapped into this one.
+struct Mapping {
+    gpu: Gpu,
+    address: usize,
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and whoever enqueued work on it held it until that was done.
+        self.gpu.release(|driver| unsafe { driver.cuIpcCloseMemHandle(self.address) });
+    }
+}
+
+struct Cached {
+    /// Where the allocation is in its own process.
+    range: std::ops::Range<u64>,
+    last_use: u64,
+    mapping: Arc<Mapping>,
+}
+
+impl Cached {
+    fn is_idle(&self) -> bool {
+        Arc::strong_count(&self.mapping) == 1
+    }
+}
+
+/// One context's handles and mappings. The driver allows one context to open a handle, so all
+/// ranks in it share this.
+pub(crate) struct Sharing {
+    gpu: Gpu,
+    uuid: [u8; 16],
+    handles: HashMap<u64, [u8; 64]>,
+    /// By process, then by allocation id, which unlike an address is never reused.
+    mappings: HashMap<u64, HashMap<u64, Cached>>,
+    /// Whether kernels and copies here can reach the memory of another GPU or context.
+    reachable: HashMap<([u8; 16], u64), bool>,
+    clock: u64,
+}
+
+impl Sharing {
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        let (handles, mappings, reachable) = Default::default();
+        Ok(Self { gpu, uuid: gpu.uuid()?, handles, mappings, reachable, clock: 0 })
+    }
+
+    pub fn export(&mut self, of: &Allocation, address: usize, by_ipc: bool) -> Option<Descriptor> {
+        Some(bytemuck::cast(Shared {
+            process: *PROCESS,
+            context: self.gpu.id.0 as u64,
+            gpu: self.uuid,
+            id: of.id,
+            start: of.start as u64,
+            bytes: of.bytes as u64,
+            offset: (address - of.start) as u64,
+            shareable: of.shareable.into(),
+            handle: if by_ipc { self.handle(of)? } else { [0; 64] },
+        }))
+    }
+
+    fn handle(&mut self, of: &Allocation) -> Option<[u8; 64]> {
+        if let Some(handle) = self.handles.get(&of.id) {
+            return Some(*handle);
+        }
+        let _current = self.gpu.enter_beside_capture().ok()?;
+        // SAFETY: the call writes one handle.
+        let handle = unsafe { fetch!(self.gpu.driver, cuIpcGetMemHandle(_, of.start)) };
+        let handle = handle.inspect_err(|error| log::debug!("{error}")).ok()?;
+        if self.handles.len() >= HANDLES {
+            self.handles.clear();
+        }
+        Some(*self.handles.entry(of.id).or_insert(bytemuck::cast(handle.reserved)))
+    }
+
+    /// Maps what a descriptor names. With a `budget`, first closes mappings of the same process
+    /// that are stale or that exceed so many bytes.
+    pub fn import(
+        &mut self,
+        descriptor: &Descriptor,
+        bytes: usize,
+        budget: Option<usize>,
+    ) -> Result<Region> {
+        let shared: Shared = bytemuck::pod_read_unaligned(descriptor);
+        let end = shared.offset.checked_add(bytes as u64);
+        if end.is_none_or(|end| end > shared.bytes) {
+            return Err(unreachable("it ends outside its allocation"));
+        }
+        if !self.can_reach(&shared) {
+            return Err(unreachable("the GPUs have no peer access"));
+        }
+        if shared.process == *PROCESS {
+            let address = shared.start.wrapping_add(shared.offset) as usize;
+            return Ok(Region { address, owner: None });
+        }
+
+        self.clock += 1;
+        let cache = self.mappings.entry(shared.process).or_default();
+        if !cache.contains_key(&shared.id) {
+            let range = shared.start..shared.start.saturating_add(shared.bytes);
+            if let Some(budget) = budget {
+                make_room(cache, &range, budget);
+            }
+            let mapping = Arc::new(open(self.gpu, &shared, cache, budget.is_some())?);
+            cache.insert(shared.id, Cached { range, last_use: 0, mapping });
+        }
+        let cached = cache.get_mut(&shared.id).expect("it was found or inserted");
+        cached.last_use = self.clock;
+        let address = cached.mapping.address + shared.offset as usize;
+        Ok(Region { address, owner: Some(cached.mapping.clone()) })
+    }
+
+    fn can_reach(&mut self, shared: &Shared) -> bool {
+        let here = shared.process == *PROCESS;
+        if shared.gpu == self.uuid && (!here || shared.context == self.gpu.id.0 as u64) {
+            return true;
+        }
+        let (gpu, context) = (self.gpu, if here { shared.context } else { 0 });
+        shared.shareable != 0
+            && *self.reachable.entry((shared.gpu, context)).or_insert_with(|| match context {
+                0 => may_open(gpu, shared.gpu).unwrap_or(false),
+                context => enable_peer_access(gpu, context as CUcontext).is_ok(),
+            })
+    }
+}
+
+fn unreachable(cause: &str) -> Error {
+    Error::new(ErrorKind::NotSupported, cause)
+}
+
+/// Whether memory of the GPU called `uuid` is worth opening. If that GPU is hidden from this
+/// process, only the attempt can tell.
+fn may_open(gpu: Gpu, uuid: [u8; 16]) -> Result<bool> {
+    let driver = gpu.driver;
+    // SAFETY: each call writes one value.
+    unsafe {
+        for ordinal in 0..fetch!(driver, cuDeviceGetCount(_))? {
+            let peer: c_int = fetch!(driver, cuDeviceGet(_, ordinal))?;
+            if fetch!(driver, cuDeviceGetUuid_v2(_, peer))? == uuid {
+                return Ok(fetch!(driver, cuDeviceCanAccessPeer(_, gpu.device, peer))? != 0);
+            }
+        }
+    }
+    Ok(true)
+}
+
+fn enable_peer_access(gpu: Gpu, peer: CUcontext) -> Result<()> {
+    let _current = gpu.enter_beside_capture()?;
+    // SAFETY: a rank of this process has just offered memory of that context.
+    let status = unsafe { gpu.driver.cuCtxEnablePeerAccess(peer, 0) };
+    if status.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) {
+        Ok(())
+    } else {
+        status.check()
+    }
+}
+
+/// A mapping keeps memory alive after its owner has freed it, so few are kept.
+fn make_room(cache: &mut HashMap<u64, Cached>, new: &std::ops::Range<u64>, budget: usize) {
+    // Live allocations do not overlap, so whatever overlaps the new one has been freed.
+    cache.retain(|_, old| {
+        !old.is_idle() || old.range.end <= new.start || new.end <= old.range.start
+    });
+    let size = |range: &std::ops::Range<u64>| range.end - range.start;
+    while cache.len() >= ALWAYS_KEPT {
+        let bytes = cache.values().map(|old| size(&old.range)).fold(size(new), u64::saturating_add);
+        let oldest = cache.iter().filter(|old| old.1.is_idle()).min_by_key(|old| old.1.last_use);
+        match oldest.map(|old| *old.0) {
+            Some(id) if cache.len() >= MAPPINGS || bytes > budget as u64 => cache.remove(&id),
+            _ => break,
+        };
+    }
+}
+
+fn open(
+    gpu: Gpu,
+    shared: &Shared,
+    cache: &mut HashMap<u64, Cached>,
+    may_close: bool,
+) -> Result<Mapping> {
+    let _current = gpu.enter_beside_capture()?;
+    let handle = CUipcMemHandle { reserved: bytemuck::cast(shared.handle) };
+    let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as c_uint;
+    let mut address = 0;
+    let mut attempt = || {
+        // SAFETY: the call writes one address, and the driver checks the handle.
+        unsafe { gpu.driver.cuIpcOpenMemHandle_v2(&mut address, handle, flags) }
+    };
+    let mut status = attempt();
+    // Small allocations share a block, so a stale mapping can be in the way without overlapping.
+    if may_close && status.is(CUresult::CUDA_ERROR_ALREADY_MAPPED) {
+        cache.retain(|_, old| !old.is_idle());
+        status = attempt();
+    }
+    status.check().map(|()| Mapping { gpu, address })
+}
