@@ -10,6 +10,7 @@ mod error;
 pub mod logging;
 mod oob;
 mod reduce;
+pub mod select;
 
 pub use datatype::{CustomOp, Datatype, Op};
 pub use error::{Error, ErrorKind, Result};

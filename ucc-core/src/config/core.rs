@@ -45,7 +45,7 @@ settings! {
         "Whether the configuration file's sections apply to this transport.", agreed;
 
     KN_RADIX: BySize = "TL_<NAME>_KN_RADIX", "auto",
-        "The radix of every k-nomial algorithm. It overrides the radices below.", agreed;
+        "The radix of every algorithm that has one. It overrides the radices below.", agreed;
     ALLGATHER_KN_RADIX: BySize = "TL_<NAME>_ALLGATHER_KN_RADIX", "auto",
         "The radix of the knomial allgather and allgatherv.", agreed;
     ALLREDUCE_KN_RADIX: BySize = "TL_<NAME>_ALLREDUCE_KN_RADIX", "auto",
@@ -53,7 +53,7 @@ settings! {
     ALLREDUCE_SRA_KN_RADIX: BySize = "TL_<NAME>_ALLREDUCE_SRA_KN_RADIX", "auto",
         "The radix of the sra_knomial allreduce.", agreed;
     BARRIER_KN_RADIX: BySize = "TL_<NAME>_BARRIER_KN_RADIX", "auto",
-        "The radix of the knomial barrier.", agreed;
+        "The radix of the knomial and dissemination barriers.", agreed;
     BCAST_KN_RADIX: BySize = "TL_<NAME>_BCAST_KN_RADIX", "auto",
         "The radix of the knomial bcast.", agreed;
     BCAST_SAG_KN_RADIX: BySize = "TL_<NAME>_BCAST_SAG_KN_RADIX", "auto",

@@ -73,6 +73,15 @@ fn collective(name: &str) -> Result<Collective, String> {
 }
 
 impl Rule {
+    /// Whether it gives an algorithm by name, rather than by a number that each layer has.
+    pub fn names_algorithm(&self) -> bool {
+        matches!(self.algorithm, Some(AlgorithmName::Name(_)))
+    }
+
+    pub fn switches_off(&self) -> bool {
+        self.algorithm.is_none() && self.score == Some(0)
+    }
+
     /// Fields may come in any order, since each has a form of its own.
     fn parse(text: &str) -> Result<Self, String> {
         let mut rule = Self::default();
