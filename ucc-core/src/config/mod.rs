@@ -8,6 +8,8 @@ mod file;
 pub(crate) mod names;
 pub(crate) mod section;
 mod setting;
+#[cfg(test)]
+mod tests;
 pub(crate) mod tuning;
 mod value;
 
@@ -186,9 +188,10 @@ impl Config {
     /// One line for each name that is probably misspelt or misplaced.
     pub fn warnings(&self, known: &[&'static dyn AnySetting]) -> Vec<String> {
         let known = with_core(known);
-        let misspelt = self
-            .all_entries()
-            .filter_map(|(name, entry)| Some((entry, names::complaint(name, &known)?)));
+        let misspelt = self.all_entries().filter_map(|(name, entry)| {
+            let in_value = || names::misspelt_component(name, &entry.value);
+            Some((entry, names::complaint(name, &known).or_else(in_value)?))
+        });
         let in_sections = self.sections.iter().flat_map(|section| &section.entries);
         let misplaced = in_sections
             .filter(|(name, _)| known.iter().any(|s| names::means(name, *s) && !tunes(*s)))

@@ -1,6 +1,6 @@
 //! Which setting a name means, and what to say about one that means none.
 
-use super::AnySetting;
+use super::{AnySetting, NameList, Value};
 
 /// The start of a setting that exists once for each transport.
 const ANY_TRANSPORT: &str = "TL_<NAME>_";
@@ -21,7 +21,8 @@ const WITHOUT_EFFECT: [(&str, &str); 6] = [
     ),
     (
         "",
-        "JOB_* RANK SIZE WORLD_SIZE LOCAL_RANK LOCAL_SIZE MASTER_ADDR MASTER_PORT RUN_* TEST_* \
+        "JOB_* RANK SIZE WORLD_SIZE LOCAL_RANK LOCAL_SIZE MASTER_ADDR MASTER_PORT BOOTSTRAP_TIMEOUT \
+         RUN_* TEST_* \
          HOME DIR ROOT PATH PREFIX VERSION INSTALL_* INCLUDE_* LIB_*",
     ),
     ("CL_BASIC_", "LOG_LEVEL USE_TUNING MIN_TEAM_SIZE TLS"),
@@ -103,4 +104,18 @@ pub(super) fn complaint(name: &str, known: &[&dyn AnySetting]) -> Option<String>
         _ if absent => None,
         _ => Some("is no setting; `ucc_info -c` lists them".into()),
     }
+}
+
+/// The warning for a component in `UCC_TLS` or `UCC_CLS` that is nearly one that exists. Any other
+/// name may be a transport of the user's, or one of UCC's that this library lacks.
+pub(super) fn misspelt_component(name: &str, value: &str) -> Option<String> {
+    let components: &[&str] = match name {
+        "TLS" => &TRANSPORTS,
+        "CLS" => &["BASIC", "HIER"],
+        _ => return None,
+    };
+    NameList::parse(value).ok()?.listed.iter().find_map(|listed| {
+        let meant = nearest(&listed.to_uppercase(), components)?.to_lowercase();
+        (meant != *listed).then(|| format!("lists `{listed}`; did you mean {meant}?"))
+    })
 }

@@ -139,7 +139,7 @@ impl<T: Value> Value for Option<T> {
 /// A choice among named things: `all`, those listed (`a,b`), or all but those listed (`^a,b`).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NameList {
-    listed: Vec<String>,
+    pub(super) listed: Vec<String>,
     excludes: bool,
 }
 

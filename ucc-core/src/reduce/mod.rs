@@ -2,6 +2,8 @@
 
 mod element;
 mod kernel;
+#[cfg(test)]
+mod tests;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
