@@ -4,7 +4,7 @@
 //! so it is written once, runs on every transport and is checked without starting a process.
 //!
 //! [`algorithms`] lists them. They live in [`collectives`], a file for each collective, and are
-//! written with the tools in [`compose`].
+//! written with the tools in [`compose`]. [`verify`] runs their plans on symbolic data.
 
 #![forbid(unsafe_code)]
 
@@ -14,6 +14,7 @@ pub mod collectives;
 pub mod compose;
 mod plan;
 mod shape;
+pub mod verify;
 
 pub use algorithm::{Algorithm, Knobs, default_algorithm};
 pub use collective::Collective;

@@ -205,6 +205,19 @@ impl Span {
     }
 }
 
+impl Round {
+    /// All that the round receives. A reduce's input comes with the span of its output.
+    pub fn arrivals(&self) -> impl Iterator<Item = Message> {
+        let reduced = self.reduces.iter().flat_map(|reduce| {
+            reduce.inputs.iter().filter_map(|input| match *input {
+                Input::Peer { peer, tag } => Some(Message { peer, tag, span: reduce.output }),
+                Input::Local(_) => None,
+            })
+        });
+        self.recvs.iter().copied().chain(reduced)
+    }
+}
+
 impl Stage {
     /// How many passes the stage makes in this call.
     #[inline]

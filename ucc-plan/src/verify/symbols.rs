@@ -1,0 +1,124 @@
+//! Symbolic data: which ranks' inputs a byte holds, and how they were combined.
+
+use std::collections::HashMap;
+
+use super::FaultKind::{Completion, WrongOperands};
+use super::Flaw;
+
+/// A tree of reductions over ranks' inputs. Equal trees are equal symbols, and the first symbols
+/// are the ranks' inputs themselves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Symbol {
+    tree: u32,
+    pub completed: bool,
+}
+
+impl Symbol {
+    pub fn input(rank: usize) -> Self {
+        Self { tree: rank as u32, completed: false }
+    }
+}
+
+/// A symbol, applied to the inputs' bytes from `position` on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Run {
+    pub symbol: Symbol,
+    pub position: usize,
+    pub bytes: usize,
+}
+
+/// A set of ranks.
+#[derive(Clone, Debug, Default)]
+pub(super) struct RankSet(Vec<u64>);
+
+impl RankSet {
+    pub fn of(rank: usize) -> Self {
+        let mut words = vec![0; rank / 64 + 1];
+        words[rank / 64] = 1 << (rank % 64);
+        Self(words)
+    }
+
+    pub fn contains(&self, rank: usize) -> bool {
+        self.0.get(rank / 64).is_some_and(|word| word >> (rank % 64) & 1 == 1)
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.0.resize(self.0.len().max(other.0.len()), 0);
+        self.0.iter_mut().zip(&other.0).for_each(|(word, more)| *word |= more);
+    }
+
+    fn len(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+}
+
+/// All symbols of one run.
+pub(super) struct Symbols {
+    team_size: usize,
+    element_bytes: usize,
+    contributors: Vec<RankSet>,
+    folds: HashMap<(u32, u32), u32>,
+}
+
+impl Symbols {
+    pub fn new(team_size: usize, element_bytes: usize) -> Self {
+        let contributors = (0..team_size).map(RankSet::of).collect();
+        Self { team_size, element_bytes, contributors, folds: HashMap::new() }
+    }
+
+    /// `left op right`, for data of equal length.
+    pub fn fold(&mut self, left: Vec<Run>, right: Vec<Run>) -> Result<Vec<Run>, Flaw> {
+        let (mut left, mut right) = (left.into_iter().peekable(), right.into_iter().peekable());
+        let mut result = Vec::new();
+        while let (Some(a), Some(b)) = (left.peek_mut(), right.peek_mut()) {
+            let (position, bytes) = (a.position, a.bytes.min(b.bytes));
+            if position != b.position {
+                let detail = format!("combines byte {position} with byte {}", b.position);
+                return Err(WrongOperands.because(detail));
+            }
+            if !(position.is_multiple_of(self.element_bytes)
+                && bytes.is_multiple_of(self.element_bytes))
+            {
+                return Err(WrongOperands.because("cuts an element"));
+            }
+            result.push(Run { symbol: self.combine(a.symbol, b.symbol)?, position, bytes });
+            for run in [a, b] {
+                run.position += bytes;
+                run.bytes -= bytes;
+            }
+            left.next_if(|run| run.bytes == 0);
+            right.next_if(|run| run.bytes == 0);
+        }
+        Ok(result)
+    }
+
+    pub fn complete(&self, symbol: &mut Symbol) -> Result<(), Flaw> {
+        let contributions = self.contributors[symbol.tree as usize].len();
+        if contributions < self.team_size {
+            return Err(Completion.because(format!("completes {contributions} contributions")));
+        }
+        if std::mem::replace(&mut symbol.completed, true) {
+            return Err(Completion.because("completes a result twice"));
+        }
+        Ok(())
+    }
+
+    pub fn holds_all(&self, symbol: Symbol) -> bool {
+        self.contributors[symbol.tree as usize].len() == self.team_size
+    }
+
+    fn combine(&mut self, left: Symbol, right: Symbol) -> Result<Symbol, Flaw> {
+        let next = self.contributors.len() as u32;
+        let tree = *self.folds.entry((left.tree, right.tree)).or_insert(next);
+        if tree == next {
+            let [left, right] = [left, right].map(|side| &self.contributors[side.tree as usize]);
+            let mut both = left.clone();
+            both.add(right);
+            if both.len() < left.len() + right.len() {
+                return Err(WrongOperands.because("takes a rank's contribution twice"));
+            }
+            self.contributors.push(both);
+        }
+        Ok(Symbol { tree, completed: false })
+    }
+}
