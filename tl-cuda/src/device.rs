@@ -7,9 +7,10 @@ use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::{self, CUstream, CUstreamCaptureStatus};
 use parking_lot::Mutex;
+use ucc_core::config::Config;
 use ucc_core::device::{
-    Allocation, Descriptor, Device, DeviceDriver, DeviceId, Flow, Fold, Owner, RawStream, Region,
-    Signal, Space, Target, Transfer,
+    Allocation, Descriptor, Device, DeviceDriver, DeviceId, Flow, Fold, Owner, Policy, RawStream,
+    Region, Signal, Space, Target, Transfer,
 };
 use ucc_core::{Datatype, Error, ErrorKind, Op, Result};
 
@@ -17,21 +18,50 @@ use crate::driver::{self, fetch};
 use crate::kernels::{Grid, Kernels};
 use crate::memory::{self, Block, Registration};
 use crate::sharing::Sharing;
-use crate::{Gpu, Memory, Stream, batch};
+use crate::{Gpu, Memory, Stream, batch, settings};
 
 /// The CUDA component. Making one does nothing to the process: it takes up the driver only once
 /// the program has loaded it.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Cuda {
-    /// The most SMs that a kernel of the library takes.
-    pub max_sms: Option<NonZeroUsize>,
-    /// How many bytes of one peer's memory stay mapped. The default is an eighth of the GPU's.
-    pub mapped_bytes: Option<usize>,
-    /// Whether the driver may use SMs for a rank's own block in the copy-engine flow.
-    pub local_copies_on_sms: bool,
+    policy: Policy,
+    max_sms: Option<NonZeroUsize>,
+    mapped_bytes: Option<usize>,
+    local_copies_on_sms: bool,
+}
+
+impl Cuda {
+    /// Reads the component's [settings](crate::SETTINGS).
+    pub fn new(config: &Config) -> Result<Self> {
+        let flow = |copy_engine| if copy_engine { Flow::CopyEngine } else { Flow::Executor };
+        let chunk_bytes = config.get(&settings::STAGING_CHUNK)?.0;
+        let max_sms = config.get(&settings::MAX_SMS)?;
+        if max_sms == 0 {
+            let message = "UCC_TL_CUDA_MAX_SMS is 0, but a kernel needs at least one SM";
+            return Err(Error::new(ErrorKind::Config, message));
+        }
+        Ok(Self {
+            policy: Policy {
+                alltoall_flow: flow(config.get(&settings::ALLTOALL_USE_COPY_ENGINE)?),
+                other_flow: flow(config.get(&settings::USE_COPY_ENGINE)?),
+                chunk_bytes: chunk_bytes.clamp(4 << 10, 1 << 30).next_multiple_of(4 << 10),
+            },
+            max_sms: NonZeroUsize::new(max_sms).filter(|_| max_sms != usize::MAX),
+            mapped_bytes: config.get(&settings::IPC_CACHE_SIZE)?.map(|bytes| bytes.0),
+            local_copies_on_sms: config.get(&settings::LOCAL_COPY_USE_SMS)?,
+        })
+    }
 }
 
 impl DeviceDriver for Cuda {
+    fn name(&self) -> &'static str {
+        "cuda"
+    }
+
+    fn policy(&self) -> Policy {
+        self.policy
+    }
+
     #[inline]
     fn locate(&self, address: usize) -> Option<Allocation> {
         memory::locate(driver::already_loaded()?, address)

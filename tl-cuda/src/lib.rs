@@ -21,6 +21,7 @@ mod gpu;
 mod kernels;
 mod memory;
 mod module;
+mod settings;
 mod sharing;
 mod stream;
 
@@ -28,4 +29,5 @@ pub use device::Cuda;
 pub use gpu::Gpu;
 pub use memory::{DeviceBuffer, Memory};
 pub use module::{Kernel, Module};
+pub use settings::SETTINGS;
 pub use stream::{Event, Graph, Stream};

@@ -136,8 +136,26 @@ pub struct Target {
     pub capturing: bool,
 }
 
+/// The user's choices that the engine applies.
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    /// The flow of alltoall and alltoallv.
+    pub alltoall_flow: Flow,
+    /// The flow of all other copies.
+    pub other_flow: Flow,
+    /// The size of a pipeline's pieces when data goes through pinned memory. It is the same on all
+    /// ranks, and a multiple of 64.
+    pub chunk_bytes: usize,
+}
+
 /// A GPU driver. It does nothing to a program that has not used the GPU itself.
 pub trait DeviceDriver: Send + Sync {
+    /// What `UCC_TLS` calls reading a peer's device memory in place.
+    fn name(&self) -> &'static str;
+
+    /// The user's choices.
+    fn policy(&self) -> Policy;
+
     /// The allocation around `address`, or `None` for ordinary host memory. This is cheap.
     fn locate(&self, address: usize) -> Option<Allocation>;
 
