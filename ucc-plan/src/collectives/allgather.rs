@@ -52,8 +52,7 @@ fn long_blocks(case: &Case) -> bool {
     !case.cheaper_than_a_round(case.block_bytes())
 }
 
-/// Where this rank's input is.
-pub fn own_block(call: &Call) -> Span {
+fn own_block(call: &Call) -> Span {
     call.own_block(Area::Src, Area::Dst, call.whole_block())
 }
 

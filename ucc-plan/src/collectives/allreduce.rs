@@ -53,7 +53,7 @@ pub(super) const ALGORITHMS: &[Algorithm] = &[
     Algorithm::new(Allreduce, "two_shot", "each rank reduces a block for all", |plan, call| {
         let pipeline = call.pipeline_or(call.working_sets(call.size()), 1);
         in_fragments(plan, call, pipeline, |plan, input, output| {
-            two_shot(plan, call.team(), input, output, call.size(), |_, _| {});
+            two_shot(plan, call.team(), input, output);
         });
     })
     .scored(|case| Score::Good.when(case.few_ranks())),
@@ -111,21 +111,11 @@ pub fn ring(plan: &mut Builder, group: Group, input: Span, output: Span) {
     allgather::ring(plan, group, &output);
 }
 
-/// Each of the first `owners` members reduces a block, does `between` with it, and sends it to all.
-pub fn two_shot(
-    plan: &mut Builder,
-    group: Group,
-    input: Span,
-    output: Span,
-    owners: usize,
-    between: impl FnOnce(&mut Builder, Span),
-) {
-    let [input, output] = split(plan, [input, output], owners);
+/// Each member reduces a block in one round, and sends it to all in the next.
+pub fn two_shot(plan: &mut Builder, group: Group, input: Span, output: Span) {
+    let [input, output] = split(plan, [input, output], group.size());
     let own = output.of(group.me());
     reduce_scatter::direct(plan, group, &input, &own);
-    if let Some(&block) = own.first() {
-        between(plan, block);
-    }
     allgather::direct(plan, group, &own, &output, group.size());
 }
 

@@ -106,12 +106,13 @@ impl Blocks {
                 let (offset, end) = (start_of(members.start), start_of(members.end.min(parts)));
                 vec![whole.slice(Extent { offset, bytes: end - offset })]
             }
-            Layout::Listed(lists) => {
-                let mut spans = lists[members].concat();
-                spans.dedup_by(|next, last| last.joined(*next).map(|both| *last = both).is_some());
-                spans
-            }
+            Layout::Listed(lists) => join_adjacent(lists[members].iter().flatten().copied()),
         }
+    }
+
+    /// The blocks of any `members` that have one each, in as few spans as hold them in that order.
+    pub fn pick(&self, members: impl IntoIterator<Item = usize>) -> Vec<Span> {
+        join_adjacent(members.into_iter().map(|member| self.block(member)))
     }
 
     /// The blocks of `length` members from `start`, going round a group of `size`.
@@ -121,4 +122,15 @@ impl Blocks {
         spans.extend(self.range(0..end.saturating_sub(size)));
         spans
     }
+}
+
+fn join_adjacent(spans: impl Iterator<Item = Span>) -> Vec<Span> {
+    let mut joined: Vec<Span> = Vec::new();
+    for span in spans {
+        match joined.last_mut().and_then(|last| Some((last.joined(span)?, last))) {
+            Some((both, last)) => *last = both,
+            None => joined.push(span),
+        }
+    }
+    joined
 }

@@ -1,6 +1,6 @@
 //! One rank's view of a call: where its data is, and the knobs with their defaults.
 
-use super::{Blocks, Group, Pipeline};
+use super::{Blocks, Case, Group, Pipeline};
 use crate::{Area, Extent, Knobs, Shape, Span, Topology};
 
 /// On a GPU each pass is a submission, so fragments only bound the scratch.
@@ -27,6 +27,11 @@ impl Call<'_> {
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.topology.size()
+    }
+
+    /// A vector of `bytes` in this team, for a building block's own choice of algorithm.
+    pub fn case(&self, bytes: usize) -> Case<'_> {
+        Case { bytes, topology: self.topology }
     }
 
     /// All ranks, in order.
@@ -119,7 +124,12 @@ impl Call<'_> {
 
     /// The working set, shared among `blocks`.
     pub fn working_share(&self, blocks: usize) -> usize {
-        let share = (self.working_set() / blocks.max(1)).max(SMALLEST_SHARE);
+        self.share_of(self.working_set(), blocks)
+    }
+
+    /// What each of `blocks` gets of `bytes`: whole pages, and at least one.
+    pub fn share_of(&self, bytes: usize, blocks: usize) -> usize {
+        let share = (bytes / blocks.max(1)).max(SMALLEST_SHARE);
         share - share % SMALLEST_SHARE
     }
 
