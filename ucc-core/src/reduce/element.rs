@@ -58,7 +58,7 @@ macro_rules! integers {
     )*};
 }
 
-// A double divides 32-bit integers exactly, and unlike an integer division it is vectorised.
+// A double divides 32-bit integers exactly, and sooner than an integer division does.
 integers!(i8 => f64, i16 => f64, i32 => f64, i64 => i64, i128 => i128);
 integers!(u8 => f64, u16 => f64, u32 => f64, u64 => u64, u128 => u128);
 
@@ -114,7 +114,9 @@ floats!(f32 => u32, f64 => u64);
 
 /// A 16-bit format that computes in `f32`. That has more than twice its precision, so rounding
 /// twice gives the same as rounding the exact result.
-pub(super) trait Format {
+pub(super) trait Format: Copy {
+    const INFINITY: u16;
+
     fn widen(bits: u16) -> f32;
 
     /// Rounds to nearest even. The only NaN that it is given is the canonical one.
@@ -132,7 +134,16 @@ pub(super) struct Binary16;
 #[derive(Clone, Copy)]
 pub(super) struct Brain16;
 
+/// Clamping first keeps the canonical NaN from carrying into the sign.
+#[inline(always)]
+fn round_to_high_half(value: f32) -> u32 {
+    let bits = (value.to_bits() as i32).min(0x7fff_0000) as u32;
+    bits.wrapping_add(0x7fff + (bits >> 16 & 1))
+}
+
 impl Format for Brain16 {
+    const INFINITY: u16 = 0x7f80;
+
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
         f32::from_bits(u32::from(bits) << 16)
@@ -140,14 +151,14 @@ impl Format for Brain16 {
 
     #[inline(always)]
     fn narrow(value: f32) -> u16 {
-        let bits = value.to_bits();
-        let increment = if value.is_nan() { 0 } else { 0x7fff + (bits >> 16 & 1) };
-        (bits.wrapping_add(increment) >> 16) as u16
+        (round_to_high_half(value) >> 16) as u16
     }
 }
 
 // The `half` crate's conversions branch, which keeps a loop over them from being vectorised.
 impl Format for Binary16 {
+    const INFINITY: u16 = 0x7c00;
+
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
         let (sign, magnitude) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
@@ -170,14 +181,65 @@ impl Format for Binary16 {
     }
 }
 
-impl<F: Format, O: Operation<f32>> Operation<Half<F>> for O {
+/// An operation that 16-bit formats do in `f32`.
+pub(super) trait Rounded: Operation<f32> {}
+
+impl Rounded for Sum {}
+impl Rounded for Prod {}
+
+impl<F: Format, O: Rounded> Operation<Half<F>> for O {
     #[inline(always)]
     fn apply(left: Half<F>, right: Half<F>) -> Half<F> {
         Half(F::narrow(O::apply(F::widen(left.0), F::widen(right.0))), PhantomData)
     }
 }
 
-impl<F: Format + Copy> Divide for Half<F> {
+/// Two bfloat16 numbers. They widen and narrow within their 32 bits, so no lanes are shuffled.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct BrainPair(u32);
+
+impl<O: Rounded> Operation<BrainPair> for O {
+    #[inline(always)]
+    fn apply(BrainPair(left): BrainPair, BrainPair(right): BrainPair) -> BrainPair {
+        const HIGH: u32 = 0xffff_0000;
+        let low = O::apply(f32::from_bits(left << 16), f32::from_bits(right << 16));
+        let high = O::apply(f32::from_bits(left & HIGH), f32::from_bits(right & HIGH));
+        BrainPair(round_to_high_half(low) >> 16 | round_to_high_half(high) & HIGH)
+    }
+}
+
+impl<F: Format> Half<F> {
+    /// An integer in the order of the numbers, with both zeros at 0.
+    #[inline(always)]
+    fn order(&self) -> i16 {
+        let magnitude = (self.0 & 0x7fff) as i16;
+        if (self.0 as i16) < 0 { -magnitude } else { magnitude }
+    }
+
+    #[inline(always)]
+    fn or_if(self, take_other: bool, other: Self) -> Self {
+        let has_nan = (self.0 & 0x7fff).max(other.0 & 0x7fff) > F::INFINITY;
+        let taken = if take_other { other.0 } else { self.0 };
+        Half(if has_nan { 0x7fff } else { taken }, PhantomData)
+    }
+}
+
+impl<F: Format> Operation<Half<F>> for Max {
+    #[inline(always)]
+    fn apply(left: Half<F>, right: Half<F>) -> Half<F> {
+        left.or_if(right.order() > left.order(), right)
+    }
+}
+
+impl<F: Format> Operation<Half<F>> for Min {
+    #[inline(always)]
+    fn apply(left: Half<F>, right: Half<F>) -> Half<F> {
+        left.or_if(right.order() < left.order(), right)
+    }
+}
+
+impl<F: Format> Divide for Half<F> {
     #[inline(always)]
     fn divide(self, ranks: usize) -> Self {
         Half(F::narrow(F::widen(self.0).divide(ranks)), PhantomData)

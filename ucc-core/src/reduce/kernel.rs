@@ -2,8 +2,9 @@
 
 use std::mem::MaybeUninit;
 use std::sync::LazyLock;
+use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::element::{Binary16, Divide, Half, Operation};
+use super::element::{Binary16, Divide, Half, Operation, Rounded};
 
 /// Takes the output, the two inputs and their length in bytes, under the contract of
 /// [`Reducer::combine`](super::Reducer::combine).
@@ -44,12 +45,17 @@ impl Isa {
     }
 
     pub fn combine<T: Copy, O: Operation<T>>(self) -> Combine {
+        self.combine_packed::<T, T, O>()
+    }
+
+    /// Takes elements in packs of type `P`, as far as whole packs reach.
+    pub fn combine_packed<P: Copy, T: Copy, O: Operation<P> + Operation<T>>(self) -> Combine {
         match self.0 {
-            Level::Portable => combine::<T, O>,
+            Level::Portable => combine_packed::<P, T, O>,
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => x86::combine_avx2::<T, O>,
+            Level::Avx2 => x86::combine_avx2::<P, T, O>,
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => x86::combine_avx512::<T, O>,
+            Level::Avx512 => x86::combine_avx512::<P, T, O>,
         }
     }
 
@@ -61,7 +67,7 @@ impl Isa {
         }
     }
 
-    pub fn combine_float16<O: Operation<f32>>(self) -> Combine {
+    pub fn combine_float16<O: Rounded>(self) -> Combine {
         match self.0 {
             Level::Portable => combine::<Half<Binary16>, O>,
             #[cfg(target_arch = "x86_64")]
@@ -76,6 +82,13 @@ impl Isa {
             Level::Avx2 | Level::Avx512 => x86::average_f16c,
         }
     }
+}
+
+/// Keeps the compiler from vectorising across a loop's turns, which would shuffle lanes between
+/// blocks that are vectors already. It emits no instruction.
+#[inline(always)]
+fn vectorise_no_further() {
+    compiler_fence(Ordering::SeqCst);
 }
 
 /// Writes `element(offset)` at each element's offset in `output`.
@@ -100,11 +113,13 @@ unsafe fn fill<T: Copy>(output: *mut u8, bytes: usize, element: impl Fn(usize) -
             output.add(done).cast::<MaybeUninit<[u8; BLOCK]>>().write(block);
         }
         done += BLOCK;
+        vectorise_no_further();
     }
     while bytes - done >= size_of::<T>() {
         // SAFETY: the element fits in the rest of the output.
         unsafe { output.add(done).cast::<T>().write_unaligned(element(done)) };
         done += size_of::<T>();
+        vectorise_no_further();
     }
 }
 
@@ -124,6 +139,21 @@ unsafe fn combine<T: Copy, O: Operation<T>>(
             #[inline(always)]
             |at| O::apply(read(left, at), read(right, at)),
         );
+    }
+}
+
+#[inline(always)]
+unsafe fn combine_packed<P: Copy, T: Copy, O: Operation<P> + Operation<T>>(
+    output: *mut u8,
+    left: *const u8,
+    right: *const u8,
+    bytes: usize,
+) {
+    let body = bytes - bytes % size_of::<P>();
+    // SAFETY: the packs and the tail lie within `bytes`.
+    unsafe {
+        combine::<P, O>(output, left, right, body);
+        combine::<T, O>(output.add(body), left.add(body), right.add(body), bytes % size_of::<P>());
     }
 }
 
@@ -158,25 +188,25 @@ mod x86 {
     }
 
     #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn combine_avx2<T: Copy, O: Operation<T>>(
+    pub(super) unsafe fn combine_avx2<P: Copy, T: Copy, O: Operation<P> + Operation<T>>(
         output: *mut u8,
         left: *const u8,
         right: *const u8,
         bytes: usize,
     ) {
         // SAFETY: the contract is the same.
-        unsafe { combine::<T, O>(output, left, right, bytes) }
+        unsafe { combine_packed::<P, T, O>(output, left, right, bytes) }
     }
 
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-    pub(super) unsafe fn combine_avx512<T: Copy, O: Operation<T>>(
+    pub(super) unsafe fn combine_avx512<P: Copy, T: Copy, O: Operation<P> + Operation<T>>(
         output: *mut u8,
         left: *const u8,
         right: *const u8,
         bytes: usize,
     ) {
         // SAFETY: the contract is the same.
-        unsafe { combine::<T, O>(output, left, right, bytes) }
+        unsafe { combine_packed::<P, T, O>(output, left, right, bytes) }
     }
 
     #[target_feature(enable = "avx2")]
@@ -206,7 +236,7 @@ mod x86 {
     }
 
     #[target_feature(enable = "avx2,f16c")]
-    pub(super) unsafe fn combine_f16c<O: Operation<f32>>(
+    pub(super) unsafe fn combine_f16c<O: Rounded>(
         output: *mut u8,
         left: *const u8,
         right: *const u8,
@@ -221,6 +251,7 @@ mod x86 {
                     *value = O::apply(*value, right);
                 }
                 store_float16(output.add(at), values);
+                vectorise_no_further();
             }
             let (output, left, right) = (output.add(body), left.add(body), right.add(body));
             combine::<Half<Binary16>, O>(output, left, right, bytes % GROUP);

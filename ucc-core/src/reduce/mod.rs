@@ -152,12 +152,12 @@ fn find_combine(isa: Isa, datatype: Datatype, op: &Op) -> Option<Combine> {
         };
     }
     macro_rules! float {
-        ($method:ident $(, $type:ty)?) => {
+        ($type:ty) => {
             match op {
-                Op::Sum | Op::Avg => isa.$method::<$($type,)? Sum>(),
-                Op::Prod => isa.$method::<$($type,)? Prod>(),
-                Op::Max => isa.$method::<$($type,)? Max>(),
-                Op::Min => isa.$method::<$($type,)? Min>(),
+                Op::Sum | Op::Avg => isa.combine::<$type, Sum>(),
+                Op::Prod => isa.combine::<$type, Prod>(),
+                Op::Max => isa.combine::<$type, Max>(),
+                Op::Min => isa.combine::<$type, Min>(),
                 _ => return None,
             }
         };
@@ -173,10 +173,16 @@ fn find_combine(isa: Isa, datatype: Datatype, op: &Op) -> Option<Combine> {
         (Datatype::Uint32, _) => integer!(u32, u32),
         (Datatype::Uint64, _) => integer!(u64, u64),
         (Datatype::Uint128, _) => integer!(u128, u128),
-        (Datatype::Float16, _) => float!(combine_float16),
-        (Datatype::Bfloat16, _) => float!(combine, Half<Brain16>),
-        (Datatype::Float32, _) => float!(combine, f32),
-        (Datatype::Float64, _) => float!(combine, f64),
+        (Datatype::Float16, Op::Sum | Op::Avg) => isa.combine_float16::<Sum>(),
+        (Datatype::Float16, Op::Prod) => isa.combine_float16::<Prod>(),
+        (Datatype::Float16, _) => float!(Half<Binary16>),
+        (Datatype::Bfloat16, Op::Sum | Op::Avg) => {
+            isa.combine_packed::<BrainPair, Half<Brain16>, Sum>()
+        }
+        (Datatype::Bfloat16, Op::Prod) => isa.combine_packed::<BrainPair, Half<Brain16>, Prod>(),
+        (Datatype::Bfloat16, _) => float!(Half<Brain16>),
+        (Datatype::Float32, _) => float!(f32),
+        (Datatype::Float64, _) => float!(f64),
         (Datatype::Float32Complex, Op::Sum | Op::Avg) => isa.combine::<f32, Sum>(),
         (Datatype::Float64Complex, Op::Sum | Op::Avg) => isa.combine::<f64, Sum>(),
         (Datatype::Float32Complex, Op::Prod) => isa.combine::<Complex<f32>, Prod>(),

@@ -156,7 +156,7 @@ fn every_16_bit_value_rounds_to_nearest_even() {
     for (stride, shift) in [(0u16, 0u16), (1, 0x8001), (1, 0x0480), (40503, 7)] {
         let other = (0..=u16::MAX).map(|bits| bits.wrapping_mul(stride).wrapping_add(shift));
         let other: Vec<u8> = other.flat_map(u16::to_le_bytes).collect();
-        for op in [Op::Sum, Op::Prod, Op::Max, Op::Avg] {
+        for op in [Op::Sum, Op::Prod, Op::Max, Op::Min, Op::Avg] {
             check(Float16, &op, &all, &other, 6);
             check(Bfloat16, &op, &all, &other, 6);
         }
