@@ -31,8 +31,7 @@ pub enum ErrorKind {
 }
 
 impl ErrorKind {
-    #[doc(hidden)] // The position in this list is the kind's number between ranks.
-    pub const ALL: [Self; 9] = [
+    const ALL: [Self; 9] = [
         Self::InvalidArgument,
         Self::NotSupported,
         Self::Config,
@@ -43,6 +42,15 @@ impl ErrorKind {
         Self::Aborted,
         Self::Transport,
     ];
+
+    /// The kind as it travels between ranks.
+    pub(crate) fn number(self) -> u8 {
+        self as u8
+    }
+
+    pub(crate) fn from_number(number: u8) -> Self {
+        Self::ALL.get(usize::from(number)).copied().unwrap_or(Self::Transport)
+    }
 }
 
 /// An error, with a message that names its cause.

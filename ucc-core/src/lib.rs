@@ -3,17 +3,36 @@
 //! This crate validates a call, selects its algorithm and speaks the message protocol. It names no
 //! transport: those implement its traits, and the `ucc` crate hands them in.
 
+mod call;
 pub mod config;
+mod context;
 mod datatype;
 pub mod device;
+mod engine;
 mod error;
+mod exchange;
+pub mod host;
 pub mod logging;
 mod oob;
+mod pace;
+mod progress_thread;
 mod reduce;
+mod request;
+mod roster;
 pub mod select;
+mod signature;
+mod team;
+pub mod transport;
+mod validate;
+mod wire_up;
 
+pub use call::{Buffer, Call, Counts, Direction, Elements, Memory, Transfer};
+pub use context::{Components, Context};
 pub use datatype::{CustomOp, Datatype, Op};
 pub use error::{Error, ErrorKind, Result};
 pub use oob::Oob;
 pub use reduce::Reducer;
-pub use ucc_plan::Collective;
+pub use request::{Callback, Request, Route};
+pub use team::{PendingTeam, Team};
+pub use ucc_plan::{Collective, Topology};
+pub use wire_up::MAX_TEAM_SIZE;

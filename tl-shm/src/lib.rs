@@ -1,0 +1,29 @@
+//! Host memory between the processes of a node.
+//!
+//! Each context owns one anonymous memory file that its peers map. It has no name in any file
+//! system, so nothing stays behind however a process ends. A message travels in one of four ways:
+//!
+//! | Protocol | When | Copies |
+//! |---|---|---|
+//! | inline | it fits a slot of the ring to its receiver | 2 |
+//! | pipelined | it is cut into cells from the sender's pool | 2, side by side |
+//! | single copy | it is large, and the receiver may read the sender's memory | 1, by the kernel |
+//! | mapped | it lies in a [`SharedMemory`] | 1, or none for a reduction |
+
+mod cells;
+mod copy;
+mod mapping;
+mod process;
+mod ring;
+mod segment;
+pub mod settings;
+mod shared_memory;
+mod transport;
+
+pub use shared_memory::SharedMemory;
+use ucc_core::transport::{Reach, TransportEntry};
+
+/// The transport, as a context registers it.
+pub fn entry() -> TransportEntry {
+    TransportEntry::new("shm", Reach::Node, |config| Ok(Box::new(transport::Shm::open(config)?)))
+}

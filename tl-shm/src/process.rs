@@ -1,0 +1,90 @@
+//! A peer's process: whether it lives, and reads of its memory.
+
+use std::io;
+
+/// A process, told from a later one with its number by the time that it started.
+pub struct Process {
+    pid: u32,
+    start_time: Option<u64>,
+}
+
+impl Process {
+    pub fn new(pid: u32) -> Self {
+        Self { pid, start_time: status(pid).ok().flatten() }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    /// Whether it has certainly ended. This holds no descriptor, since a node has many peers.
+    pub fn has_ended(&self) -> bool {
+        match status(self.pid) {
+            Ok(None) => true,
+            Ok(Some(start_time)) => self.start_time.is_some_and(|known| known != start_time),
+            Err(error) => matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)),
+        }
+    }
+
+    /// Copies from the process's memory.
+    ///
+    /// # Safety
+    /// `to` is writable for `bytes`.
+    pub unsafe fn read(&self, address: usize, to: *mut u8, bytes: usize) -> io::Result<()> {
+        let mut done = 0;
+        // One call moves at most 2 GiB.
+        while done < bytes {
+            let piece = |start: usize| libc::iovec {
+                iov_base: std::ptr::with_exposed_provenance_mut(start.wrapping_add(done)),
+                iov_len: bytes - done,
+            };
+            let (local, remote) = (piece(to.expose_provenance()), piece(address));
+            // SAFETY: the kernel checks the remote range, and the caller vouches for the local one.
+            match unsafe {
+                libc::process_vm_readv(self.pid as libc::pid_t, &local, 1, &remote, 1, 0)
+            } {
+                moved @ 1.. => done += moved as usize,
+                _ => return Err(io::Error::last_os_error()),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The start time of a process, or `None` if it has ended and only awaits its parent.
+fn status(pid: u32) -> io::Result<Option<u64>> {
+    let text = std::fs::read(format!("/proc/{pid}/stat"))?;
+    // The command's name, in parentheses, may hold anything. The state is the field after it.
+    let after_name = text.rsplit(|&byte| byte == b')').next().unwrap_or_default();
+    let text = String::from_utf8_lossy(after_name);
+    let fields: Vec<&str> = text.split_whitespace().collect();
+    let (Some(&state), Some(&threads), Some(start_time)) =
+        (fields.first(), fields.get(17), fields.get(19))
+    else {
+        return Err(io::Error::other("unknown layout of /proc/PID/stat"));
+    };
+    // A process whose first thread has left shows as a zombie while the others run.
+    if matches!(state, "Z" | "X") && matches!(threads, "0" | "1") {
+        return Ok(None);
+    }
+    start_time.parse().map(Some).map_err(io::Error::other)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_killed_process_has_ended_before_and_after_it_is_reaped() {
+        let mut child = std::process::Command::new("sleep").arg("30").spawn().unwrap();
+        let process = Process::new(child.id());
+        assert!(!process.has_ended());
+        child.kill().unwrap();
+        let is_seen = (0..5000).any(|_| {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+            process.has_ended()
+        });
+        child.wait().unwrap();
+        assert!(is_seen && process.has_ended());
+    }
+}

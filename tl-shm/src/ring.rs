@@ -1,0 +1,97 @@
+//! The ring of packets from one context to another: one writer, one reader.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use ucc_core::transport::Header;
+
+pub const SLOTS: usize = 16;
+const SLOT_BYTES: usize = 512;
+pub const INLINE_BYTES: usize = SLOT_BYTES - size_of::<AtomicU64>() - size_of::<Header>();
+const NO_CELL: u16 = u16::MAX;
+
+/// The word that publishes a packet shares a cache line with its header and first 16 bytes, so a
+/// small message costs one cache miss.
+#[repr(C, align(128))]
+struct Slot {
+    /// From the low end: the packet's number plus 1 (16 bits), its cell (16), its length (32).
+    state: AtomicU64,
+    header: UnsafeCell<Header>,
+    inline: UnsafeCell<[u8; INLINE_BYTES]>,
+}
+
+/// All zeros is an empty ring.
+#[repr(C)]
+pub struct Ring {
+    slots: [Slot; SLOTS],
+    /// How many packets the reader has released. The writer looks only when it runs out of room.
+    released: AtomicU32,
+}
+
+/// Where a packet's bytes are.
+pub enum Payload<'a> {
+    Inline(&'a [u8]),
+    Cell { cell: u16, bytes: usize },
+}
+
+impl Ring {
+    #[inline(always)]
+    fn slot(&self, number: u32) -> &Slot {
+        &self.slots[number as usize % SLOTS]
+    }
+
+    /// Writes and publishes a packet. A cell's bytes are published with it.
+    ///
+    /// # Safety
+    /// The caller is the only writer, `number` is its next packet, and the reader has released
+    /// packet `number - SLOTS`.
+    #[inline(always)]
+    pub unsafe fn write(&self, number: u32, header: &Header, payload: Payload) {
+        let slot = self.slot(number);
+        let (cell, bytes) = match payload {
+            Payload::Cell { cell, bytes } => (cell, bytes),
+            Payload::Inline(data) => {
+                // SAFETY: the slot is the writer's until it is published.
+                unsafe { (&mut *slot.inline.get())[..data.len()].copy_from_slice(data) };
+                (NO_CELL, data.len())
+            }
+        };
+        // SAFETY: as above.
+        unsafe { *slot.header.get() = *header };
+        let stamp = number.wrapping_add(1) as u16;
+        slot.state.store(u64::from(stamp) | u64::from(cell) << 16 | (bytes as u64) << 32, Release);
+    }
+
+    /// The packet of this number, if it has been published.
+    ///
+    /// # Safety
+    /// The caller is the only reader, `number` is its next packet, and it lets go of the result
+    /// before it releases that packet.
+    #[inline(always)]
+    pub unsafe fn read(&self, number: u32) -> Option<(&Header, Payload<'_>)> {
+        let slot = self.slot(number);
+        let state = slot.state.load(Acquire);
+        if state as u16 != number.wrapping_add(1) as u16 {
+            return None;
+        }
+        let (cell, bytes) = ((state >> 16) as u16, (state >> 32) as usize);
+        // SAFETY: the writer leaves a published slot alone until it is released.
+        let (header, inline) = unsafe { (&*slot.header.get(), &*slot.inline.get()) };
+        Some(match cell {
+            NO_CELL => (header, Payload::Inline(&inline[..bytes.min(INLINE_BYTES)])),
+            _ => (header, Payload::Cell { cell, bytes }),
+        })
+    }
+
+    /// Gives the first `count` packets back to the writer.
+    #[inline(always)]
+    pub fn release(&self, count: u32) {
+        self.released.store(count, Release);
+    }
+
+    #[inline(always)]
+    pub fn released(&self) -> u32 {
+        self.released.load(Acquire)
+    }
+}

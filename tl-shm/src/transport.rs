@@ -1,0 +1,412 @@
+//! The transport: rings and cells for packets, and direct reads for offers.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+
+use ucc_core::config::Config;
+use ucc_core::transport::{
+    Access, Doorbell, Event, Header, MIN_PACKET_BYTES, Offer, Packet, PeerId, Sent, Transport,
+};
+use ucc_core::{Error, ErrorKind, Result, host};
+
+use crate::cells::{self, Cells, Origin};
+use crate::copy::fill_cell;
+use crate::process::Process;
+use crate::ring::{INLINE_BYTES, Payload, SLOTS};
+use crate::segment::{LEASES, MAX_PEERS, Segment};
+use crate::settings;
+use crate::shared_memory::{self, Imports, Location};
+
+/// Large cells that may be on their way to one peer. More would only leave the cache.
+const WINDOW: usize = 8;
+/// Below this, the round trip of an offer costs more than the copy that a mapped read saves.
+const MAPPED_MIN_BYTES: usize = 8 << 10;
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Address {
+    token: u64,
+    /// Where the owner has its token, for a trial read.
+    token_address: u64,
+    pid: u32,
+    fd: u32,
+}
+
+/// What an [`Offer`] of this transport holds.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Grant {
+    address: u64,
+    /// With `offset` and `fd`, the place in a shared buffer. Otherwise 0.
+    inode: u64,
+    offset: u64,
+    fd: u32,
+    lease: u16,
+    lease_number: u16,
+}
+
+struct Peer {
+    segment: Segment,
+    /// The ring to the peer, in this context's segment.
+    outbound: usize,
+    sent: u32,
+    /// Packets that are known to be released, and whose cells are back in the pool.
+    reclaimed: u32,
+    cells: [Option<u16>; SLOTS],
+    large_cells: usize,
+    /// The ring from the peer, in its segment. It is looked up at first use.
+    inbound: Option<usize>,
+    received: u32,
+    process: Process,
+    is_readable: bool,
+    imports: Imports,
+}
+
+pub struct Shm {
+    own: Arc<Segment>,
+    file: File,
+    token: u64,
+    peers: Vec<Option<Box<Peer>>>,
+    /// The reader of each ring.
+    readers: Vec<PeerId>,
+    cells: Cells,
+    free_leases: Vec<u16>,
+    eager_max: usize,
+    single_copy: bool,
+    streams: bool,
+    refused_read: Option<String>,
+}
+
+#[inline(always)]
+fn peer_in(peers: &mut [Option<Box<Peer>>], id: PeerId) -> &mut Peer {
+    peers[id.0].as_mut().expect("the core routes only to connected peers")
+}
+
+impl Peer {
+    #[inline(always)]
+    fn inbound(&mut self, token: u64) -> Option<usize> {
+        if self.inbound.is_none() {
+            self.inbound = self.segment.find_ring(token);
+        }
+        self.inbound
+    }
+
+    #[inline(always)]
+    fn in_flight(&self) -> usize {
+        self.sent.wrapping_sub(self.reclaimed) as usize
+    }
+
+    /// Takes back the slots and cells that the peer has released.
+    fn reclaim(&mut self, own: &Segment, pool: &mut Cells) {
+        let released = own.ring(self.outbound).released().wrapping_sub(self.reclaimed) as usize;
+        for _ in 0..released.min(self.in_flight()) {
+            if let Some(cell) = self.cells[self.reclaimed as usize % SLOTS].take() {
+                self.large_cells -= usize::from(cells::is_large(cell));
+                pool.put_back(cell);
+            }
+            self.reclaimed = self.reclaimed.wrapping_add(1);
+        }
+    }
+
+    /// Publishes a packet, for which there must be a free slot.
+    #[inline(always)]
+    fn publish(&mut self, own: &Segment, header: &Header, payload: Payload) {
+        assert!(self.in_flight() < SLOTS);
+        // SAFETY: this context alone writes the ring, in order, and the slot has been released.
+        unsafe { own.ring(self.outbound).write(self.sent, header, payload) };
+        self.sent = self.sent.wrapping_add(1);
+        self.segment.wake();
+    }
+}
+
+impl Shm {
+    pub fn open(config: &Config) -> Result<Self> {
+        let token = host::unique_token() | 1;
+        let (own, file) = Segment::create(token).map_err(|error| {
+            Error::new(ErrorKind::NoResource, format!("cannot create shared memory: {error}"))
+        })?;
+        let eager_max = config.get(&settings::EAGER_MAX)?;
+        Ok(Self {
+            own: Arc::new(own),
+            file,
+            token,
+            peers: Vec::new(),
+            readers: Vec::new(),
+            cells: Cells::new(),
+            free_leases: (0..LEASES as u16).rev().collect(),
+            eager_max: eager_max.map_or(host::private_cache_bytes() / 4, |bytes| bytes.0),
+            single_copy: config.get(&settings::SINGLE_COPY)?,
+            streams: config.get(&settings::STREAMING_STORES)?.unwrap_or(false),
+            refused_read: None,
+        })
+    }
+
+    #[inline(never)]
+    fn send_in_cell(&mut self, id: PeerId, header: &Header, payload: &[u8], version: u64) -> Sent {
+        let peer = peer_in(&mut self.peers, id);
+        let large = payload.len() > cells::SMALL_BYTES;
+        if large && peer.large_cells >= WINDOW {
+            peer.reclaim(&self.own, &mut self.cells);
+            if peer.large_cells >= WINDOW {
+                return Sent::NoRoom;
+            }
+        }
+        let piece = &payload[..payload.len().min(cells::LARGE_BYTES)];
+        let origin = Origin { version, address: piece.as_ptr().addr(), bytes: piece.len() };
+        let shared = if version == 0 { None } else { self.cells.share(origin) };
+        let Some(cell) = shared.or_else(|| self.copy_to_cell(piece, large, origin)) else {
+            return self.send_without_cell(id, header, payload);
+        };
+        let peer = peer_in(&mut self.peers, id);
+        peer.cells[peer.sent as usize % SLOTS] = Some(cell);
+        peer.large_cells += usize::from(large);
+        peer.publish(&self.own, header, Payload::Cell { cell, bytes: piece.len() });
+        Sent::Taken(piece.len())
+    }
+
+    fn copy_to_cell(&mut self, piece: &[u8], large: bool, origin: Origin) -> Option<u16> {
+        let cell = self.cells.take(large).or_else(|| {
+            let busy = self.peers.iter_mut().flatten().filter(|peer| peer.in_flight() > 0);
+            busy.for_each(|peer| peer.reclaim(&self.own, &mut self.cells));
+            self.cells.take(large)
+        })?;
+        let (offset, _) = cells::extent(cell)?;
+        // SAFETY: the cell is free, aligned and of the piece's class.
+        unsafe { fill_cell(self.own.cell_at(offset), piece, self.streams) };
+        if origin.version != 0 {
+            self.cells.note_origin(cell, origin);
+        }
+        Some(cell)
+    }
+
+    /// Peers that are not reading may hold every cell. A peer that has read all it was sent still
+    /// gets the next bytes, in a small cell or inline, so it never waits for the others.
+    #[cold]
+    fn send_without_cell(&mut self, id: PeerId, header: &Header, payload: &[u8]) -> Sent {
+        let peer = peer_in(&mut self.peers, id);
+        if peer.large_cells > 0 {
+            Sent::NoRoom
+        } else if payload.len() > cells::SMALL_BYTES {
+            self.send_in_cell(id, header, &payload[..cells::SMALL_BYTES], 0)
+        } else {
+            peer.publish(&self.own, header, Payload::Inline(&payload[..MIN_PACKET_BYTES]));
+            Sent::Taken(MIN_PACKET_BYTES)
+        }
+    }
+
+    /// Tries a direct read, which Yama and container profiles often refuse.
+    fn is_readable(&mut self, process: &Process, address: &Address) -> bool {
+        let mut token = 0u64;
+        // SAFETY: `token` is writable for its size.
+        let read = unsafe {
+            process.read(address.token_address as usize, (&raw mut token).cast(), size_of::<u64>())
+        };
+        if let Err(error) = &read {
+            self.refused_read = Some(format!(
+                "large messages take two copies, since ranks may not read each other's memory: \
+                 {error}. UCC_TL_SHM_SINGLE_COPY=n accepts that"
+            ));
+        }
+        read.is_ok() && token == address.token
+    }
+}
+
+impl Transport for Shm {
+    fn address(&self) -> Vec<u8> {
+        let address = Address {
+            token: self.token,
+            token_address: self.own.front().token.as_ptr().addr() as u64,
+            pid: std::process::id(),
+            fd: self.file.as_raw_fd() as u32,
+        };
+        bytemuck::bytes_of(&address).to_vec()
+    }
+
+    fn connect(&mut self, id: PeerId, address: &[u8]) -> Result<()> {
+        if self.peers.get(id.0).is_some_and(Option::is_some) {
+            return Ok(());
+        }
+        let address: Address = bytemuck::try_pod_read_unaligned(address)
+            .map_err(|_| Error::new(ErrorKind::Transport, "its address is malformed"))?;
+        let outbound = self.readers.len();
+        if outbound == MAX_PEERS {
+            let message = format!("a context can talk to at most {MAX_PEERS} others on its node");
+            return Err(Error::new(ErrorKind::NoResource, message));
+        }
+        let segment = Segment::attach(address.pid, address.fd, address.token).map_err(|error| {
+            let message =
+                format!("cannot map the shared memory of process {}: {error}", address.pid);
+            Error::new(ErrorKind::Transport, message)
+        })?;
+        let process = Process::new(address.pid);
+        let is_readable = self.single_copy && self.is_readable(&process, &address);
+        self.own.assign_ring(outbound, address.token);
+        self.readers.push(id);
+        self.peers.resize_with(self.peers.len().max(id.0 + 1), || None);
+        self.peers[id.0] = Some(Box::new(Peer {
+            segment,
+            outbound,
+            sent: 0,
+            reclaimed: 0,
+            cells: [None; SLOTS],
+            large_cells: 0,
+            inbound: None,
+            received: 0,
+            process,
+            is_readable,
+            imports: Imports::default(),
+        }));
+        Ok(())
+    }
+
+    fn take_warning(&mut self) -> Option<String> {
+        self.refused_read.take()
+    }
+
+    fn send(&mut self, id: PeerId, header: &Header, payload: &[u8], version: u64) -> Result<Sent> {
+        let peer = peer_in(&mut self.peers, id);
+        if peer.in_flight() == SLOTS {
+            peer.reclaim(&self.own, &mut self.cells);
+            if peer.in_flight() == SLOTS {
+                return Ok(Sent::NoRoom);
+            }
+        }
+        if payload.len() > INLINE_BYTES {
+            return Ok(self.send_in_cell(id, header, payload, version));
+        }
+        peer.publish(&self.own, header, Payload::Inline(payload));
+        Ok(Sent::Taken(payload.len()))
+    }
+
+    fn receive(&mut self, id: PeerId) -> Option<Packet<'_>> {
+        let peer = peer_in(&mut self.peers, id);
+        let inbound = peer.inbound(self.token)?;
+        // SAFETY: this context alone reads the ring, in order, and `release` needs `&mut self`.
+        let (header, payload) = unsafe { peer.segment.ring(inbound).read(peer.received)? };
+        let payload = match payload {
+            Payload::Inline(bytes) => bytes,
+            Payload::Cell { cell, bytes } => {
+                let (offset, capacity) = cells::extent(cell).unwrap_or_default();
+                // SAFETY: the range is inside the cell, which stays as it is until the release.
+                unsafe {
+                    std::slice::from_raw_parts(peer.segment.cell_at(offset), bytes.min(capacity))
+                }
+            }
+        };
+        Some(Packet { header, payload })
+    }
+
+    fn release(&mut self, id: PeerId) {
+        let peer = peer_in(&mut self.peers, id);
+        if let Some(inbound) = peer.inbound {
+            peer.received = peer.received.wrapping_add(1);
+            peer.segment.ring(inbound).release(peer.received);
+        }
+    }
+
+    fn progress(&mut self, events: &mut Vec<Event>) -> bool {
+        self.own
+            .take_alerts(|ring| events.extend(self.readers.get(ring).copied().map(Event::Alerted)));
+        false
+    }
+
+    fn alert(&mut self, id: PeerId) {
+        let peer = peer_in(&mut self.peers, id);
+        if let Some(ring) = peer.inbound(self.token) {
+            peer.segment.alert(ring);
+        }
+    }
+
+    fn check(&mut self, id: PeerId) -> Result<()> {
+        let peer = peer_in(&mut self.peers, id);
+        let pid = peer.process.pid();
+        let cause = if peer.segment.front().is_closed.load(Acquire) != 0 {
+            format!("its process ({pid}) has closed the context")
+        } else if peer.process.has_ended() {
+            format!("its process ({pid}) has ended")
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::PeerLost, cause))
+    }
+
+    fn awaits_receiver(&self, _: PeerId, data: *const u8, bytes: usize) -> bool {
+        bytes > self.eager_max
+            || bytes >= MAPPED_MIN_BYTES && shared_memory::locate(data, bytes).is_some()
+    }
+
+    fn offer(&mut self, _: PeerId, data: *const u8, bytes: usize) -> Option<Offer> {
+        let lease = self.free_leases.pop()?;
+        let location =
+            shared_memory::locate(data, bytes).unwrap_or(Location { inode: 0, fd: 0, offset: 0 });
+        Some(bytemuck::cast(Grant {
+            address: data.expose_provenance() as u64,
+            inode: location.inode,
+            offset: location.offset as u64,
+            fd: location.fd,
+            lease,
+            lease_number: self.own.front().leases[usize::from(lease)].load(Relaxed) as u16,
+        }))
+    }
+
+    fn withdraw(&mut self, offer: &Offer, revoke: bool) {
+        let Grant { lease, .. } = bytemuck::cast(*offer);
+        if revoke {
+            self.own.front().leases[usize::from(lease)].fetch_add(1, Relaxed);
+            // A reader that sees any later write to the buffer must also see this.
+            fence(SeqCst);
+        }
+        self.free_leases.push(lease);
+    }
+
+    fn access(&mut self, id: PeerId, offer: &Offer, bytes: usize, reduces: bool) -> Access {
+        let peer = peer_in(&mut self.peers, id);
+        let Grant { inode, offset, fd, .. } = bytemuck::cast(*offer);
+        let location = Location { inode, fd, offset: offset as usize };
+        match (inode != 0).then(|| peer.imports.map(peer.process.pid(), location, bytes)).flatten()
+        {
+            Some(address) => Access::Mapped(address),
+            None if peer.is_readable && !reduces => Access::Read,
+            None => Access::Push,
+        }
+    }
+
+    unsafe fn read(
+        &mut self,
+        id: PeerId,
+        offer: &Offer,
+        offset: usize,
+        to: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
+        let Grant { address, .. } = bytemuck::cast(*offer);
+        let process = &peer_in(&mut self.peers, id).process;
+        // SAFETY: the caller's contract.
+        unsafe { process.read((address as usize).wrapping_add(offset), to, bytes) }.map_err(
+            |error| Error::new(ErrorKind::Transport, format!("cannot read its memory: {error}")),
+        )
+    }
+
+    fn is_revoked(&mut self, id: PeerId, offer: &Offer) -> bool {
+        let Grant { lease, lease_number, .. } = bytemuck::cast(*offer);
+        // The reads of the buffer come before this look.
+        fence(Acquire);
+        let leases = &peer_in(&mut self.peers, id).segment.front().leases;
+        leases
+            .get(usize::from(lease))
+            .is_none_or(|number| number.load(Relaxed) as u16 != lease_number)
+    }
+
+    fn doorbell(&self) -> Option<Arc<dyn Doorbell>> {
+        Some(self.own.clone())
+    }
+}
+
+impl Drop for Shm {
+    fn drop(&mut self) {
+        self.own.front().is_closed.store(1, Release);
+    }
+}

@@ -1,0 +1,188 @@
+//! The error path: an error fails its team, stops its I/O and reaches every rank.
+
+use super::init::TRANSFER_CALL;
+use super::operation::State;
+use super::{Engine, OperationId, TeamSlot};
+use crate::exchange::{Envelope, Key, Kind, Notice, SELF};
+use crate::signature::Signature;
+use crate::transport::PeerId;
+use crate::{Error, ErrorKind, Result};
+
+const EARLY_FAILURES: usize = 256;
+const NO_RANK: u32 = u32::MAX;
+
+impl Engine {
+    #[inline(never)]
+    pub(super) fn handle_notices(&mut self) {
+        // A peer's own report of a failure says more than its symptoms here, so it goes first.
+        let notices = &mut self.exchange.outcomes.notices;
+        let is_report = |notice: &Notice| matches!(notice, Notice::Poisoned { .. });
+        match notices.remove(notices.iter().position(is_report).unwrap_or(0)) {
+            Notice::Poisoned { peer, team, report } => self.on_poison(peer, team, &report),
+            Notice::Unclaimed { peer, envelope, is_probe } => {
+                self.on_unclaimed(peer, envelope, is_probe)
+            }
+            Notice::Mismatch { peer, ours, theirs } => {
+                if let Some(&slot) = self.teams_by_id.get(&ours.key.team) {
+                    self.fail_team(slot, self.mismatch(slot, peer, ours, theirs));
+                }
+            }
+            Notice::Failed { peer, team, error } => self.on_failed(peer, team, &error),
+        }
+    }
+
+    fn on_failed(&mut self, peer: PeerId, team: u64, cause: &Error) {
+        // The peer may have said why before it gave up.
+        self.exchange.drain(peer);
+        let reports =
+            |notice: &Notice| matches!(notice, Notice::Poisoned { team: of, .. } if *of == team);
+        let is_explained = self.exchange.outcomes.notices.iter().any(reports);
+        if let (false, Some(&slot)) = (is_explained, self.teams_by_id.get(&team)) {
+            let rank = self.team(slot).roster.rank_of(peer);
+            let message = match cause.kind() {
+                ErrorKind::PeerLost => format!("rank {rank} is gone: {cause}"),
+                _ => format!("the exchange with rank {rank} failed: {cause}"),
+            };
+            self.fail_team(slot, Error::at_rank(cause.kind(), rank, message));
+        }
+    }
+
+    fn on_poison(&mut self, peer: PeerId, team: u64, report: &[u8]) {
+        let error = decode_report(report);
+        match self.teams_by_id.get(&team) {
+            Some(&slot) => self.stop_team(slot, error),
+            None => {
+                self.exchange.cancel(team, peer);
+                if self.early_failures.len() == EARLY_FAILURES {
+                    self.early_failures.pop_front();
+                }
+                self.early_failures.push_back((team, error));
+            }
+        }
+    }
+
+    /// Compares a peer's call with this rank's call of the same number, if it has made one.
+    fn on_unclaimed(&mut self, peer: PeerId, theirs: Envelope, is_probe: bool) {
+        let Some(&slot) = self.teams_by_id.get(&theirs.key.team) else { return };
+        let team = self.team(slot);
+        if team.failure.is_some() {
+            return self.exchange.cancel(theirs.key.team, peer);
+        }
+        let of_old_request = || {
+            let operations = self.operations.iter().filter(|operation| operation.is_running());
+            let mut jobs = operations.map(|operation| &operation.job);
+            let job = jobs.find(|job| (job.team_id, job.call) == (team.id, theirs.key.call))?;
+            Some(job.signature)
+        };
+        let ours = team.recall(theirs.key.call).or_else(|| is_probe.then(of_old_request).flatten());
+        if let Some(signature) = ours.filter(|ours| !ours.is_same_call(theirs.signature)) {
+            let error =
+                self.mismatch(slot, peer, Envelope { signature, ..theirs }, theirs.signature);
+            self.fail_team(slot, error);
+        }
+    }
+
+    fn mismatch(&self, slot: TeamSlot, peer: PeerId, ours: Envelope, theirs: Signature) -> Error {
+        let roster = &self.team(slot).roster;
+        let (me, other) = (roster.rank, roster.rank_of(peer));
+        let Envelope { key, signature: ours } = ours;
+        let describe = |signature: Signature| {
+            let algorithm = signature.algorithm().and_then(|id| self.selector.algorithm(id));
+            match algorithm.filter(|_| ours.to_string() == theirs.to_string()) {
+                Some(algorithm) => format!("{signature} by algorithm {}", algorithm.name),
+                None => signature.to_string(),
+            }
+        };
+        let (sent, expected) = (theirs.bytes, ours.bytes);
+        let message = if key.call == TRANSFER_CALL {
+            format!(
+                "rank {other} sent {sent} bytes with tag {}, but rank {me} expected {expected}",
+                key.tag
+            )
+        } else if ours == theirs {
+            format!("ranks {me} and {other} cut {ours} into different pieces: their tuning differs")
+        } else if ours.is_same_call(theirs) {
+            format!("in {ours}, rank {other} sent {sent} bytes, but rank {me} expected {expected}")
+        } else {
+            let (ours, theirs) = (describe(ours), describe(theirs));
+            format!("ranks disagree: rank {me} called {ours}, but rank {other} called {theirs}")
+        };
+        Error::at_rank(ErrorKind::Mismatch, other, message)
+    }
+
+    /// Fails a team here, and tells its other ranks.
+    #[cold]
+    pub fn fail_team(&mut self, slot: TeamSlot, error: Error) {
+        let team = self.team(slot);
+        if team.failure.is_some() {
+            return;
+        }
+        let key = Key { team: team.id, call: 0, tag: 0 };
+        let envelope = Envelope { key, signature: Signature::default() };
+        let report = encode_report(&error);
+        for &peer in team.roster.clone().peers.iter().filter(|&&peer| peer != SELF) {
+            self.exchange.tell(peer, Kind::Poison, envelope, &report);
+        }
+        self.stop_team(slot, error);
+    }
+
+    /// Stops all I/O of a team, and only then ends its operations.
+    fn stop_team(&mut self, slot: TeamSlot, error: Error) {
+        let team = self.team_mut(slot);
+        if team.failure.is_some() {
+            return;
+        }
+        team.failure = Some(error.clone());
+        let (id, roster) = (team.id, team.roster.clone());
+        log::info!("rank {}: the team has failed: {error}", roster.rank);
+        roster.peers.iter().for_each(|&peer| self.exchange.cancel(id, peer));
+        let operations = &self.operations;
+        self.exchange.outcomes.done.retain(|step| operations[step.operation as usize].team != slot);
+        for index in 0..self.operations.len() {
+            let operation = &self.operations[index];
+            if operation.team == slot && matches!(operation.state, State::Running) {
+                self.finish(OperationId(index as u32), Err(error.clone()));
+            }
+        }
+    }
+
+    /// Fails every team that still has a running operation.
+    pub fn fail_running(&mut self, error: &Error) {
+        while let Some(operation) = self.operations.iter().find(|operation| operation.is_running())
+        {
+            self.fail_team(operation.team, error.clone());
+        }
+    }
+
+    /// Looks for what a rank that only sent cannot have noticed: a failure reported since, or a
+    /// message of a call that this rank made differently.
+    pub fn audit_team(&mut self, slot: TeamSlot) -> Result<()> {
+        let team = self.team(slot);
+        let (id, roster) = (team.id, team.roster.clone());
+        roster.peers.iter().for_each(|&peer| self.exchange.drain(peer));
+        self.settle();
+        for &peer in &roster.peers {
+            for envelope in self.exchange.unclaimed(id, peer).collect::<Vec<_>>() {
+                self.on_unclaimed(peer, envelope, false);
+            }
+        }
+        self.team_failure(slot).map_or(Ok(()), Err)
+    }
+}
+
+/// The kind (1 byte), the rank at fault (4) and the message.
+fn encode_report(error: &Error) -> Vec<u8> {
+    let rank = error.rank().map_or(NO_RANK, |rank| rank as u32);
+    [&[error.kind().number()][..], &rank.to_le_bytes(), error.to_string().as_bytes()].concat()
+}
+
+fn decode_report(report: &[u8]) -> Error {
+    let Some((&[kind, rank @ ..], message)) = report.split_first_chunk::<5>() else {
+        return Error::new(ErrorKind::Transport, "a peer reported a failure without its cause");
+    };
+    let (kind, message) = (ErrorKind::from_number(kind), String::from_utf8_lossy(message));
+    match u32::from_le_bytes(rank) {
+        NO_RANK => Error::new(kind, message),
+        rank => Error::at_rank(kind, rank as usize, message),
+    }
+}

@@ -1,0 +1,114 @@
+//! The state of a context: its teams and operations, and the loop that moves them.
+//!
+//! All of it sits behind one lock, so nothing here is concurrent.
+
+mod failure;
+mod init;
+mod operation;
+mod run;
+mod teams;
+mod watch;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+pub(crate) use operation::{Notify, OperationId};
+pub(crate) use teams::TeamSlot;
+
+use crate::config::{self, Config};
+use crate::exchange::Exchange;
+use crate::select::Selector;
+use crate::transport::PeerId;
+use crate::{Error, Result};
+use operation::Operation;
+use teams::TeamState;
+
+pub(crate) struct Engine {
+    pub exchange: Exchange,
+    /// Every context that this one has met, by its token.
+    pub peers_by_token: FxHashMap<u64, PeerId>,
+    /// Completions to announce once the lock is released.
+    pub fired: VecDeque<(Notify, Result<()>)>,
+    selector: Selector,
+    /// Boxed, because posted receives point at an operation's reducer.
+    #[allow(clippy::vec_box)]
+    operations: Vec<Box<Operation>>,
+    free_operations: Vec<OperationId>,
+    running: usize,
+    teams: Vec<Option<TeamState>>,
+    teams_by_id: FxHashMap<u64, TeamSlot>,
+    /// How many teams were made from the context with each list of ranks and id.
+    generations: FxHashMap<u64, u64>,
+    /// Failures of teams that this rank has not made yet.
+    early_failures: VecDeque<(u64, Error)>,
+    watch: watch::Watch,
+    default_timeout: Option<Duration>,
+    traces: bool,
+}
+
+// SAFETY: every `Rc` is cloned and dropped only inside the engine, under its lock. The pointers
+// are to buffers that their owners have lent to whichever thread makes progress.
+unsafe impl Send for Engine {}
+
+impl Engine {
+    pub fn new(config: &Config, selector: Selector, token: u64) -> Result<Self> {
+        let timeout = config.get(&config::core::TIMEOUT)?;
+        Ok(Self {
+            exchange: Exchange::new(),
+            peers_by_token: [(token, crate::exchange::SELF)].into_iter().collect(),
+            fired: VecDeque::new(),
+            selector,
+            operations: Vec::new(),
+            free_operations: Vec::new(),
+            running: 0,
+            teams: Vec::new(),
+            teams_by_id: FxHashMap::default(),
+            generations: FxHashMap::default(),
+            early_failures: VecDeque::new(),
+            watch: watch::Watch::new(config.get(&config::core::STALL_TIME)?),
+            default_timeout: (timeout != Duration::MAX).then_some(timeout),
+            traces: config.get(&config::core::COLL_TRACE)?.0,
+        })
+    }
+
+    /// Whether [`poll`](Self::poll) has anything to do.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.running > 0 || self.exchange.is_busy()
+    }
+
+    /// Whether a running operation's caller is known to do nothing but wait.
+    pub fn has_blocking_caller(&self) -> bool {
+        self.operations.iter().any(|operation| operation.is_running() && operation.is_blocking)
+    }
+
+    /// Moves everything as far as it goes without waiting. Returns how many polls in a row have
+    /// found nothing to do.
+    #[inline]
+    pub fn poll(&mut self) -> u32 {
+        // Awaited packets come first: what the transports have to say is seldom urgent.
+        let moved = self.exchange.poll_peers() && self.watch.may_skip_transports()
+            || self.exchange.poll_transports();
+        let moved = self.settle() | moved;
+        self.watch(moved)
+    }
+
+    /// Acts on what the protocol has reported, and says whether it had reported anything.
+    #[inline]
+    fn settle(&mut self) -> bool {
+        let mut acted = false;
+        loop {
+            // Finished steps first: a call whose data has all come succeeds, whatever follows.
+            if let Some(owner) = self.exchange.outcomes.done.pop() {
+                self.step_done(owner);
+            } else if self.exchange.outcomes.notices.is_empty() {
+                return acted;
+            } else {
+                self.handle_notices();
+            }
+            acted = true;
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! The state of one request.
+
+use std::rc::Rc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use ucc_plan::{Area, BlockTable, Plan, Repeat, Span};
+
+use super::{Engine, TeamSlot};
+use crate::exchange::{Envelope, Key};
+use crate::signature::Signature;
+use crate::{Callback, Error, Reducer, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct OperationId(pub(super) u32);
+
+/// Whom to tell when an operation ends.
+pub(crate) enum Notify {
+    Callback(Callback),
+    Waker(Waker),
+    /// Nobody. What kept its buffers alive is dropped.
+    Release(Box<dyn Send>),
+}
+
+#[derive(Default)]
+pub(super) enum State {
+    #[default]
+    Free,
+    Ready,
+    Running,
+    Succeeded,
+    Failed(Error),
+}
+
+/// A plan with the choice that led to it.
+#[derive(Default)]
+pub(super) struct Planned {
+    pub plan: Plan,
+    pub signature: Signature,
+    pub layer: &'static str,
+    pub algorithm: &'static str,
+}
+
+/// What stays the same while an operation runs.
+pub(super) struct Job {
+    pub planned: Rc<Planned>,
+    pub team_id: u64,
+    pub call: u32,
+    pub signature: Signature,
+    /// The bases of the source, the destination and the scratch.
+    pub bases: [*mut u8; 3],
+    pub blocks: BlockTable,
+    pub reducer: Option<Reducer>,
+}
+
+impl Job {
+    /// Where a span is in one pass, or `None` if its step is skipped.
+    #[inline(always)]
+    pub fn locate(&self, span: &Span, repeat: Repeat, pass: usize) -> Option<(*mut u8, usize)> {
+        let extent = span.extent(&self.blocks, repeat, pass)?;
+        Some((self.bases[span.area as usize].wrapping_add(extent.offset), extent.bytes))
+    }
+
+    /// The envelope of a message that carries `span`.
+    #[inline(always)]
+    pub fn envelope(&self, tag: u32, span: &Span) -> Envelope {
+        let mut signature = self.signature;
+        if signature.is_per_message() {
+            signature.bytes = span.whole_bytes(&self.blocks) as u64;
+        }
+        Envelope { key: Key { team: self.team_id, call: self.call, tag }, signature }
+    }
+}
+
+/// Where a lane has got to.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Cursor {
+    pub stage: usize,
+    pub pass: usize,
+    pub passes: usize,
+    pub round: usize,
+    /// Steps of the round that are not done.
+    pub pending: usize,
+}
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct CacheLine(#[allow(dead_code, reason = "reached through pointers")] [u8; 64]);
+
+/// A slot that is reused by later requests, with its allocations.
+pub(super) struct Operation {
+    pub state: State,
+    pub team: TeamSlot,
+    pub job: Job,
+    pub cursors: Vec<Cursor>,
+    pub lanes_left: usize,
+    pub notify: Option<Notify>,
+    pub is_blocking: bool,
+    pub timeout: Option<Duration>,
+    pub deadline: Option<Instant>,
+    /// Cleared whenever a step is done.
+    pub stall: Option<super::watch::Stall>,
+    scratch: Vec<CacheLine>,
+}
+
+impl Operation {
+    fn new() -> Self {
+        let job = Job {
+            planned: Rc::default(),
+            team_id: 0,
+            call: 0,
+            signature: Signature::default(),
+            bases: [std::ptr::null_mut(); 3],
+            blocks: BlockTable::default(),
+            reducer: None,
+        };
+        Self {
+            state: State::Free,
+            team: TeamSlot(0),
+            job,
+            cursors: Vec::new(),
+            lanes_left: 0,
+            notify: None,
+            is_blocking: false,
+            timeout: None,
+            deadline: None,
+            stall: None,
+            scratch: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn is_running(&self) -> bool {
+        matches!(self.state, State::Running)
+    }
+
+    /// Gives the job the scratch that its plan needs.
+    #[inline]
+    pub fn lend_scratch(&mut self) -> Result<()> {
+        let bytes = self.job.planned.plan.scratch_bytes;
+        let lines = bytes.div_ceil(size_of::<CacheLine>());
+        if lines > self.scratch.capacity() {
+            self.scratch = Vec::new();
+            self.scratch.try_reserve_exact(lines).map_err(|_| {
+                let message = format!("cannot allocate {bytes} bytes of scratch memory");
+                Error::new(crate::ErrorKind::NoResource, message)
+            })?;
+        }
+        self.job.bases[Area::Scratch as usize] = self.scratch.as_mut_ptr().cast();
+        Ok(())
+    }
+}
+
+impl Engine {
+    /// A free slot. It stays free until [`claim`](Self::claim), so a refused call needs no undoing.
+    #[inline]
+    pub(super) fn next_free(&mut self) -> OperationId {
+        if self.free_operations.is_empty() {
+            self.free_operations.push(OperationId(self.operations.len() as u32));
+            self.operations.push(Box::new(Operation::new()));
+        }
+        self.free_operations[self.free_operations.len() - 1]
+    }
+
+    #[inline]
+    pub(super) fn claim(&mut self, id: OperationId, team: TeamSlot) {
+        self.free_operations.pop();
+        self.team_mut(team).users += 1;
+        let operation = self.operation_mut(id);
+        operation.team = team;
+        operation.state = State::Ready;
+    }
+
+    #[inline(always)]
+    pub(super) fn operation(&self, id: OperationId) -> &Operation {
+        &self.operations[id.0 as usize]
+    }
+
+    #[inline(always)]
+    pub(super) fn operation_mut(&mut self, id: OperationId) -> &mut Operation {
+        &mut self.operations[id.0 as usize]
+    }
+
+    /// `None` while the operation runs. One that was never posted counts as done.
+    #[inline]
+    pub fn outcome(&self, id: OperationId) -> Option<Result<()>> {
+        match &self.operation(id).state {
+            State::Running => None,
+            State::Failed(error) => Some(Err(error.clone())),
+            State::Free | State::Ready | State::Succeeded => Some(Ok(())),
+        }
+    }
+
+    pub fn team_of(&self, id: OperationId) -> TeamSlot {
+        self.operation(id).team
+    }
+
+    #[inline]
+    pub fn set_notify(&mut self, id: OperationId, notify: Notify) {
+        self.operation_mut(id).notify = Some(notify);
+    }
+
+    #[inline]
+    pub(super) fn finish(&mut self, id: OperationId, outcome: Result<()>) {
+        self.running -= 1;
+        let operation = &mut self.operations[id.0 as usize];
+        operation.state =
+            outcome.as_ref().map_or_else(|e| State::Failed(e.clone()), |()| State::Succeeded);
+        if let Some(notify) = operation.notify.take() {
+            let is_detached = matches!(notify, Notify::Release(_));
+            self.fired.push_back((notify, outcome));
+            if is_detached {
+                self.release(id);
+            }
+        }
+    }
+
+    /// Frees the slot of an operation that is not running.
+    #[inline]
+    pub fn release(&mut self, id: OperationId) {
+        let operation = &mut self.operations[id.0 as usize];
+        operation.state = State::Free;
+        let team = operation.team;
+        // A custom operation's destructor is the user's code, so it runs outside the lock.
+        if let Some(reducer) = operation.job.reducer.take()
+            && matches!(reducer.op(), crate::Op::Custom(_))
+        {
+            self.fired.push_back((Notify::Release(Box::new(reducer)), Ok(())));
+        }
+        self.free_operations.push(id);
+        self.release_team(team);
+    }
+}

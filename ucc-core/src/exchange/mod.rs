@@ -1,0 +1,282 @@
+//! The message protocol: matching, flow and cancellation, over any [`Transport`].
+//!
+//! A small message leaves at once. A large one is offered, and its receiver either reads it
+//! directly or asks for it as packets. Only peers that something waits for are polled, so a message
+//! that comes early usually stays in the transport until its receive is posted.
+
+mod loopback;
+mod recv;
+mod send;
+mod sink;
+mod wire;
+
+use std::collections::VecDeque;
+
+pub(crate) use sink::{Sink, copy_bytes};
+pub(crate) use wire::{Envelope, Key, Kind};
+
+use crate::signature::Signature;
+use crate::transport::{Counters, Event, PeerId, Transport};
+use crate::{Error, Result};
+use recv::{Early, Incoming};
+use send::{Control, Outgoing};
+
+/// The context itself.
+pub(crate) const SELF: PeerId = PeerId(0);
+
+/// The step that a send or receive belongs to.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Owner {
+    pub operation: u32,
+    pub lane: u32,
+    /// For an input of a reduction: the reduction's index in its round.
+    pub reduce: u32,
+    /// For an input of a reduction: the input to go on with. Otherwise 0.
+    pub resume: u32,
+}
+
+/// Something other than a finished step that the engine must act on.
+#[derive(Debug)]
+pub(crate) enum Notice {
+    /// A message matched a receive whose signature differs.
+    Mismatch { peer: PeerId, ours: Envelope, theirs: Signature },
+    /// A message or probe came for which no receive is posted.
+    Unclaimed { peer: PeerId, envelope: Envelope, is_probe: bool },
+    /// A peer says that the team has failed.
+    Poisoned { peer: PeerId, team: u64, report: Vec<u8> },
+    /// A step of the team cannot be finished.
+    Failed { peer: PeerId, team: u64, error: Error },
+}
+
+/// An open transport.
+pub(crate) struct Link {
+    pub name: &'static str,
+    pub transport: Box<dyn Transport>,
+    pub counters: Counters,
+}
+
+/// All that is under way with one other context.
+#[derive(Default)]
+struct Peer {
+    link: Option<usize>,
+    next_ticket: u32,
+    is_active: bool,
+    lost: Option<Error>,
+    /// Replies, which overtake the outbox.
+    control: VecDeque<Control>,
+    outbox: VecDeque<Outgoing>,
+    /// Sends that wait for their receiver's reply.
+    offered: VecDeque<Outgoing>,
+    /// Steps whose last packet is still queued in the transport.
+    flushing: Vec<(u64, Option<Owner>)>,
+    posted: VecDeque<Incoming>,
+    early: VecDeque<Early>,
+}
+
+impl Peer {
+    #[inline]
+    fn is_sending(&self) -> bool {
+        !(self.outbox.is_empty() && self.control.is_empty() && self.flushing.is_empty())
+    }
+
+    #[inline]
+    fn is_busy(&self) -> bool {
+        !self.posted.is_empty() || !self.offered.is_empty() || self.is_sending()
+    }
+
+    /// The team and step of everything that waits for this peer.
+    fn waits(&self) -> impl Iterator<Item = (u64, Option<Owner>)> {
+        let sends = self.outbox.iter().chain(&self.offered);
+        let sends = sends.map(|send| (send.head.envelope.key.team, Some(send.owner)));
+        let recvs = self.posted.iter().map(|recv| (recv.envelope.key.team, Some(recv.owner)));
+        let replies = self.control.iter().map(|reply| (reply.head.envelope.key.team, reply.owner));
+        sends.chain(recvs).chain(replies).chain(self.flushing.iter().copied())
+    }
+}
+
+/// What the protocol reports, and the buffers that it reuses.
+#[derive(Default)]
+pub(crate) struct Outcomes {
+    pub done: Vec<Owner>,
+    pub notices: Vec<Notice>,
+    spare_payloads: Vec<Vec<u8>>,
+    bounce: Vec<u8>,
+}
+
+/// One peer with its transport: what each protocol step works on.
+struct Channel<'a> {
+    id: PeerId,
+    peer: &'a mut Peer,
+    link: &'a mut Link,
+    outcomes: &'a mut Outcomes,
+}
+
+pub(crate) struct Exchange {
+    pub links: Vec<Link>,
+    pub outcomes: Outcomes,
+    peers: Vec<Peer>,
+    /// The peers that may be busy.
+    active: Vec<PeerId>,
+    events: Vec<Event>,
+    last_version: u64,
+}
+
+impl Exchange {
+    pub fn new() -> Self {
+        let transport = Box::new(loopback::Loopback::default());
+        Self {
+            links: vec![Link { name: "self", transport, counters: Counters::default() }],
+            outcomes: Outcomes::default(),
+            peers: vec![Peer { link: Some(0), ..Peer::default() }],
+            active: Vec::new(),
+            events: Vec::new(),
+            last_version: 0,
+        }
+    }
+
+    /// Adds a peer that has no route yet.
+    pub fn add_peer(&mut self) -> PeerId {
+        self.peers.push(Peer::default());
+        PeerId(self.peers.len() - 1)
+    }
+
+    /// The index of the link that reaches `peer`.
+    pub fn route(&self, peer: PeerId) -> Option<usize> {
+        self.peers[peer.0].link
+    }
+
+    pub fn set_route(&mut self, peer: PeerId, link: usize) {
+        self.peers[peer.0].link = Some(link);
+    }
+
+    #[inline]
+    fn channel(&mut self, id: PeerId) -> Channel<'_> {
+        let peer = &mut self.peers[id.0];
+        let link = &mut self.links[peer.link.expect("a team's ranks all have routes")];
+        Channel { id, peer, link, outcomes: &mut self.outcomes }
+    }
+
+    #[inline]
+    fn activate(&mut self, id: PeerId) {
+        if !std::mem::replace(&mut self.peers[id.0].is_active, true) {
+            self.active.push(id);
+        }
+    }
+
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    /// Moves what it can with the busy peers, and says whether anything moved.
+    #[inline]
+    pub fn poll_peers(&mut self) -> bool {
+        let mut moved = false;
+        let mut index = 0;
+        while let Some(&id) = self.active.get(index) {
+            let mut channel = self.channel(id);
+            if channel.peer.is_sending() {
+                moved |= channel.flush();
+            }
+            moved |= channel.read_while_busy();
+            if channel.peer.is_busy() {
+                index += 1;
+            } else {
+                channel.peer.is_active = false;
+                self.active.swap_remove(index);
+            }
+        }
+        moved
+    }
+
+    /// Lets each transport work, and acts on what it has noticed.
+    #[inline]
+    pub fn poll_transports(&mut self) -> bool {
+        let mut moved = false;
+        for link in &mut self.links[1..] {
+            moved |= link.transport.progress(&mut self.events);
+        }
+        while let Some(event) = self.events.pop() {
+            match event {
+                Event::Alerted(peer) => self.drain(peer),
+                Event::Lost(peer, error) => self.lose(peer, error),
+            }
+        }
+        moved
+    }
+
+    /// Reads what `peer` has sent, awaited or not.
+    #[cold]
+    pub fn drain(&mut self, peer: PeerId) {
+        // The bound keeps a peer that never stops sending from holding this thread.
+        const MOST_PACKETS: usize = 1 << 16;
+        // A peer may be done with set-up, and talk, before this side has its route.
+        if self.route(peer).is_some() {
+            let mut channel = self.channel(peer);
+            (0..MOST_PACKETS).take_while(|_| channel.read_one()).for_each(drop);
+        }
+    }
+
+    /// Fails what still waits for `peer` if it has gone.
+    pub fn check(&mut self, peer: PeerId) {
+        let channel = self.channel(peer);
+        let verdict: Result<()> = match &channel.peer.lost {
+            Some(error) => Err(error.clone()),
+            None => channel.link.transport.check(peer),
+        };
+        if let Err(error) = verdict {
+            self.lose(peer, error);
+        }
+    }
+
+    #[cold]
+    fn lose(&mut self, id: PeerId, error: Error) {
+        // Its last packets may be all that was needed.
+        self.drain(id);
+        let peer = &mut self.peers[id.0];
+        // Nobody is left to wait for the replies.
+        self.outcomes.done.extend(peer.control.drain(..).filter_map(|reply| reply.owner));
+        peer.flushing.retain(|(_, owner)| owner.is_some());
+        let mut teams: Vec<u64> = peer.waits().map(|(team, _)| team).collect();
+        teams.dedup();
+        let failures =
+            teams.iter().map(|&team| Notice::Failed { peer: id, team, error: error.clone() });
+        self.outcomes.notices.extend(failures);
+        peer.lost = Some(error);
+    }
+
+    /// Each peer that is waited for, with the step that waits.
+    pub fn waits(&self) -> impl Iterator<Item = (PeerId, Option<Owner>)> {
+        let of_peer = |&id: &PeerId| self.peers[id.0].waits().map(move |(_, owner)| (id, owner));
+        self.active.iter().flat_map(of_peer)
+    }
+
+    /// Forgets all of `team` that involves `peer`. Afterwards nothing touches those buffers, and a
+    /// peer that reads them fails.
+    pub fn cancel(&mut self, team: u64, peer: PeerId) {
+        let Channel { peer, link, .. } = self.channel(peer);
+        for sends in [&mut peer.outbox, &mut peer.offered] {
+            sends.retain(|send| {
+                let stays = send.head.envelope.key.team != team;
+                if let (false, Some(offer)) = (stays, &send.offer) {
+                    link.transport.withdraw(offer, true);
+                }
+                stays
+            });
+        }
+        peer.posted.retain(|recv| recv.envelope.key.team != team);
+        peer.early.retain(|packet| packet.head.envelope.key.team != team);
+        for reply in peer.control.iter_mut().filter(|reply| reply.head.envelope.key.team == team) {
+            reply.owner = None;
+        }
+        for (_, owner) in peer.flushing.iter_mut().filter(|(of, _)| *of == team) {
+            *owner = None;
+        }
+    }
+
+    /// The messages of `team` from `peer` that no receive has claimed.
+    pub fn unclaimed(&self, team: u64, peer: PeerId) -> impl Iterator<Item = Envelope> {
+        let envelopes = self.peers[peer.0].early.iter().map(|packet| packet.head.envelope);
+        envelopes.filter(move |envelope| envelope.key.team == team)
+    }
+}

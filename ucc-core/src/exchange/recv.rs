@@ -1,0 +1,291 @@
+//! The receiving half of the protocol.
+
+use super::wire::Head;
+use super::{Channel, Envelope, Exchange, Kind, Notice, Outcomes, Owner, Peer, Sink};
+use crate::transport::{Access, CHUNK_MULTIPLE, Offer, PeerId};
+use crate::{Error, ErrorKind, Result};
+
+/// A reduction reads a peer's memory in pieces that stay in cache until they are used.
+const BOUNCE_BYTES: usize = 128 << 10;
+/// Packets read in one go, so that sending gets its turn and the peer has something to work on.
+const BURST: usize = 4;
+const SPARE_PAYLOADS: usize = 32;
+
+/// A posted receive.
+pub(super) struct Incoming {
+    pub envelope: Envelope,
+    pub owner: Owner,
+    sink: Sink,
+    bytes: usize,
+    received: usize,
+    /// Set once a message has matched.
+    ticket: Option<u32>,
+    /// The start of an element that a packet's end cut in two. Only custom types have such sizes.
+    partial: Vec<u8>,
+}
+
+/// A packet that came before its receive.
+pub(super) struct Early {
+    pub head: Head,
+    payload: Vec<u8>,
+}
+
+/// What a packet leaves to do once the transport has it back.
+enum Sequel {
+    Nothing,
+    Reply,
+    /// Answer the offer that matched this posted receive.
+    Answer(usize, Option<Offer>),
+}
+
+impl Exchange {
+    /// Posts a receive. Its owner is reported when it is done.
+    ///
+    /// # Safety
+    /// The sink's pointers are valid for `bytes` until the receive is done or cancelled.
+    #[inline]
+    pub unsafe fn recv(
+        &mut self,
+        from: PeerId,
+        envelope: Envelope,
+        sink: Sink,
+        bytes: usize,
+        owner: Owner,
+    ) {
+        let mut channel = self.channel(from);
+        channel.link.counters.messages_received += 1;
+        channel.link.counters.bytes_received += bytes as u64;
+        let partial = Vec::new();
+        let recv = Incoming { envelope, owner, sink, bytes, received: 0, ticket: None, partial };
+        channel.peer.posted.push_back(recv);
+        if !channel.peer.early.is_empty() {
+            channel.claim_early(&envelope);
+        }
+        self.activate(from);
+    }
+}
+
+impl Channel<'_> {
+    #[inline]
+    pub(super) fn read_while_busy(&mut self) -> bool {
+        let mut packets = 0;
+        while packets < BURST && self.peer.is_busy() && self.read_one() {
+            packets += 1;
+        }
+        packets > 0
+    }
+
+    /// Acts on the peer's next packet, if there is one.
+    #[inline(always)]
+    pub(super) fn read_one(&mut self) -> bool {
+        let Some(packet) = self.link.transport.receive(self.id) else { return false };
+        let head = Head::from_header(packet.header);
+        let sequel = self.peer.accept(self.id, &head, packet.payload, self.outcomes);
+        self.link.transport.release(self.id);
+        self.follow(&head, sequel);
+        true
+    }
+
+    #[inline(always)]
+    fn follow(&mut self, head: &Head, sequel: Sequel) {
+        match sequel {
+            Sequel::Nothing => {}
+            Sequel::Reply => self.on_reply(head),
+            Sequel::Answer(index, offer) => self.answer(index, head, offer),
+        }
+    }
+
+    /// Replays the stored packets of the oldest message with this key.
+    #[inline(never)]
+    fn claim_early(&mut self, envelope: &Envelope) {
+        let starts = |early: &Early| {
+            early.head.envelope.key == envelope.key && early.head.kind() != Kind::More
+        };
+        let mut next = self.peer.early.iter().position(starts);
+        while let Some(index) = next {
+            let Some(Early { head, payload }) = self.peer.early.remove(index) else { return };
+            let posted = self.peer.posted.len();
+            let sequel = self.peer.accept(self.id, &head, &payload, self.outcomes);
+            self.follow(&head, sequel);
+            if self.outcomes.spare_payloads.len() < SPARE_PAYLOADS {
+                self.outcomes.spare_payloads.push(payload);
+            }
+            if self.peer.posted.len() < posted {
+                return;
+            }
+            let mut later = self.peer.early.range(index..);
+            next = later.position(|early| early.head.ticket == head.ticket).map(|n| index + n);
+        }
+    }
+
+    /// Reads an offer directly if the transport can, and else asks for packets.
+    #[inline(never)]
+    fn answer(&mut self, index: usize, head: &Head, offer: Option<Offer>) {
+        let Some(offer) = offer else { return self.reply(head, Kind::Push, None) };
+        let read = self.read_offer(index, &offer).and_then(|was_read| {
+            if self.link.transport.is_revoked(self.id, &offer) {
+                return Err(Error::new(ErrorKind::Aborted, "it gave up the call"));
+            }
+            Ok(was_read)
+        });
+        match read {
+            Ok(false) => self.reply(head, Kind::Push, None),
+            Ok(true) => {
+                let owner = self.peer.posted.remove(index).map(|recv| recv.owner);
+                self.reply(head, Kind::Done, owner);
+            }
+            Err(error) => self.peer.fail_recv(self.id, index, error, self.outcomes),
+        }
+    }
+
+    /// `Ok(false)` means that nothing was used, and that packets can still serve.
+    fn read_offer(&mut self, index: usize, offer: &Offer) -> Result<bool> {
+        let recv = &mut self.peer.posted[index];
+        let transport = &mut self.link.transport;
+        let reduces = matches!(recv.sink, Sink::Fold { .. });
+        match (transport.access(self.id, offer, recv.bytes, reduces), recv.sink) {
+            (Access::Push, _) => Ok(false),
+            // SAFETY: the transport has mapped that many bytes, and `Exchange::recv` vouches for
+            // the sink.
+            (Access::Mapped(from), sink) => unsafe { sink.put(0, from, recv.bytes) }.map(|()| true),
+            (Access::Read, Sink::Copy { to }) => {
+                // SAFETY: the contract of `Exchange::recv`.
+                Ok(unsafe { transport.read(self.id, offer, 0, to, recv.bytes) }.is_ok())
+            }
+            (Access::Read, Sink::Fold { .. }) => {
+                let bounce = &mut self.outcomes.bounce;
+                bounce.resize(BOUNCE_BYTES, 0);
+                while recv.received < recv.bytes {
+                    let piece = &mut bounce[..BOUNCE_BYTES.min(recv.bytes - recv.received)];
+                    let to = piece.as_mut_ptr();
+                    // SAFETY: `piece` is writable for its length.
+                    match unsafe { transport.read(self.id, offer, recv.received, to, piece.len()) }
+                    {
+                        Ok(()) => recv.take(piece)?,
+                        Err(_) if recv.received == 0 => return Ok(false),
+                        Err(error) => return Err(error),
+                    }
+                }
+                Ok(true)
+            }
+        }
+    }
+}
+
+impl Peer {
+    #[inline(always)]
+    fn accept(
+        &mut self,
+        id: PeerId,
+        head: &Head,
+        payload: &[u8],
+        outcomes: &mut Outcomes,
+    ) -> Sequel {
+        let kind = head.kind();
+        let index = match kind {
+            Kind::Data | Kind::Offer => {
+                let key = head.envelope.key;
+                self.find_posted(|recv| recv.envelope.key == key && recv.ticket.is_none())
+            }
+            Kind::More => self.find_posted(|recv| recv.ticket == Some(head.ticket)),
+            Kind::Done | Kind::Push => return Sequel::Reply,
+            Kind::Probe | Kind::Poison | Kind::Unknown => None,
+        };
+        let Some(index) = index else {
+            self.keep_for_later(id, head, payload, outcomes);
+            return Sequel::Nothing;
+        };
+        let recv = &mut self.posted[index];
+        if head.envelope.signature != recv.envelope.signature || !head.has_length(recv.bytes) {
+            let (ours, theirs) = (recv.envelope, head.envelope.signature);
+            outcomes.notices.push(Notice::Mismatch { peer: id, ours, theirs });
+            self.posted.remove(index);
+            return Sequel::Nothing;
+        }
+        recv.ticket = Some(head.ticket);
+        if kind == Kind::Offer {
+            return Sequel::Answer(index, bytemuck::try_pod_read_unaligned(payload).ok());
+        }
+        match recv.take(payload) {
+            Ok(()) if recv.received < recv.bytes => {}
+            Ok(()) => {
+                outcomes.done.push(recv.owner);
+                drop(if index == 0 { self.posted.pop_front() } else { self.posted.remove(index) });
+            }
+            Err(error) => self.fail_recv(id, index, error, outcomes),
+        }
+        Sequel::Nothing
+    }
+
+    /// Messages mostly come in the order of their receives, so the oldest is tried on its own.
+    #[inline(always)]
+    fn find_posted(&self, matches: impl Fn(&Incoming) -> bool) -> Option<usize> {
+        if matches(self.posted.front()?) { Some(0) } else { self.posted.iter().position(matches) }
+    }
+
+    #[cold]
+    fn fail_recv(&mut self, id: PeerId, index: usize, error: Error, outcomes: &mut Outcomes) {
+        if let Some(recv) = self.posted.remove(index) {
+            outcomes.notices.push(Notice::Failed { peer: id, team: recv.envelope.key.team, error });
+        }
+    }
+
+    /// Copies a packet out of the transport, so that it holds no room that later ones need.
+    #[inline(never)]
+    fn keep_for_later(
+        &mut self,
+        peer: PeerId,
+        head: &Head,
+        payload: &[u8],
+        outcomes: &mut Outcomes,
+    ) {
+        let envelope = head.envelope;
+        match head.kind() {
+            Kind::Poison => {
+                let (team, report) = (envelope.key.team, payload.to_vec());
+                outcomes.notices.push(Notice::Poisoned { peer, team, report });
+            }
+            Kind::Probe => {
+                outcomes.notices.push(Notice::Unclaimed { peer, envelope, is_probe: true })
+            }
+            Kind::Data | Kind::Offer | Kind::More => {
+                let mut copy = outcomes.spare_payloads.pop().unwrap_or_default();
+                copy.clear();
+                copy.extend_from_slice(payload);
+                self.early.push_back(Early { head: *head, payload: copy });
+                outcomes.notices.push(Notice::Unclaimed { peer, envelope, is_probe: false });
+            }
+            Kind::Done | Kind::Push | Kind::Unknown => {}
+        }
+    }
+}
+
+impl Incoming {
+    /// Takes the message's next bytes.
+    #[inline(always)]
+    fn take(&mut self, piece: &[u8]) -> Result<()> {
+        if piece.len() > self.bytes - self.received {
+            return Err(Error::new(ErrorKind::Mismatch, "it sent more than the receive can hold"));
+        }
+        let offset = self.received;
+        self.received += piece.len();
+        // SAFETY: `Exchange::recv` vouches for the sink.
+        let element = unsafe { self.sink.element_bytes() };
+        if element.is_power_of_two() && element <= CHUNK_MULTIPLE {
+            // SAFETY: as above, and the piece ends within the receive.
+            return unsafe { self.sink.put(offset, piece.as_ptr(), piece.len()) };
+        }
+        self.take_whole_elements(offset, piece, element)
+    }
+
+    #[cold]
+    fn take_whole_elements(&mut self, offset: usize, piece: &[u8], element: usize) -> Result<()> {
+        let offset = offset - self.partial.len();
+        self.partial.extend_from_slice(piece);
+        let whole = self.partial.len() / element * element;
+        // SAFETY: `Exchange::recv` vouches for the sink, and `take` has checked the end.
+        let outcome = unsafe { self.sink.put(offset, self.partial.as_ptr(), whole) };
+        self.partial.drain(..whole);
+        outcome
+    }
+}

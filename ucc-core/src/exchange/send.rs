@@ -1,0 +1,230 @@
+//! The sending half of the protocol.
+
+use super::wire::Head;
+use super::{Channel, Envelope, Exchange, Kind, Notice, Owner};
+use crate::Error;
+use crate::transport::{MIN_PACKET_BYTES, Offer, PeerId, Sent};
+
+/// A message that has not wholly left.
+pub(super) struct Outgoing {
+    /// The header of its next packet.
+    pub head: Head,
+    pub owner: Owner,
+    pub offer: Option<Offer>,
+    data: *const u8,
+    bytes_left: usize,
+    version: u64,
+}
+
+/// A packet that is not part of a message.
+pub(super) struct Control {
+    pub head: Head,
+    /// The step that is done once this has left.
+    pub owner: Option<Owner>,
+    payload: Vec<u8>,
+}
+
+/// How far a send got.
+enum Step {
+    /// It stays at the head of the outbox.
+    Blocked,
+    /// It is in the hands of the receiver, or of the transport.
+    Parked,
+    Finished,
+}
+
+impl Exchange {
+    /// A version for bytes that go to several peers: see [`Transport::send`].
+    ///
+    /// [`Transport::send`]: crate::transport::Transport::send
+    pub fn new_version(&mut self) -> u64 {
+        self.last_version += 1;
+        self.last_version
+    }
+
+    /// Starts a send. If it is not finished on return, its owner is reported when it is.
+    ///
+    /// # Safety
+    /// `data` is host memory of that length, unchanged until the send is done or cancelled.
+    #[inline]
+    pub unsafe fn send(
+        &mut self,
+        to: PeerId,
+        envelope: Envelope,
+        (data, bytes): (*const u8, usize),
+        version: u64,
+        owner: Owner,
+    ) -> bool {
+        let mut channel = self.channel(to);
+        let Channel { peer, link, .. } = &mut channel;
+        link.counters.messages_sent += 1;
+        link.counters.bytes_sent += bytes as u64;
+        peer.next_ticket = peer.next_ticket.wrapping_add(1);
+        let waits = bytes > MIN_PACKET_BYTES && link.transport.awaits_receiver(to, data, bytes);
+        let kind = if waits { Kind::Offer } else { Kind::Data };
+        let mut send = Outgoing {
+            head: Head::new(kind, envelope, peer.next_ticket, bytes),
+            owner,
+            offer: if waits { link.transport.offer(to, data, bytes) } else { None },
+            data,
+            bytes_left: bytes,
+            version,
+        };
+        // Messages start in order, so that equal keys match in order.
+        let is_first = peer.outbox.is_empty();
+        match if is_first { channel.advance(&mut send) } else { Step::Blocked } {
+            Step::Finished => return true,
+            Step::Parked => {}
+            Step::Blocked => channel.peer.outbox.push_back(send),
+        }
+        self.activate(to);
+        false
+    }
+
+    /// Tells `to` something that it should read at once. A probe is dropped if it would queue.
+    #[cold]
+    pub fn tell(&mut self, to: PeerId, kind: Kind, envelope: Envelope, payload: &[u8]) {
+        let mut channel = self.channel(to);
+        if channel.peer.lost.is_some() {
+            return;
+        }
+        if kind != Kind::Probe || channel.peer.control.is_empty() {
+            let payload = payload[..payload.len().min(MIN_PACKET_BYTES)].to_vec();
+            let head = Head::new(kind, envelope, 0, 0);
+            channel.peer.control.push_back(Control { head, owner: None, payload });
+            channel.flush_control();
+        }
+        channel.link.transport.alert(to);
+        self.activate(to);
+    }
+}
+
+impl Channel<'_> {
+    /// Sends as much of one message as there is room for.
+    #[inline(always)]
+    fn advance(&mut self, send: &mut Outgoing) -> Step {
+        if send.head.kind() == Kind::Offer {
+            return self.make_offer(send);
+        }
+        loop {
+            // SAFETY: the contract of `Exchange::send`.
+            let rest = unsafe { bytes_at(send.data, send.bytes_left) };
+            let sent =
+                self.link.transport.send(self.id, &send.head.as_header(), rest, send.version);
+            let (taken, is_queued) = match sent {
+                Ok(Sent::Taken(taken)) => (taken, false),
+                Ok(Sent::Queued(taken)) => (taken, true),
+                Ok(Sent::NoRoom) => return Step::Blocked,
+                Err(error) => return self.fail_send(&send.head, error),
+            };
+            if taken < send.bytes_left {
+                send.data = send.data.wrapping_add(taken);
+                send.bytes_left -= taken;
+                send.head = send.head.with_kind(Kind::More);
+            } else if is_queued {
+                self.peer.flushing.push((send.head.envelope.key.team, Some(send.owner)));
+                return Step::Parked;
+            } else {
+                return Step::Finished;
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn make_offer(&mut self, send: &Outgoing) -> Step {
+        let payload = send.offer.as_ref().map_or(&[][..], bytemuck::bytes_of);
+        match self.link.transport.send(self.id, &send.head.as_header(), payload, 0) {
+            Ok(Sent::NoRoom) => Step::Blocked,
+            Ok(_) => {
+                self.peer.offered.push_back(Outgoing { ..*send });
+                Step::Parked
+            }
+            Err(error) => self.fail_send(&send.head, error),
+        }
+    }
+
+    /// The send stays where it is until the engine cancels its team.
+    #[cold]
+    fn fail_send(&mut self, head: &Head, error: Error) -> Step {
+        let team = head.envelope.key.team;
+        self.outcomes.notices.push(Notice::Failed { peer: self.id, team, error });
+        Step::Blocked
+    }
+
+    /// Sends what has had to wait, and says whether anything left.
+    #[inline(never)]
+    pub(super) fn flush(&mut self) -> bool {
+        let mut moved = self.flush_control();
+        while let Some(mut send) = self.peer.outbox.pop_front() {
+            let bytes_before = send.bytes_left;
+            match self.advance(&mut send) {
+                Step::Finished => self.outcomes.done.push(send.owner),
+                Step::Parked => {}
+                Step::Blocked => {
+                    moved |= send.bytes_left != bytes_before;
+                    self.peer.outbox.push_front(send);
+                    break;
+                }
+            }
+            moved = true;
+        }
+        if !self.peer.flushing.is_empty() && self.link.transport.is_flushed(self.id) {
+            self.outcomes.done.extend(self.peer.flushing.drain(..).filter_map(|(_, owner)| owner));
+            moved = true;
+        }
+        moved
+    }
+
+    fn flush_control(&mut self) -> bool {
+        let mut moved = false;
+        while let Some(Control { head, owner, payload }) = self.peer.control.front() {
+            match self.link.transport.send(self.id, &head.as_header(), payload, 0) {
+                Ok(Sent::NoRoom) => break,
+                Ok(Sent::Queued(_)) => self.peer.flushing.push((head.envelope.key.team, *owner)),
+                // If the peer is unreachable, whatever still needs it finds that out.
+                Ok(Sent::Taken(_)) | Err(_) => self.outcomes.done.extend(*owner),
+            }
+            if head.kind() == Kind::Poison {
+                self.link.transport.alert(self.id);
+            }
+            self.peer.control.pop_front();
+            moved = true;
+        }
+        moved
+    }
+
+    /// Answers an offer. `owner` is done only once the answer has left, since its rank may make no
+    /// further call.
+    pub(super) fn reply(&mut self, offer: &Head, kind: Kind, owner: Option<Owner>) {
+        let head = offer.with_kind(kind);
+        self.peer.control.push_back(Control { head, owner, payload: Vec::new() });
+        self.flush_control();
+    }
+
+    /// Acts on the receiver's answer to an offer.
+    pub(super) fn on_reply(&mut self, reply: &Head) {
+        let index = self.peer.offered.iter().position(|send| send.head.ticket == reply.ticket);
+        // Without it, the send was cancelled.
+        let Some(mut send) = index.and_then(|index| self.peer.offered.remove(index)) else {
+            return;
+        };
+        if let Some(offer) = send.offer.take() {
+            self.link.transport.withdraw(&offer, false);
+        }
+        if reply.kind() == Kind::Done {
+            self.outcomes.done.push(send.owner);
+        } else {
+            send.head = send.head.with_kind(Kind::More);
+            self.peer.outbox.push_back(send);
+            self.flush();
+        }
+    }
+}
+
+/// # Safety
+/// `data` is readable for `bytes`, and may be null if that is 0.
+#[inline]
+unsafe fn bytes_at<'a>(data: *const u8, bytes: usize) -> &'a [u8] {
+    // SAFETY: the caller's contract.
+    if bytes == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, bytes) } }
+}

@@ -1,0 +1,66 @@
+//! Where arriving bytes go.
+
+use crate::{Reducer, Result};
+
+/// What a receive does with its bytes.
+#[derive(Clone, Copy)]
+pub(crate) enum Sink {
+    Copy {
+        to: *mut u8,
+    },
+    /// Reduces them with local bytes as they arrive, so they are never stored.
+    Fold {
+        output: *mut u8,
+        local: *const u8,
+        peer_is_left: bool,
+        reducer: *const Reducer,
+    },
+}
+
+impl Sink {
+    /// The size that each piece given to [`put`](Self::put) must be a multiple of.
+    ///
+    /// # Safety
+    /// The reducer is alive.
+    #[inline]
+    pub(super) unsafe fn element_bytes(&self) -> usize {
+        match *self {
+            Self::Copy { .. } => 1,
+            // SAFETY: the caller's contract.
+            Self::Fold { reducer, .. } => unsafe { (*reducer).element_bytes() },
+        }
+    }
+
+    /// Takes the piece of the message that begins at `offset`.
+    ///
+    /// # Safety
+    /// `from` is readable for `bytes`, and the sink's pointers are valid up to `offset + bytes`.
+    #[inline]
+    pub(super) unsafe fn put(&self, offset: usize, from: *const u8, bytes: usize) -> Result<()> {
+        match *self {
+            Self::Copy { to } => {
+                // SAFETY: the caller's contract.
+                unsafe { copy_bytes(from, to.wrapping_add(offset), bytes) };
+                Ok(())
+            }
+            Self::Fold { output, local, peer_is_left, reducer } => {
+                let local = local.wrapping_add(offset);
+                let (left, right) = if peer_is_left { (from, local) } else { (local, from) };
+                // SAFETY: the caller's contract.
+                unsafe { (*reducer).combine(output.wrapping_add(offset), left, right, bytes) }
+            }
+        }
+    }
+}
+
+/// Copies bytes. The ranges may be the same one, and the pointers null if they are empty.
+///
+/// # Safety
+/// `from` is readable and `to` writable for `bytes`.
+#[inline]
+pub(crate) unsafe fn copy_bytes(from: *const u8, to: *mut u8, bytes: usize) {
+    if bytes > 0 && from != to {
+        // SAFETY: the caller's contract.
+        unsafe { std::ptr::copy(from, to, bytes) };
+    }
+}

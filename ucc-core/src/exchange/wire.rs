@@ -1,0 +1,96 @@
+//! The header of a packet.
+
+use crate::signature::Signature;
+use crate::transport::Header;
+
+/// What a message and its receive have in common. Equal keys match in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Key {
+    pub team: u64,
+    /// The call's number in its team.
+    pub call: u32,
+    /// The plan's tag for the message, or the user's.
+    pub tag: u32,
+}
+
+/// A message's key, and the signature that its receiver checks.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Envelope {
+    pub key: Key,
+    pub signature: Signature,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// Starts a message with its first bytes. The rest follows unasked.
+    Data,
+    /// Starts a message that waits for `Done` or `Push`. It may hold the transport's offer.
+    Offer,
+    /// More bytes of the message with this ticket.
+    More,
+    /// The receiver has read the offer with this ticket.
+    Done,
+    /// The receiver wants the offer with this ticket as packets.
+    Push,
+    /// The sender has waited long in the call in this envelope.
+    Probe,
+    /// The team has failed.
+    Poison,
+    /// Anything else, which is dropped.
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Head {
+    pub envelope: Envelope,
+    /// Tells the packets of one message from others between the same two contexts.
+    pub ticket: u32,
+    /// The kind, under the low 24 bits of the message's length. Equal signatures imply equal
+    /// lengths unless tuning gave the ranks different plans, which this catches.
+    kind_and_length: u32,
+}
+
+impl Head {
+    #[inline]
+    pub fn new(kind: Kind, envelope: Envelope, ticket: u32, bytes: usize) -> Self {
+        Self { envelope, ticket, kind_and_length: (bytes as u32) << 8 | kind as u32 }
+    }
+
+    #[inline]
+    pub fn kind(&self) -> Kind {
+        match self.kind_and_length as u8 {
+            0 => Kind::Data,
+            1 => Kind::Offer,
+            2 => Kind::More,
+            3 => Kind::Done,
+            4 => Kind::Push,
+            5 => Kind::Probe,
+            6 => Kind::Poison,
+            _ => Kind::Unknown,
+        }
+    }
+
+    /// The header of another packet about the same message.
+    #[inline]
+    pub fn with_kind(self, kind: Kind) -> Self {
+        Self { kind_and_length: self.kind_and_length & !0xff | kind as u32, ..self }
+    }
+
+    #[inline]
+    pub fn has_length(&self, bytes: usize) -> bool {
+        self.kind_and_length & !0xff == (bytes as u32) << 8
+    }
+
+    #[inline]
+    pub fn as_header(&self) -> Header {
+        bytemuck::cast(*self)
+    }
+
+    #[inline]
+    pub fn from_header(header: &Header) -> Self {
+        bytemuck::cast(*header)
+    }
+}

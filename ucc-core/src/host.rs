@@ -1,0 +1,60 @@
+//! Facts about the machine and process that a rank runs in.
+
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
+use std::os::unix::fs::MetadataExt;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+/// A set of up to 1,024 cores.
+pub(crate) type CoreSet = [u64; 16];
+
+/// A hash that every rank computes alike.
+pub(crate) fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// A number that no other context or team has, even in a forked process.
+pub fn unique_token() -> u64 {
+    RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()))
+}
+
+/// Tells running kernels apart.
+pub(crate) fn machine_id() -> u64 {
+    let read = |path| std::fs::read(path).ok();
+    digest(read("/proc/sys/kernel/random/boot_id").or_else(|| read("/etc/hostname")))
+}
+
+/// Tells apart the groups of processes that can see each other. Containers count as nodes.
+pub(crate) fn node_id() -> u64 {
+    digest((machine_id(), std::fs::metadata("/proc/self/ns/pid").map(|file| file.ino()).ok()))
+}
+
+/// The cores that this thread may run on.
+pub(crate) fn allowed_cores() -> CoreSet {
+    let mut cores = CoreSet::default();
+    // SAFETY: the kernel writes at most the given number of bytes.
+    let failed =
+        unsafe { libc::sched_getaffinity(0, size_of::<CoreSet>(), cores.as_mut_ptr().cast()) };
+    if failed == 0 { cores } else { [u64::MAX; 16] }
+}
+
+/// The size of a core's private cache (L2).
+pub fn private_cache_bytes() -> usize {
+    static BYTES: OnceLock<usize> = OnceLock::new();
+    *BYTES.get_or_init(|| {
+        let text = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size");
+        let kib = text.ok().and_then(|text| text.trim().strip_suffix('K')?.parse::<usize>().ok());
+        kib.unwrap_or(512).clamp(256, 4096) << 10
+    })
+}
+
+/// A clock that moves in steps of a few milliseconds and costs a few nanoseconds.
+#[inline]
+pub(crate) fn coarse_clock() -> Duration {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `now` is writable.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}

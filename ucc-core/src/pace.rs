@@ -1,0 +1,69 @@
+//! How a thread with nothing to do waits: it spins, then yields, then sleeps.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crate::host;
+use crate::transport::Doorbell;
+
+/// Idle polls before the first yield: some tens of microseconds.
+const SPINS: u32 = 2048;
+/// Idle time before the first sleep.
+const PATIENCE: Duration = Duration::from_millis(10);
+const NAP: Duration = Duration::from_micros(200);
+/// After this much idle time, a millisecond more is nothing.
+const LONG_WAIT: Duration = Duration::from_millis(100);
+const LONG_NAP: Duration = Duration::from_millis(1);
+
+/// The most that an idle thread may do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rest {
+    /// Its caller may have other things to poll.
+    Yield,
+    /// Its caller has hinted that it has not, but may be polling for another library too.
+    Nap,
+    Sleep,
+}
+
+#[derive(Default)]
+pub(crate) struct Pace {
+    is_crowded: AtomicBool,
+    /// The coarse clock, in milliseconds, when the present idle spell stopped spinning.
+    idle_since: AtomicU64,
+    doorbell: OnceLock<Arc<dyn Doorbell>>,
+}
+
+impl Pace {
+    pub fn note_crowding(&self, is_crowded: bool) {
+        self.is_crowded.fetch_or(is_crowded, Relaxed);
+    }
+
+    pub fn offer_doorbell(&self, doorbell: Arc<dyn Doorbell>) {
+        self.doorbell.get_or_init(|| doorbell);
+    }
+
+    /// Idle polls that are worth making without a pause. With too few cores, the rank that is
+    /// waited for needs this one's.
+    #[inline]
+    pub fn spins(&self) -> u32 {
+        if self.is_crowded.load(Relaxed) { 1 } else { SPINS }
+    }
+
+    /// Pauses a thread whose last `idle_polls` polls, at least [`spins`](Self::spins), found nothing.
+    #[cold]
+    pub fn pause(&self, idle_polls: u32, most: impl FnOnce() -> Rest) {
+        let now = host::coarse_clock().as_millis() as u64;
+        if idle_polls <= self.spins() + 1 {
+            self.idle_since.store(now, Relaxed);
+        }
+        let idle = Duration::from_millis(now.saturating_sub(self.idle_since.load(Relaxed)));
+        let rest = if idle < PATIENCE { Rest::Yield } else { most() };
+        let nap = if rest == Rest::Sleep && idle >= LONG_WAIT { LONG_NAP } else { NAP };
+        match (rest, self.doorbell.get()) {
+            (Rest::Yield, _) => std::thread::yield_now(),
+            (_, Some(doorbell)) => doorbell.sleep(nap),
+            (_, None) => std::thread::sleep(nap),
+        }
+    }
+}

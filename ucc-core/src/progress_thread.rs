@@ -1,0 +1,58 @@
+//! A thread that moves a context's requests on while no caller does.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crate::context::Shared;
+use crate::{Error, ErrorKind, Result};
+
+/// How long the thread stands back when a waiting caller is doing its work.
+const STAND_BACK: Duration = Duration::from_micros(200);
+
+pub(crate) struct ProgressThread {
+    must_stop: Arc<AtomicBool>,
+    handle: Option<JoinHandle<()>>,
+}
+
+impl ProgressThread {
+    pub fn start(shared: Arc<Shared>) -> Result<Self> {
+        let must_stop = Arc::new(AtomicBool::new(false));
+        let stop = Arc::clone(&must_stop);
+        let handle = std::thread::Builder::new().name("ucc-progress".into()).spawn(move || {
+            while !stop.load(Relaxed) {
+                if !shared.is_busy() {
+                    std::thread::park();
+                } else if shared.waiters.load(Relaxed) > 0 {
+                    std::thread::sleep(STAND_BACK);
+                } else if shared.lock().poll() > 0 {
+                    // It may share a core with the program, so it never spins.
+                    std::thread::yield_now();
+                    shared.poll_or_pause();
+                }
+            }
+        });
+        let handle = handle.map_err(|error| {
+            Error::new(ErrorKind::NoResource, format!("cannot start the progress thread: {error}"))
+        })?;
+        Ok(Self { must_stop, handle: Some(handle) })
+    }
+
+    pub fn wake(&self) {
+        self.handle.iter().for_each(|handle| handle.thread().unpark());
+    }
+}
+
+impl Drop for ProgressThread {
+    fn drop(&mut self) {
+        self.must_stop.store(true, Relaxed);
+        self.wake();
+        // A callback on the thread itself may be what drops the context.
+        let handle =
+            self.handle.take().filter(|it| it.thread().id() != std::thread::current().id());
+        if handle.is_some_and(|handle| handle.join().is_err()) {
+            log::error!("the progress thread panicked");
+        }
+    }
+}

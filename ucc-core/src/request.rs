@@ -1,0 +1,244 @@
+//! The request: a call that is ready, running or done.
+
+use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Poll, Waker};
+
+use crate::context::Locked;
+use crate::engine::{Engine, Notify, OperationId};
+use crate::pace::Rest;
+use crate::{Context, Error, ErrorKind, Result};
+
+/// Polls between two chances for other threads to take the lock.
+const POLLS_PER_TURN: u32 = 64;
+
+/// A call that can be posted, again each time that it has ended.
+///
+/// Dropping a running request lets it run to its end, so its buffers must stay valid: see
+/// [`detach`](Self::detach).
+pub struct Request {
+    context: Context,
+    id: OperationId,
+    /// What to keep alive if the request is dropped while it runs.
+    kept: Option<Box<dyn Send>>,
+}
+
+// SAFETY: `kept` is never reached through a shared reference.
+unsafe impl Sync for Request {}
+
+/// How a request runs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Route {
+    /// The layer that the algorithm belongs to: `basic` or `hier`.
+    pub layer: &'static str,
+    /// The algorithm.
+    pub algorithm: &'static str,
+    /// The transports that carry the data.
+    pub transports: Vec<&'static str>,
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "algorithm {} ({}) over {}",
+            self.algorithm,
+            self.layer,
+            self.transports.join("+")
+        )
+    }
+}
+
+/// A function to call when a posted request ends. It runs with no lock held, on whichever thread
+/// makes progress, perhaps inside the post. It may drop the request.
+pub struct Callback {
+    function: unsafe fn(*mut (), Result<()>),
+    data: *mut (),
+}
+
+impl Callback {
+    /// # Safety
+    /// It is sound to call `function` once with `data`, on any thread, while the request lives.
+    #[inline]
+    pub unsafe fn new(function: unsafe fn(*mut (), Result<()>), data: *mut ()) -> Self {
+        Self { function, data }
+    }
+
+    #[inline]
+    pub(crate) fn call(self, outcome: Result<()>) {
+        // SAFETY: the contract of `new`.
+        unsafe { (self.function)(self.data, outcome) }
+    }
+}
+
+impl Request {
+    #[inline]
+    pub(crate) fn new(context: Context, id: OperationId) -> Self {
+        Self { context, id, kept: None }
+    }
+
+    /// Starts the call, and runs it until it must wait for a peer.
+    #[inline]
+    pub fn post(&mut self) -> Result<()> {
+        start(&self.context, self.id, None)
+    }
+
+    /// As [`post`](Self::post), and calls `callback` at the end unless this returns an error.
+    ///
+    /// # Safety
+    /// `request` is valid until the callback runs, and `context` is its context and outlives this
+    /// call. These are apart so that the callback may free the request.
+    #[inline]
+    pub unsafe fn post_with(
+        request: *const Self,
+        context: &Context,
+        callback: Callback,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract.
+        start(context, unsafe { (*request).id }, Some(Notify::Callback(callback)))
+    }
+
+    /// Makes progress once, and says whether the call has ended.
+    #[inline]
+    pub fn test(&mut self) -> Result<bool> {
+        let outcome = self.outcome().or_else(|| {
+            self.context.progress();
+            self.outcome()
+        });
+        outcome.map_or(Ok(false), |outcome| outcome.map(|()| true))
+    }
+
+    /// How the last post ended, or `None` while it runs. It makes no progress.
+    #[inline]
+    pub fn outcome(&self) -> Option<Result<()>> {
+        self.context.shared().lock().outcome(self.id)
+    }
+
+    /// Makes progress until the call ends. Afterwards nothing uses its buffers, also on an error.
+    #[inline]
+    pub fn wait(&self) -> Result<()> {
+        wait(&self.context, &mut self.context.shared().lock(), self.id)
+    }
+
+    /// Makes progress once. If the call goes on, `waker` is woken by whoever ends it.
+    pub fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
+        let waker = waker.clone();
+        let mut engine = self.context.shared().lock();
+        engine.poll();
+        let outcome = engine.outcome(self.id);
+        if outcome.is_none() {
+            engine.set_notify(self.id, Notify::Waker(waker));
+        }
+        outcome.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Lets the call run to its end on its own, and only then drops `kept`, its buffers' owner.
+    pub fn detach(mut self, kept: Box<dyn Send>) {
+        self.kept = Some(kept);
+    }
+
+    /// The context that the request belongs to.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// The algorithm and transports that serve the call.
+    pub fn route(&self) -> Route {
+        self.context.shared().lock().route(self.id)
+    }
+}
+
+impl Drop for Request {
+    #[inline]
+    fn drop(&mut self) {
+        let mut engine = self.context.shared().lock();
+        if engine.outcome(self.id).is_some() {
+            engine.release(self.id);
+        } else {
+            engine.set_notify(
+                self.id,
+                Notify::Release(self.kept.take().unwrap_or_else(|| Box::new(()))),
+            );
+        }
+    }
+}
+
+#[inline]
+fn start(context: &Context, id: OperationId, notify: Option<Notify>) -> Result<()> {
+    let mut engine = context.shared().lock();
+    engine.post(id)?;
+    let outcome = engine.outcome(id);
+    let goes_on = outcome.is_none();
+    match (notify, outcome) {
+        (Some(notify), None) => engine.set_notify(id, notify),
+        (Some(notify), Some(outcome)) => engine.fired.push_back((notify, outcome)),
+        (None, _) => {}
+    }
+    drop(engine);
+    if goes_on {
+        context.wake_progress_thread();
+    }
+    Ok(())
+}
+
+#[inline]
+fn wait(context: &Context, engine: &mut Locked, id: OperationId) -> Result<()> {
+    if let Some(outcome) = engine.outcome(id) {
+        return outcome;
+    }
+    let shared = context.shared();
+    let spins = shared.pace.spins();
+    // The count changes only under the lock, so it needs no atomic addition.
+    let count_waiter = |change| {
+        shared.waiters.store(shared.waiters.load(Relaxed).wrapping_add_signed(change), Relaxed)
+    };
+    count_waiter(1);
+    let mut polls = 0u32;
+    let outcome = loop {
+        let idle_polls = engine.poll();
+        if let Some(outcome) = engine.outcome(id) {
+            break outcome;
+        }
+        polls = polls.wrapping_add(1);
+        if idle_polls >= spins {
+            engine.unlocked(|| shared.pace.pause(idle_polls, || Rest::Sleep));
+        } else if polls.is_multiple_of(POLLS_PER_TURN) {
+            engine.unlocked(std::hint::spin_loop);
+        }
+    };
+    count_waiter(-1);
+    outcome
+}
+
+/// Makes, posts, awaits and frees an operation, under one lock if it need not wait long.
+#[inline]
+pub(crate) fn run_to_end(
+    context: &Context,
+    init: impl FnOnce(&mut Engine) -> Result<OperationId>,
+) -> Result<()> {
+    /// Stops the operation's I/O if another request's callback panics in the middle of the wait.
+    struct Running<'a>(Locked<'a>, OperationId);
+
+    impl Drop for Running<'_> {
+        #[inline(always)]
+        fn drop(&mut self) {
+            let Self(engine, id) = self;
+            if engine.outcome(*id).is_none() {
+                let team = engine.team_of(*id);
+                engine.fail_team(
+                    team,
+                    Error::new(ErrorKind::Aborted, "a rank panicked during a call"),
+                );
+            }
+            engine.release(*id);
+        }
+    }
+
+    let mut engine = context.shared().lock();
+    let id = init(&mut engine)?;
+    let mut running = Running(engine, id);
+    running.0.post(id)?;
+    wait(context, &mut running.0, id)
+}

@@ -1,0 +1,75 @@
+//! Who is in a team, and what all its ranks know alike.
+
+use ucc_plan::Topology;
+
+use crate::transport::PeerId;
+use crate::{Error, ErrorKind, Result};
+
+/// The outcome of one wire-up, or a part of it.
+#[derive(Debug)]
+pub(crate) struct Roster {
+    pub rank: usize,
+    pub peers: Vec<PeerId>,
+    pub topology: Topology,
+    pub routes: Routes,
+}
+
+/// The transports that the ranks agreed on.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Routes {
+    pub within_node: Option<&'static str>,
+    pub between_nodes: Option<&'static str>,
+    pub device: Option<&'static str>,
+}
+
+impl Roster {
+    /// The roster of these ranks, in this order, or `None` if this rank is not among them.
+    pub fn subset(&self, ranks: &[usize]) -> Result<Option<Self>> {
+        let size = self.peers.len();
+        let mut is_listed = vec![false; size];
+        for &rank in ranks {
+            let problem = match is_listed.get_mut(rank) {
+                None => format!("rank {rank} is not among the {size} to make a team from"),
+                Some(true) => format!("rank {rank} is listed twice for a new team"),
+                Some(listed) => {
+                    *listed = true;
+                    continue;
+                }
+            };
+            return Err(Error::new(ErrorKind::InvalidArgument, problem));
+        }
+        let Some(rank) = ranks.iter().position(|&rank| rank == self.rank) else { return Ok(None) };
+        let mut topology =
+            Topology::new(ranks.iter().map(|&rank| self.topology.node_of(rank) as u64));
+        topology.crowded = self.topology.crowded;
+        topology.accelerated = self.topology.accelerated;
+        topology.cache_bytes = self.topology.cache_bytes;
+        let peers = ranks.iter().map(|&rank| self.peers[rank]).collect();
+        Ok(Some(Self { rank, peers, topology, routes: self.routes }))
+    }
+
+    /// A member's rank. Only errors need it.
+    pub fn rank_of(&self, peer: PeerId) -> usize {
+        self.peers.iter().position(|&member| member == peer).unwrap_or(self.rank)
+    }
+
+    /// The transports that carry this team's packets.
+    pub fn packet_transports(&self) -> Vec<&'static str> {
+        let nodes = self.topology.nodes().len();
+        let within = self.routes.within_node.filter(|_| nodes < self.peers.len());
+        let between = self.routes.between_nodes.filter(|_| nodes > 1);
+        let mut names: Vec<_> = within.into_iter().chain(between).collect();
+        names.dedup();
+        if self.peers.len() == 1 {
+            names.push("self");
+        }
+        names
+    }
+
+    /// Those, and the one for device memory.
+    pub fn transports(&self) -> Vec<&'static str> {
+        let mut names = self.packet_transports();
+        names.extend(self.routes.device);
+        names
+    }
+}

@@ -1,0 +1,95 @@
+//! The summary of a call that travels with each of its messages.
+
+use std::fmt;
+
+use ucc_plan::{Collective, Shape};
+
+use crate::{Datatype, Op};
+
+/// What ranks must agree on for a message to be accepted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Signature {
+    /// From the low end: kind (5 bits), in place (1), operation (4), datatype (5), algorithm (10),
+    /// and from bit 32 the root.
+    what: u64,
+    /// The bytes of a block. Where blocks differ, those of the message's own.
+    pub bytes: u64,
+}
+
+const TRANSFER: u64 = 16;
+const REFUSED: u64 = 17;
+
+impl Signature {
+    /// That of sends and receives.
+    pub const TRANSFER: Self = Self { what: TRANSFER, bytes: 0 };
+    /// That of a call that this rank refused. It agrees with no message.
+    pub const REFUSED: Self = Self { what: REFUSED, bytes: 0 };
+
+    pub fn new(shape: &Shape, algorithm: u16) -> Self {
+        use Collective::{Allreduce, Alltoall, Alltoallv};
+        let in_place =
+            shape.in_place && matches!(shape.collective, Allreduce | Alltoall | Alltoallv);
+        let what = shape.collective as u64
+            | u64::from(in_place) << 5
+            | u64::from(algorithm) << 15
+            | (shape.root as u64) << 32;
+        Self { what, bytes: (shape.count * shape.element_bytes) as u64 }
+    }
+
+    #[inline]
+    pub fn with_reduction(self, op: &Op, datatype: Datatype) -> Self {
+        Self { what: self.what | (op.code() as u64) << 6 | (datatype.code() as u64) << 10, ..self }
+    }
+
+    fn field(self, shift: u32, bits: u32) -> usize {
+        (self.what >> shift & ((1 << bits) - 1)) as usize
+    }
+
+    fn collective(self) -> Option<Collective> {
+        Collective::ALL.get(self.field(0, 5)).copied()
+    }
+
+    /// Whether each message states its own length.
+    #[inline]
+    pub fn is_per_message(self) -> bool {
+        self.collective().is_none_or(Collective::is_vector)
+    }
+
+    /// Whether both may belong to one call, whichever of its messages they came with.
+    pub fn is_same_call(self, other: Self) -> bool {
+        self.what == other.what && (self.is_per_message() || self.bytes == other.bytes)
+    }
+
+    /// The algorithm's id, if this is a collective.
+    pub fn algorithm(self) -> Option<u16> {
+        self.collective().map(|_| self.field(15, 10) as u16)
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(collective) = self.collective() else {
+            return f.write_str(match self.what {
+                TRANSFER => "a send or receive",
+                _ => "a call that was refused",
+            });
+        };
+        if self.field(5, 1) == 1 {
+            f.write_str("in-place ")?;
+        }
+        write!(f, "{collective}")?;
+        if collective.moves_data() && !collective.is_vector() {
+            write!(f, " of {} bytes", self.bytes)?;
+        }
+        if collective.reduces() {
+            let op = Op::NAMES.get(self.field(6, 4)).unwrap_or(&"unknown");
+            let datatype = Datatype::predefined().nth(self.field(10, 5));
+            write!(f, " ({op} of {})", datatype.map_or("a custom type", Datatype::name))?;
+        }
+        if collective.has_root() {
+            write!(f, " with root {}", self.what >> 32)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,197 @@
+//! The team: the ranks that call collectives together.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use ucc_plan::Topology;
+
+use crate::call::{Buffer, Call, Memory, Transfer};
+use crate::context::block_on;
+use crate::engine::TeamSlot;
+use crate::request::run_to_end;
+use crate::roster::Roster;
+use crate::{Collective, Context, Datatype, Error, ErrorKind, Request, Result, host};
+
+/// Ranks that call collectives together. Calls match in the order in which they are made, and may
+/// be posted in any order.
+///
+/// An error at run time fails the team on every rank, for good. A refused argument does not.
+pub struct Team {
+    context: Context,
+    slot: TeamSlot,
+    roster: Arc<Roster>,
+}
+
+impl Team {
+    pub(crate) fn new(context: Context, id: u64, roster: Roster) -> Self {
+        let roster = Arc::new(roster);
+        let slot = context.shared().lock().add_team(id, Arc::clone(&roster));
+        Self { context, slot, roster }
+    }
+
+    /// This rank's position.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.roster.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.roster.peers.len()
+    }
+
+    /// The context that the team belongs to.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Where the ranks run.
+    pub fn topology(&self) -> &Topology {
+        &self.roster.topology
+    }
+
+    /// Checks a call and makes its request, which can be posted any number of times.
+    ///
+    /// # Safety
+    /// While the request runs, the call's buffers are valid as it describes them, nothing else
+    /// writes them, and nothing reads the destination. Dropping a request does not stop it.
+    #[inline]
+    pub unsafe fn init(&self, call: &Call) -> Result<Request> {
+        let id = self.context.shared().lock().init(self.slot, call)?;
+        Ok(Request::new(self.context.clone(), id))
+    }
+
+    /// Makes one request of a group of sends and receives, which all run side by side.
+    ///
+    /// # Safety
+    /// As for [`init`](Self::init).
+    pub unsafe fn init_transfers(
+        &self,
+        transfers: &[Transfer],
+        timeout: Option<Duration>,
+    ) -> Result<Request> {
+        let id = self.context.shared().lock().init_transfers(self.slot, transfers, timeout)?;
+        Ok(Request::new(self.context.clone(), id))
+    }
+
+    /// Runs a call to its end. It never returns or unwinds while anything uses the buffers.
+    ///
+    /// # Safety
+    /// As for [`init`](Self::init), until it returns.
+    #[inline]
+    pub unsafe fn run(&self, call: &Call) -> Result<()> {
+        run_to_end(&self.context, |engine| engine.init(self.slot, call))
+    }
+
+    /// Runs a group of sends and receives to its end, as [`run`](Self::run) does a call.
+    ///
+    /// # Safety
+    /// As for [`init`](Self::init), until it returns.
+    pub unsafe fn run_transfers(
+        &self,
+        transfers: &[Transfer],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        run_to_end(&self.context, |engine| engine.init_transfers(self.slot, transfers, timeout))
+    }
+
+    /// Makes a team of these ranks, in this order, or returns `None` if this one is not listed.
+    ///
+    /// It sends no message, so only the members need call it, and it works on a failed team: the
+    /// survivors can carry on without a lost rank.
+    pub fn subset(&self, ranks: &[usize]) -> Result<Option<Self>> {
+        Ok(self.roster.subset(ranks)?.map(|roster| {
+            let id =
+                self.context.shared().lock().derive_team_id(Some(self.slot), host::digest(ranks));
+            Self::new(self.context.clone(), id, roster)
+        }))
+    }
+
+    /// Makes a team for each colour, ordered by key and then by rank. All ranks call it, and those
+    /// without a colour get `None`.
+    pub fn split(&self, color: Option<u64>, key: i64) -> Result<Option<Self>> {
+        let mut entries = vec![[0u64; 3]; self.size()];
+        entries[self.rank()] = [color.is_some().into(), color.unwrap_or(0), key as u64];
+        let all = Buffer::new(
+            entries.as_mut_ptr().cast(),
+            3 * self.size(),
+            Datatype::Uint64,
+            Memory::Host,
+        );
+        let mut call = Call::new(Collective::Allgather, Buffer::NONE, all);
+        call.in_place = true;
+        // SAFETY: `entries` is what the call describes, and outlives it.
+        unsafe { self.run(&call)? };
+        let Some(color) = color else { return Ok(None) };
+        let mut ranks: Vec<usize> =
+            (0..self.size()).filter(|&rank| entries[rank][..2] == [1, color]).collect();
+        ranks.sort_by_key(|&rank| entries[rank][2] as i64);
+        self.subset(&ranks)
+    }
+
+    /// Fails the team on every rank. Running calls end with an error, also on other threads.
+    pub fn abort(&self, reason: &str) {
+        let rank = self.rank();
+        let error = Error::at_rank(
+            ErrorKind::Aborted,
+            rank,
+            format!("rank {rank} aborted the team: {reason}"),
+        );
+        self.context.shared().lock().fail_team(self.slot, error);
+    }
+
+    /// The error that has failed the team, if this rank knows of one.
+    pub fn failure(&self) -> Option<Error> {
+        self.context.shared().lock().team_failure(self.slot)
+    }
+
+    /// Drops the team, and returns any error that has reached this rank by now. That tells a rank
+    /// which only sent in its last call that the others called something else.
+    pub fn close(self) -> Result<()> {
+        self.context.shared().lock().audit_team(self.slot)
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        if !self.context.is_inherited() {
+            self.context.shared().lock().release_team(self.slot);
+        }
+    }
+}
+
+/// A team whose ranks are still finding each other.
+pub struct PendingTeam(Option<Pin<Box<dyn Future<Output = Result<Team>>>>>);
+
+// SAFETY: the future holds a `Box<dyn Oob + Send>`, a context and plain data. It fails the auto
+// trait only because it borrows that box as a `dyn Oob`, and it holds no lock while pending.
+unsafe impl Send for PendingTeam {}
+
+impl PendingTeam {
+    pub(crate) fn new(wiring: impl Future<Output = Result<Team>> + 'static) -> Self {
+        Self(Some(Box::pin(wiring)))
+    }
+
+    /// Goes on with the set-up without waiting. It gives the team, or the error, once.
+    pub fn poll(&mut self) -> Poll<Result<Team>> {
+        let Some(wiring) = &mut self.0 else {
+            return Poll::Ready(Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "the team's set-up has ended",
+            )));
+        };
+        let outcome = wiring.as_mut().poll(&mut std::task::Context::from_waker(Waker::noop()));
+        if outcome.is_ready() {
+            self.0 = None;
+        }
+        outcome
+    }
+
+    /// Waits for the set-up to end.
+    pub fn wait(mut self) -> Result<Team> {
+        block_on(|| self.poll())
+    }
+}

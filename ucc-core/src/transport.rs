@@ -1,0 +1,216 @@
+//! What a transport provides: ordered packets to each peer and, if it can, direct reads.
+//!
+//! Matching, signatures, flow between requests and errors are the core's business, so the smallest
+//! transport is five methods.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::config::Config;
+use crate::{Error, ErrorKind, Result};
+
+/// A transport that takes any of a packet's bytes takes at least this many.
+pub const MIN_PACKET_BYTES: usize = 448;
+
+/// A transport that takes only part of the bytes takes a multiple of this, so that no element is
+/// cut in two.
+pub const CHUNK_MULTIPLE: usize = 64;
+
+/// Another context, numbered densely from 0 by the local one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PeerId(pub usize);
+
+/// The core's part of a packet. A transport carries it unchanged.
+pub type Header = [u64; 5];
+
+/// How a receiver may reach a sender's bytes. It means something only to the transport.
+pub type Offer = [u64; 4];
+
+/// A packet that has arrived.
+#[derive(Clone, Copy)]
+pub struct Packet<'a> {
+    /// The header as it was sent.
+    pub header: &'a Header,
+    /// The bytes that the sending side took.
+    pub payload: &'a [u8],
+}
+
+/// What became of a packet given to [`Transport::send`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sent {
+    /// Nothing was sent. The core tries again later.
+    NoRoom,
+    /// A packet with this many of the bytes is on its way, and needs no more from this side.
+    Taken(usize),
+    /// As `Taken`, but it needs [`Transport::progress`] until [`Transport::is_flushed`].
+    Queued(usize),
+}
+
+/// How a receiver should get the bytes of an [`Offer`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Access {
+    /// They are readable at this address until the next call of the transport.
+    Mapped(*const u8),
+    /// By [`Transport::read`].
+    Read,
+    /// By asking the sender for packets.
+    Push,
+}
+
+/// Something that [`Transport::progress`] has noticed.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// The peer called [`Transport::alert`]: read its packets even if none is awaited.
+    Alerted(PeerId),
+    /// Nothing more will arrive from the peer, beyond what [`Transport::receive`] already has.
+    Lost(PeerId, Error),
+}
+
+/// Lets a waiting thread sleep without the context's lock.
+pub trait Doorbell: Send + Sync {
+    /// Sleeps until a packet may have arrived, at most for `timeout`. It may miss one.
+    fn sleep(&self, timeout: Duration);
+}
+
+/// Carries packets between contexts. No method may block on a peer.
+pub trait Transport: Send {
+    /// What a peer needs to [`connect`](Self::connect) to this context.
+    fn address(&self) -> Vec<u8>;
+
+    /// Prepares to talk to a peer. No packet moves until both sides have returned from this. It
+    /// may be called again for a peer whose set-up was abandoned.
+    fn connect(&mut self, peer: PeerId, address: &[u8]) -> Result<()>;
+
+    /// Sends one packet with a copy of the first part of `payload`: see [`MIN_PACKET_BYTES`] and
+    /// [`CHUNK_MULTIPLE`]. Packets to one peer arrive in order. A peer that reads nothing must not
+    /// stop packets to the others.
+    ///
+    /// Unless `version` is 0, the same bytes go to several peers: payloads of one version at one
+    /// address are equal, so a copy made for one peer may serve the next.
+    fn send(&mut self, peer: PeerId, header: &Header, payload: &[u8], version: u64)
+    -> Result<Sent>;
+
+    /// The oldest packet from `peer` that has not been released.
+    fn receive(&mut self, peer: PeerId) -> Option<Packet<'_>>;
+
+    /// Drops the packet that [`receive`](Self::receive) returned.
+    fn release(&mut self, peer: PeerId);
+
+    /// Something that the user should know after connecting. One rank logs it for all.
+    fn take_warning(&mut self) -> Option<String> {
+        None
+    }
+
+    /// Moves what is under way, and says whether anything did move. It is called often.
+    fn progress(&mut self, _events: &mut Vec<Event>) -> bool {
+        false
+    }
+
+    /// Whether all [`Sent::Queued`] packets to `peer` have left.
+    fn is_flushed(&mut self, _peer: PeerId) -> bool {
+        true
+    }
+
+    /// Makes `peer` read the packets sent so far, by an [`Event::Alerted`]. Without this, errors
+    /// reach a rank only when it next waits for this one.
+    fn alert(&mut self, _peer: PeerId) {}
+
+    /// Fails if `peer` is known to have gone. It is called while a wait for it has stalled.
+    fn check(&mut self, _peer: PeerId) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether a message should wait for its receiver, as opposed to leaving at once.
+    fn awaits_receiver(&self, _peer: PeerId, _data: *const u8, bytes: usize) -> bool {
+        bytes > 64 << 10
+    }
+
+    /// Lets `peer` read a message that awaits it, until [`withdraw`](Self::withdraw).
+    fn offer(&mut self, _peer: PeerId, _data: *const u8, _bytes: usize) -> Option<Offer> {
+        None
+    }
+
+    /// Ends an offer. If `revoke`, the peer may still be reading, and must come to know.
+    fn withdraw(&mut self, _offer: &Offer, _revoke: bool) {}
+
+    /// Chooses how to get an offer's bytes. `reduces` says that they are an input of a reduction.
+    fn access(&mut self, _peer: PeerId, _offer: &Offer, _bytes: usize, _reduces: bool) -> Access {
+        Access::Push
+    }
+
+    /// Copies `bytes` of an offer, from `offset` on. If that fails, the core asks for packets.
+    ///
+    /// # Safety
+    /// `to` is writable host memory of that length.
+    unsafe fn read(
+        &mut self,
+        _peer: PeerId,
+        _offer: &Offer,
+        _offset: usize,
+        _to: *mut u8,
+        _bytes: usize,
+    ) -> Result<()> {
+        Err(Error::new(ErrorKind::NotSupported, "the transport cannot read a peer's memory"))
+    }
+
+    /// Whether the offer was revoked. The core asks after it has read the bytes.
+    fn is_revoked(&mut self, _peer: PeerId, _offer: &Offer) -> bool {
+        false
+    }
+
+    /// A way to sleep until packets arrive.
+    fn doorbell(&self) -> Option<Arc<dyn Doorbell>> {
+        None
+    }
+}
+
+/// How far a transport reaches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Ranks on the same node.
+    Node,
+    /// Any rank.
+    Network,
+}
+
+type Open = dyn Fn(&Config) -> Result<Box<dyn Transport>> + Send + Sync;
+
+/// A transport that a context opens when it first has a peer for it.
+#[derive(Clone)]
+pub struct TransportEntry {
+    pub(crate) name: &'static str,
+    pub(crate) reach: Reach,
+    pub(crate) open: Arc<Open>,
+}
+
+impl TransportEntry {
+    /// Describes a transport. `name` is what `UCC_TLS` and `UCC_TL_<NAME>_TUNE` call it.
+    pub fn new(
+        name: &'static str,
+        reach: Reach,
+        open: impl Fn(&Config) -> Result<Box<dyn Transport>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { name, reach, open: Arc::new(open) }
+    }
+
+    /// The transport's name.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+}
+
+/// What one transport of a context has carried.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Messages sent.
+    pub messages_sent: u64,
+    /// Their bytes, without headers.
+    pub bytes_sent: u64,
+    /// Messages received.
+    pub messages_received: u64,
+    /// Their bytes, without headers.
+    pub bytes_received: u64,
+}

@@ -1,0 +1,282 @@
+//! Connects the ranks of an [`Oob`]: who they are, whether they agree, and how they reach each other.
+//!
+//! Every decision here is made from what all ranks have exchanged, so they all make the same one.
+//! It is `async` only so that it can be polled: no executor is involved.
+
+use std::collections::HashMap;
+use std::task::Poll;
+
+use ucc_plan::Topology;
+
+use crate::context::Shared;
+use crate::exchange::{Link, SELF};
+use crate::host::{self, CoreSet};
+use crate::roster::{Roster, Routes};
+use crate::transport::{Counters, PeerId, Reach, TransportEntry};
+use crate::{Error, ErrorKind, Oob, Result};
+
+/// The most ranks in a team.
+pub const MAX_TEAM_SIZE: usize = 1 << 20;
+const MAX_CONTRIBUTION_BYTES: usize = 1 << 20;
+
+/// What a rank first tells the others. The digests of its agreed settings follow it.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Hello {
+    version: u64,
+    rank: u64,
+    token: u64,
+    /// Rank 0's becomes the team's id.
+    nonce: u64,
+    machine: u64,
+    node: u64,
+    cache_bytes: u64,
+    has_device: u64,
+    /// A digest of the names of the rank's transports.
+    transports: u64,
+    cores: CoreSet,
+}
+
+/// Returns an id for a team of these ranks, and their roster.
+pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, Roster)> {
+    let (rank, size) = (oob.rank(), oob.size());
+    if rank >= size || size > MAX_TEAM_SIZE {
+        let message =
+            format!("rank {rank} of {size} is impossible: teams have 1 to {MAX_TEAM_SIZE} ranks");
+        return Err(Error::new(ErrorKind::InvalidArgument, message));
+    }
+    let hellos = greet(shared, oob).await?;
+    let mut topology = Topology::new(hellos.iter().map(|hello| hello.node));
+    topology.crowded = is_crowded(&hellos);
+    topology.accelerated = hellos.iter().any(|hello| hello.has_device != 0);
+    topology.cache_bytes = hellos.iter().map(|hello| hello.cache_bytes).min().unwrap_or(0) as usize;
+    shared.pace.note_crowding(topology.crowded);
+
+    let peers: Vec<PeerId> = {
+        let engine = &mut *shared.lock();
+        let known = hellos.iter().map(|hello| {
+            *engine.peers_by_token.entry(hello.token).or_insert_with(|| engine.exchange.add_peer())
+        });
+        known.collect()
+    };
+    let mut roster = Roster { rank, peers, topology, routes: Routes::default() };
+    let all_have_device = hellos.iter().all(|hello| hello.has_device != 0);
+    roster.routes.device = shared.components.device_name.filter(|_| all_have_device);
+    route(shared, oob, &mut roster).await?;
+    Ok((hellos[0].nonce, roster))
+}
+
+async fn greet(shared: &Shared, oob: &mut dyn Oob) -> Result<Vec<Hello>> {
+    let components = &shared.components;
+    let mine = Hello {
+        version: host::digest(env!("CARGO_PKG_VERSION")),
+        rank: oob.rank() as u64,
+        token: shared.token,
+        nonce: host::unique_token(),
+        machine: host::machine_id(),
+        node: shared.node,
+        cache_bytes: host::private_cache_bytes() as u64,
+        has_device: components.device_name.is_some().into(),
+        transports: host::digest(
+            components.transports.iter().map(|entry| entry.name).collect::<Vec<_>>(),
+        ),
+        cores: host::allowed_cores(),
+    };
+    let settings = shared.config.agreement(&components.settings);
+    let mut message = bytemuck::bytes_of(&mine).to_vec();
+    message.extend(settings.iter().flat_map(|(_, digest)| digest.to_le_bytes()));
+    let all = share(oob, Ok(message)).await??;
+
+    let differs = |rank, what: &str| {
+        Error::at_rank(
+            ErrorKind::Mismatch,
+            rank,
+            format!("{what} differs between rank 0 and rank {rank}"),
+        )
+    };
+    let mut hellos: Vec<Hello> = Vec::with_capacity(all.len());
+    let mut ranks_by_token = HashMap::new();
+    for (rank, message) in all.iter().enumerate() {
+        let parts =
+            message.split_at_checked(size_of::<Hello>()).filter(|_| message.len() == all[0].len());
+        let (hello, digests) = parts.ok_or_else(|| differs(rank, "the library's version"))?;
+        let hello: Hello = bytemuck::pod_read_unaligned(hello);
+        let first = hellos.first().unwrap_or(&hello);
+        if hello.version != first.version {
+            return Err(differs(rank, "the library's version"));
+        }
+        let mut pairs =
+            digests.chunks(8).zip(all[0][size_of::<Hello>()..].chunks(8)).zip(&settings);
+        if let Some((_, (name, _))) = pairs.find(|((theirs, first), _)| theirs != first) {
+            return Err(differs(rank, &format!("the setting UCC_{}", name)));
+        }
+        if hello.transports != first.transports {
+            return Err(differs(rank, "the list of transports"));
+        }
+        if hello.rank != rank as u64 || ranks_by_token.insert(hello.token, rank).is_some() {
+            let message = format!(
+                "the bootstrap allgather has rank {}'s data in place {rank}, or one context twice",
+                hello.rank
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        hellos.push(hello);
+    }
+    Ok(hellos)
+}
+
+/// Whether the ranks of some machine outnumber the cores that they may use.
+fn is_crowded(hellos: &[Hello]) -> bool {
+    let mut machines: HashMap<u64, (u32, CoreSet)> = HashMap::new();
+    for hello in hellos {
+        let (ranks, cores) = machines.entry(hello.machine).or_default();
+        *ranks += 1;
+        cores.iter_mut().zip(hello.cores).for_each(|(all, own)| *all |= own);
+    }
+    machines
+        .values()
+        .any(|(ranks, cores)| *ranks > cores.iter().map(|word| word.count_ones()).sum())
+}
+
+/// Tries the transports in order until every pair of ranks has one. A transport that fails on any
+/// rank is dropped by all, and one that no pair needs is never opened.
+async fn route(shared: &Shared, oob: &mut dyn Oob, roster: &mut Roster) -> Result<()> {
+    let nodes = roster.topology.nodes().len();
+    let (mut lacks_near, mut lacks_far) = (nodes < roster.peers.len(), nodes > 1);
+    let mut failures = Vec::new();
+    for entry in &shared.components.transports {
+        let (near, far) = (lacks_near, lacks_far && entry.reach == Reach::Network);
+        if !near && !far {
+            continue;
+        }
+        let own_node = roster.topology.node_of(roster.rank);
+        let is_served = |&(rank, &peer): &(usize, &PeerId)| {
+            peer != SELF && if roster.topology.node_of(rank) == own_node { near } else { far }
+        };
+        let served: Vec<_> =
+            roster.peers.iter().enumerate().filter(is_served).map(|(r, &p)| (r, p)).collect();
+        match connect(shared, oob, entry, &served).await? {
+            Ok(()) => {
+                roster.routes.within_node =
+                    roster.routes.within_node.or(near.then_some(entry.name));
+                roster.routes.between_nodes =
+                    roster.routes.between_nodes.or(far.then_some(entry.name));
+                (lacks_near, lacks_far) = (false, lacks_far && !far);
+            }
+            Err(error) => failures.push(format!("{} failed: {error}", entry.name)),
+        }
+    }
+    let failures = failures.join("; ");
+    if lacks_near || lacks_far {
+        let between =
+            if lacks_far { format!("the {nodes} nodes") } else { "ranks on one node".to_owned() };
+        let cause = if failures.is_empty() { "UCC_TLS allows none that can" } else { &failures };
+        return Err(Error::new(
+            ErrorKind::Transport,
+            format!("no transport connects {between}: {cause}"),
+        ));
+    }
+    if roster.rank == 0 && !failures.is_empty() {
+        log::warn!("all ranks fall back to {}: {failures}", roster.packet_transports().join(", "));
+    }
+    Ok(())
+}
+
+/// The outer error is the bootstrap's. The inner one is the transport's, and the same on all ranks.
+async fn connect(
+    shared: &Shared,
+    oob: &mut dyn Oob,
+    entry: &TransportEntry,
+    served: &[(usize, PeerId)],
+) -> Result<Result<()>> {
+    let link = open(shared, entry);
+    let address = link.clone().map(|link| shared.lock().exchange.links[link].transport.address());
+    let (addresses, link) = match (share(oob, address).await?, link) {
+        (Ok(addresses), Ok(link)) => (addresses, link),
+        (Err(error), _) | (_, Err(error)) => return Ok(Err(error)),
+    };
+    let connected = served.iter().try_for_each(|&(rank, peer)| {
+        let exchange = &mut shared.lock().exchange;
+        if exchange.route(peer).is_some() {
+            return Ok(());
+        }
+        let outcome = exchange.links[link].transport.connect(peer, &addresses[rank]);
+        outcome
+            .map_err(|error| Error::new(error.kind(), format!("cannot reach rank {rank}: {error}")))
+    });
+    let warning = shared.lock().exchange.links[link].transport.take_warning().unwrap_or_default();
+    let verdict = share(oob, connected.map(|()| warning.into_bytes())).await?;
+    if let Ok(warnings) = &verdict {
+        if let (0, Some(warning)) = (oob.rank(), warnings.iter().find(|text| !text.is_empty())) {
+            log::warn!("{}: {}", entry.name, String::from_utf8_lossy(warning));
+        }
+        let exchange = &mut shared.lock().exchange;
+        for &(_, peer) in served {
+            exchange.set_route(peer, exchange.route(peer).unwrap_or(link));
+        }
+    }
+    Ok(verdict.map(drop))
+}
+
+/// The index of the transport's link, which is opened if it is not yet.
+fn open(shared: &Shared, entry: &TransportEntry) -> Result<usize> {
+    let find = |links: &[Link]| links.iter().position(|link| link.name == entry.name);
+    if let Some(index) = find(&shared.lock().exchange.links) {
+        return Ok(index);
+    }
+    // Opening may take long, so other teams are left to run meanwhile.
+    let transport = (entry.open)(&shared.config)?;
+    let links = &mut shared.lock().exchange.links;
+    Ok(find(links).unwrap_or_else(|| {
+        if let Some(doorbell) = transport.doorbell() {
+            shared.pace.offer_doorbell(doorbell);
+        }
+        links.push(Link { name: entry.name, transport, counters: Counters::default() });
+        links.len() - 1
+    }))
+}
+
+/// Gives every rank all ranks' bytes, of any lengths, or else the first rank's error.
+async fn share(oob: &mut dyn Oob, mine: Result<Vec<u8>>) -> Result<Result<Vec<Vec<u8>>>> {
+    // 0, or 1 more than the kind of error.
+    let (status, mut bytes) = match mine {
+        Ok(bytes) => (0, bytes),
+        Err(error) => (u32::from(error.kind().number()) + 1, error.to_string().into_bytes()),
+    };
+    let summaries = allgather(oob, bytemuck::bytes_of(&[status, bytes.len() as u32])).await?;
+    let summaries: Vec<[u32; 2]> = summaries.chunks(8).map(bytemuck::pod_read_unaligned).collect();
+    let longest = summaries.iter().map(|[_, length]| *length as usize).max().unwrap_or(0);
+    if longest > MAX_CONTRIBUTION_BYTES {
+        return Err(Error::new(ErrorKind::Transport, "the bootstrap allgather returned garbage"));
+    }
+    bytes.resize(longest, 0);
+    let joined = if longest == 0 { Vec::new() } else { allgather(oob, &bytes).await? };
+    let of_rank = |rank: usize| &joined[rank * longest..][..summaries[rank][1] as usize];
+    Ok(match summaries.iter().position(|[status, _]| *status != 0) {
+        None => Ok((0..summaries.len()).map(|rank| of_rank(rank).to_vec()).collect()),
+        Some(rank) => {
+            let kind = ErrorKind::from_number((summaries[rank][0] - 1) as u8);
+            Err(Error::at_rank(
+                kind,
+                rank,
+                format!("rank {rank}: {}", String::from_utf8_lossy(of_rank(rank))),
+            ))
+        }
+    })
+}
+
+async fn allgather(oob: &mut dyn Oob, mine: &[u8]) -> Result<Vec<u8>> {
+    oob.start(mine)?;
+    let all =
+        std::future::poll_fn(|_| oob.poll().transpose().map_or(Poll::Pending, Poll::Ready)).await?;
+    if all.len() != mine.len() * oob.size() {
+        let message = format!(
+            "the bootstrap allgather returned {} bytes, not {} for each of {} ranks",
+            all.len(),
+            mine.len(),
+            oob.size()
+        );
+        return Err(Error::new(ErrorKind::InvalidArgument, message));
+    }
+    Ok(all)
+}
