@@ -14,6 +14,7 @@ pub(crate) mod tuning;
 mod value;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
@@ -26,7 +27,7 @@ pub use tuning::{BySize, Pipeline, Tune};
 pub use value::{Bytes, NameList, Switch, Value};
 
 /// One value as the user gave it.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Entry {
     /// The name with its prefixes.
     pub variable: String,
@@ -36,6 +37,14 @@ pub(crate) struct Entry {
 
 /// Entries by their names without prefix.
 pub(crate) type Entries = BTreeMap<String, Entry>;
+
+// The job's key is a secret, and a configuration may well end up in a log.
+impl fmt::Debug for Entry {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let value = if self.variable.ends_with("_KEY") { "(hidden)" } else { &self.value };
+        write!(formatter, "{}={value} ({})", self.variable, self.origin)
+    }
+}
 
 impl Entry {
     pub fn read<T: Value>(&self, setting: &Setting<T>) -> Result<T> {

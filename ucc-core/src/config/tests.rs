@@ -128,6 +128,12 @@ fn what_only_ucc_has_is_no_fault() {
 }
 
 #[test]
+fn the_job_key_is_never_printed() {
+    let printed = format!("{:?}", config(&[("JOB_KEY", "secret"), ("TLS", "shm")]));
+    assert!(printed.contains("UCC_TLS=shm") && !printed.contains("secret"));
+}
+
+#[test]
 fn each_source_overrides_the_weaker_ones() {
     let home = std::env::temp_dir().join(format!("ucc-config-{}", std::process::id()));
     std::fs::create_dir_all(&home).unwrap();
