@@ -5,15 +5,11 @@ use ucc_plan::collectives::allgather;
 use ucc_plan::compose::{Blocks, Builder, Call, Case, Score};
 use ucc_plan::{Algorithm, Area};
 
-use crate::layout::{Rails, in_block_fragments, rail_count, shares_nodes};
+use crate::layout::{Rails, in_block_fragments, rail_count, shares_nodes, tiny_blocks};
 
 pub const ALGORITHMS: &[Algorithm] = &[
     GAB.scored(|case| Score::BestHierarchical.when(shares_nodes(case) && gab_wins(case))),
-    SPLIT_RAIL.scored(|case| {
-        // With short blocks in a large team, a message for each block costs more than it saves.
-        let few_messages = case.size() <= 64 || case.block_bytes() > 1 << 10;
-        Score::Hierarchical.when(shares_nodes(case) && few_messages)
-    }),
+    SPLIT_RAIL.scored(|case| Score::Hierarchical.when(shares_nodes(case) && !tiny_blocks(case))),
     GAB.for_vector(Allgatherv).numbered(0),
     SPLIT_RAIL.for_vector(Allgatherv).scored(|case| Score::Hierarchical.when(shares_nodes(case))),
 ];

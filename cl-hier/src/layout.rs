@@ -11,6 +11,11 @@ pub fn shares_nodes(case: &Case) -> bool {
     case.size() > case.topology.nodes().len()
 }
 
+/// Whether blocks are so many and so short that a message for each costs more than it saves.
+pub fn tiny_blocks(case: &Case) -> bool {
+    case.size() > 64 && case.block_bytes() <= 1 << 10
+}
+
 /// The number of ranks on the smallest node.
 pub fn rail_count(topology: &Topology) -> usize {
     topology.nodes().iter().map(Vec::len).min().unwrap_or(1)

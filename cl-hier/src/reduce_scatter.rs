@@ -5,14 +5,10 @@ use ucc_plan::collectives::reduce_scatter;
 use ucc_plan::compose::{Blocks, Builder, Call, Score};
 use ucc_plan::{Algorithm, Area, Extent};
 
-use crate::layout::{Rails, in_block_fragments, rail_count, shares_nodes};
+use crate::layout::{Rails, in_block_fragments, rail_count, shares_nodes, tiny_blocks};
 
 pub const ALGORITHMS: &[Algorithm] = &[
-    SPLIT_RAIL.scored(|case| {
-        // With short blocks in a large team, a message for each block costs more than it saves.
-        let few_messages = case.size() <= 64 || case.block_bytes() > 1 << 10;
-        Score::Hierarchical.when(shares_nodes(case) && few_messages)
-    }),
+    SPLIT_RAIL.scored(|case| Score::Hierarchical.when(shares_nodes(case) && !tiny_blocks(case))),
     SPLIT_RAIL
         .for_vector(ReduceScatterv)
         .scored(|case| Score::Hierarchical.when(shares_nodes(case))),

@@ -9,12 +9,12 @@ use crate::layout::{Leaders, shares_nodes};
 
 pub const ALGORITHMS: &[Algorithm] = &[
     Algorithm::new(Bcast, "2step", "a tree over the leaders feeds each node", |plan, call| {
-        bcast::down(plan, call, &data_trees(call), call.working_share(4));
+        bcast::down(plan, call, &data_trees(call), call.pipeline_or(call.working_share(4), 2));
     })
     .numbered(0)
     .scored(score),
     Algorithm::new(Reduce, "2step", "each node feeds a tree over the leaders", |plan, call| {
-        reduce::up(plan, call, &data_trees(call), call.working_share(4));
+        reduce::up(plan, call, &data_trees(call), call.pipeline_or(call.working_share(4), 2));
     })
     .numbered(0)
     .scored(score),

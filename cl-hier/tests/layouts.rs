@@ -1,7 +1,7 @@
 //! Hierarchical plans pass the verifier on irregular layouts, and are chosen where they win.
 
 use ucc_cl_hier::algorithms;
-use ucc_cl_hier::scale::{Job, cluster};
+use ucc_cl_hier::scale::Job;
 use ucc_plan::Collective::{self, *};
 use ucc_plan::verify::{Scenario, sweep};
 use ucc_plan::{Algorithm, Knobs, Topology};
@@ -132,7 +132,7 @@ fn the_nodes_part_of_an_alltoall_is_one_batch() {
 
 #[test]
 fn alltoall_offsets_do_not_wrap_at_720_ranks() {
-    let job = Job { topology: cluster(90, 8), ..Job::new(Alltoall, 4 << 22, 1, 1) };
+    let job = Job::new(Alltoall, 4 << 22, 90, 8);
     let plan = job.plan(job.default_algorithm(), &Knobs::default(), 3);
     let rounds = plan.lanes.iter().flat_map(|lane| &lane.stages).flat_map(|stage| &stage.rounds);
     let sends: Vec<_> = rounds.flat_map(|round| &round.sends).collect();

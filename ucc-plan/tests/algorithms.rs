@@ -75,8 +75,9 @@ fn counts_pass_beyond_32_bits() {
 #[test]
 fn default_fragments_pass() {
     for algorithm in algorithms() {
-        for (size, in_place) in [(2, true), (3, false), (7, true)] {
-            let scenario = Scenario::new(algorithm.collective, node(size)).count((1 << 20) + 3);
+        for (topology, in_place) in [(node(2), true), (node(3), false), (Topology::new(0..7), true)]
+        {
+            let scenario = Scenario::new(algorithm.collective, topology).count((1 << 20) + 3);
             verified(&scenario.root(1).in_place(|_| in_place), algorithm, &Knobs::default());
         }
     }

@@ -33,7 +33,7 @@ const RING: Algorithm =
         let blocks = place_own_block(plan, call);
         ring(plan, call.team(), &blocks);
     })
-    .scored(|case| Score::Good.when(long_blocks(case) && case.size() <= 256));
+    .scored(|case| Score::Good.when(case.suits_a_ring()));
 
 const KNOMIAL: Algorithm =
     Algorithm::new(Allgather, "knomial", "recursive k-ing with any radix", |plan, call| {

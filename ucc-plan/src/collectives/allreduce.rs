@@ -46,10 +46,7 @@ pub(super) const ALGORITHMS: &[Algorithm] = &[
         },
     )
     .also_called("one_shot")
-    .scored(|case| {
-        let fetched = case.bytes.saturating_mul(case.size() - 1);
-        Score::Best.when(case.few_ranks() && case.cheaper_than_a_round(fetched))
-    }),
+    .scored(|case| Score::Best.when(case.few_ranks() && one_shot_wins(case))),
     Algorithm::new(Allreduce, "two_shot", "each rank reduces a block for all", |plan, call| {
         let pipeline = call.pipeline_or(call.working_sets(call.size()), 1);
         in_fragments(plan, call, pipeline, |plan, input, output| {
@@ -64,10 +61,17 @@ pub fn is_short(case: &Case) -> bool {
     case.cheaper_than_a_round(case.bytes.saturating_mul(8))
 }
 
+/// One shot takes in `n - 1` vectors. Over a network the first costs little more than its
+/// reduction, since two shots would carry as much.
+fn one_shot_wins(case: &Case) -> bool {
+    let first = if case.one_node() { case.bytes } else { case.bytes / 4 };
+    let others = case.bytes.saturating_mul(case.size().saturating_sub(2));
+    case.size() == 1 || case.cheaper_than_a_round(first.saturating_add(others))
+}
+
 /// A ring has no guests, who cost k-ing two more transfers of the vector, but many rounds.
 fn ring_wins(case: &Case) -> bool {
-    let awkward_size = !case.size().is_power_of_two() && case.size() <= 64;
-    !case.one_node() && awkward_size && !case.cheaper_than_a_round(case.block_bytes())
+    case.suits_a_ring() && !case.size().is_power_of_two()
 }
 
 /// Calls `body` with the input and the output of each fragment.

@@ -120,10 +120,8 @@ fn bruck_fragment(plan: &mut Builder, call: &Call, part: Extent, radix: usize, s
         filled += blocks.bytes();
     }
 
-    // Where in scratch the run that starts with each block is.
-    let offset_of = |span: Span| span.fixed_extent().map_or(0, |extent| extent.offset);
-    let scratch = Span::fixed(Area::Scratch, 0, 0);
-    let mut places = vec![offset_of(rotated); size];
+    // Where the run that starts with each block is.
+    let mut places = vec![rotated; size];
     for &stride in strides.iter().rev() {
         let inbox = plan.scratch(size * part.bytes);
         let (mut packed, mut parcels) = (0, Vec::new());
@@ -132,10 +130,8 @@ fn bruck_fragment(plan: &mut Builder, call: &Call, part: Extent, radix: usize, s
             let parcel_start = packed;
             for first in (hop..size).step_by(stride * radix) {
                 let blocks = stride.min(size - first);
-                let offset = places[first - hop] + hop * part.bytes;
-                let place = scratch.slice(Extent { offset, bytes: blocks * part.bytes });
-                plan.copy(place, run(outbox, packed, blocks));
-                places[first] = offset_of(run(inbox, packed, blocks));
+                plan.copy(run(places[first - hop], hop, blocks), run(outbox, packed, blocks));
+                places[first] = run(inbox, packed, blocks);
                 packed += blocks;
             }
             parcels.push((hop, parcel_start, packed - parcel_start));
@@ -149,8 +145,7 @@ fn bruck_fragment(plan: &mut Builder, call: &Call, part: Extent, radix: usize, s
 
     let output = call.block_parts(Area::Dst, part);
     plan.round();
-    for (distance, &offset) in places.iter().enumerate() {
-        let place = scratch.slice(Extent { offset, bytes: part.bytes });
-        plan.copy(place, output.block(team.behind(distance)));
+    for (distance, &place) in places.iter().enumerate() {
+        plan.copy(run(place, 0, 1), output.block(team.behind(distance)));
     }
 }

@@ -1,13 +1,13 @@
 //! Broadcast. No algorithm writes the root's buffer.
 
 use crate::Collective::Bcast;
-use crate::compose::{Blocks, Builder, Call, King, Score, Tree};
+use crate::compose::{Blocks, Builder, Call, King, Pipeline, Score, Tree};
 use crate::{Algorithm, Area};
 
 pub(super) const ALGORITHMS: &[Algorithm] = &[
     Algorithm::new(Bcast, "knomial", "down a k-nomial tree", |plan, call| {
         let tree = Tree::knomial(call.rooted_team(), call.radix());
-        down(plan, call, &[tree], call.working_set());
+        down(plan, call, &[tree], call.pipeline_or(call.working_set(), 2));
     })
     .numbered(0)
     .scored(|_| Score::Fallback.always()),
@@ -17,20 +17,25 @@ pub(super) const ALGORITHMS: &[Algorithm] = &[
             Score::Good.when(!case.one_node() && !case.cheaper_than_a_round(case.bytes))
         }),
     Algorithm::new(Bcast, "dbt", "down a double binary tree", |plan, call| {
-        down(plan, call, &Tree::double_binary(call.rooted_team()), call.working_share(4));
+        down(
+            plan,
+            call,
+            &Tree::double_binary(call.rooted_team()),
+            call.pipeline_or(call.working_share(4), 1),
+        );
     })
     .numbered(2),
     Algorithm::new(Bcast, "direct", "the root sends to all others at once", |plan, call| {
-        down(plan, call, &[Tree::flat(call.rooted_team())], usize::MAX);
+        down(plan, call, &[Tree::flat(call.rooted_team())], call.pipeline_or(usize::MAX, 1));
     })
     .scored(|case| Score::Best.when(case.few_ranks() && (case.one_node() || case.size() <= 2))),
 ];
 
 /// Passes an equal part of the call's buffer down each tree, a fragment at a time.
-pub fn down(plan: &mut Builder, call: &Call, trees: &[Tree], default_fragment: usize) {
-    Tree::share(trees, plan, call.block_bytes(), |plan, tree, part| {
-        plan.windowed(call.fragment_or(default_fragment), |plan| {
-            tree.broadcast(plan, &[call.buffer(Area::Dst).slice(part)]);
+pub fn down(plan: &mut Builder, call: &Call, trees: &[Tree], pipeline: Pipeline) {
+    Tree::share(trees, plan, call.block_bytes(), |plan, tree, share| {
+        plan.pipelined(share.bytes, pipeline, |plan, part| {
+            tree.broadcast(plan, &[call.buffer(Area::Dst).slice(share).slice(part)]);
         });
     });
 }

@@ -1,24 +1,31 @@
 //! Reduce.
 
 use crate::Collective::Reduce;
-use crate::compose::{Blocks, Builder, Call, Case, King, Score, Tree};
+use crate::compose::{Blocks, Builder, Call, Case, King, Pipeline, Score, Tree};
 use crate::{Algorithm, Area};
 
 pub(super) const ALGORITHMS: &[Algorithm] = &[
     Algorithm::new(Reduce, "knomial", "up a k-nomial tree", |plan, call| {
-        up(plan, call, &[Tree::knomial(call.rooted_team(), call.radix())], call.working_set());
+        let tree = Tree::knomial(call.rooted_team(), call.radix());
+        up(plan, call, &[tree], call.pipeline_or(call.working_set(), 2));
     })
     .numbered(0)
     .scored(|_| Score::Fallback.always()),
     Algorithm::new(Reduce, "dbt", "up a double binary tree", |plan, call| {
-        up(plan, call, &Tree::double_binary(call.rooted_team()), call.working_share(4));
+        up(
+            plan,
+            call,
+            &Tree::double_binary(call.rooted_team()),
+            call.pipeline_or(call.working_share(4), 1),
+        );
     })
     .numbered(1),
     Algorithm::new(Reduce, "srg", "scatter-reduce by k-ing, then gather", scatter_reduce_gather)
         .numbered(2)
         .scored(|case| Score::Best.when(sharing_wins(case))),
     Algorithm::new(Reduce, "direct", "the root reduces all vectors", |plan, call| {
-        up(plan, call, &[Tree::flat(call.rooted_team())], call.working_sets(call.size()));
+        let pipeline = call.pipeline_or(call.working_sets(call.size()), 1);
+        up(plan, call, &[Tree::flat(call.rooted_team())], pipeline);
     })
     .scored(|case| Score::Good.when(case.few_ranks())),
 ];
@@ -31,11 +38,13 @@ fn sharing_wins(case: &Case) -> bool {
 }
 
 /// Reduces an equal part of the call's vector up each tree, a fragment at a time.
-pub fn up(plan: &mut Builder, call: &Call, trees: &[Tree], default_fragment: usize) {
-    Tree::share(trees, plan, call.block_bytes(), |plan, tree, part| {
-        let input = call.buffer(call.input_area()).slice(part);
-        let output = tree.is_root().then(|| call.buffer(Area::Dst).slice(part));
-        plan.windowed(call.fragment_or(default_fragment), |plan| tree.reduce(plan, input, output));
+pub fn up(plan: &mut Builder, call: &Call, trees: &[Tree], pipeline: Pipeline) {
+    Tree::share(trees, plan, call.block_bytes(), |plan, tree, share| {
+        plan.pipelined(share.bytes, pipeline, |plan, part| {
+            let fragment = |area| call.buffer(area).slice(share).slice(part);
+            let output = tree.is_root().then(|| fragment(Area::Dst));
+            tree.reduce(plan, fragment(call.input_area()), output);
+        });
     });
 }
 

@@ -16,11 +16,14 @@ pub(super) const ALGORITHMS: &[Algorithm] = &[
 
 const DIRECT: Algorithm =
     Algorithm::new(ReduceScatter, "direct", "each rank reduces its own block", |plan, call| {
+        // Shared memory is reduced where it lies, but what a network brings must land somewhere.
+        let on_one_node = call.topology.nodes().len() == 1;
+        let landing = call.share_of(call.working_sets(call.size()), call.size());
         let write = |plan: &mut Builder| {
             direct(plan, call.team(), &call.blocks(call.input_area()), &[own_block(call)]);
         };
-        match call.fragment_or(usize::MAX) {
-            usize::MAX => write(plan),
+        match call.fragment_or(if on_one_node { 0 } else { landing }) {
+            0 => write(plan),
             fragment => plan.windowed(fragment, write),
         }
     })
@@ -32,10 +35,7 @@ const RING: Algorithm =
             ring(plan, call.team(), &call.blocks(call.input_area()), own_block(call));
         });
     })
-    .scored(|case| {
-        let long_blocks = !case.cheaper_than_a_round(case.block_bytes());
-        Score::Best.when(!case.one_node() && !case.few_ranks() && long_blocks)
-    });
+    .scored(|case| Score::Best.when(!case.few_ranks() && case.suits_a_ring()));
 
 fn own_block(call: &Call) -> Span {
     call.own_block(Area::Dst, Area::Dst, call.whole_block())

@@ -6,6 +6,7 @@ use crate::Topology;
 const SMALL_NODE: usize = 32;
 /// The same over a network.
 const SMALL_NETWORK: usize = 4;
+const LONGEST_RING: usize = 256;
 
 /// A call, as far as all ranks are sure to agree on it.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +36,12 @@ impl Case<'_> {
     /// Whether a rank may as well talk to all others at once.
     pub fn few_ranks(&self) -> bool {
         self.size() <= if self.one_node() { SMALL_NODE } else { SMALL_NETWORK }
+    }
+
+    /// Whether a ring's even load on the network is worth its round for each rank.
+    pub fn suits_a_ring(&self) -> bool {
+        let long_blocks = !self.cheaper_than_a_round(self.block_bytes());
+        long_blocks && !self.one_node() && self.size() <= LONGEST_RING
     }
 
     /// Whether moving `bytes` more takes less time than another round would.

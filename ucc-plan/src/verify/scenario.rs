@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::FaultKind::{Causality, Completion, Malformed, OrderDiffers, WrongResult};
 use super::machine::{Machine, Process};
 use super::memory::{Memory, Region};
-use super::symbols::{RankSet, Run, Symbol};
+use super::symbols::{RankSet, Run, Symbol, Symbols};
 use super::{Fault, Flaw, Report, structure};
 use crate::Collective::{self, *};
 use crate::{Algorithm, Area, BlockTable, Extent, Knobs, Plan, Shape, Topology};
@@ -106,7 +106,7 @@ impl Scenario {
                 if self.only_signals() { RankSet::of(rank) } else { RankSet::default() };
             Process::new(&plans[rank], &tables[rank], memory, keys, announces)
         });
-        let symbols = super::symbols::Symbols::new(self.size(), self.element_bytes);
+        let symbols = Symbols::new(self.size(), self.element_bytes);
         let machine = Machine::run(processes.collect(), symbols)?;
 
         for (rank, outputs) in outputs.iter().enumerate() {
