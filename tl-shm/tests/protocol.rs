@@ -1,42 +1,17 @@
 //! The message protocol over shared memory, with threads as ranks and the raw API.
 
-use std::sync::{Arc, Barrier, Mutex, mpsc};
+mod common;
+
+use std::sync::{Barrier, mpsc};
 use std::time::Duration;
 
 use ucc_core::config::Config;
-use ucc_core::select::Layer;
 use ucc_core::*;
 use ucc_tl_shm::SharedMemory;
 
-struct Meeting {
-    rank: usize,
-    board: Arc<(Barrier, Mutex<Vec<Vec<u8>>>)>,
-}
-
-impl Oob for Meeting {
-    fn rank(&self) -> usize {
-        self.rank
-    }
-
-    fn size(&self) -> usize {
-        self.board.1.lock().unwrap().len()
-    }
-
-    fn start(&mut self, mine: &[u8]) -> Result<()> {
-        self.board.0.wait();
-        self.board.1.lock().unwrap()[self.rank] = mine.to_vec();
-        self.board.0.wait();
-        Ok(())
-    }
-
-    fn poll(&mut self) -> Result<Option<Vec<u8>>> {
-        Ok(Some(self.board.1.lock().unwrap().concat()))
-    }
-}
-
 /// Runs `body` on each rank, with a barrier that is not the library's.
 fn on_ranks(size: usize, settings: &[(&str, &str)], body: fn(Team, &Barrier)) {
-    let board = Arc::new((Barrier::new(size), Mutex::new(vec![Vec::new(); size])));
+    let board = common::board(size);
     let (finished, results) = mpsc::channel();
     for rank in 0..size {
         let mut config = Config::default();
@@ -45,15 +20,7 @@ fn on_ranks(size: usize, settings: &[(&str, &str)], body: fn(Team, &Barrier)) {
         }
         let (board, finished) = (board.clone(), finished.clone());
         std::thread::spawn(move || {
-            let components = Components {
-                transports: vec![ucc_tl_shm::entry()],
-                layers: vec![Layer { name: "basic", algorithms: ucc_plan::algorithms() }],
-                settings: ucc_tl_shm::settings::SETTINGS.to_vec(),
-                ..Components::default()
-            };
-            let context =
-                Context::connect(config, components, &mut Meeting { rank, board: board.clone() });
-            let team = context.unwrap().team(&Vec::from_iter(0..size), 0).unwrap();
+            let team = common::join(rank, &board, config);
             body(team, &board.0);
             finished.send(()).unwrap();
         });
