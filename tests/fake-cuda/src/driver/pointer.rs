@@ -1,0 +1,88 @@
+//! Questions about an address.
+
+use super::abi::{In, Out};
+use super::calls::call;
+use super::error::{Code, Result, invalid, valid};
+use super::space::{Kind, Region, space};
+use super::{context, device};
+
+/// Writes exactly as many bytes as the attribute has. Unknown memory gives zeros.
+fn answer(out: &Out<u8>, attribute: u32, address: usize, region: Option<&Region>) -> Result {
+    let value = region.map_or(0, |region| value_of(attribute, address, region));
+    match attribute {
+        9 if region.is_none() => out.cast().set(-2),
+        2 | 6 | 8 | 9 | 16 => out.cast().set(value as u32),
+        10 | 13 | 15 | 21 => out.set(value as u8),
+        1 | 3 | 4 | 7 | 11 | 12 | 14 | 17..=20 => out.cast().set(value),
+        _ => Err(invalid("no such attribute")),
+    }
+}
+
+fn value_of(attribute: u32, address: usize, region: &Region) -> usize {
+    const HOST: usize = 1;
+    const DEVICE: usize = 2;
+    let offset = address - region.base;
+    let range = || space().reservation_of(address).unwrap_or((region.base, region.len));
+    match (attribute, &region.kind) {
+        // CONTEXT
+        (1, _) => region.context.as_ref().map_or(0, |context| context.handle),
+        // MEMORY_TYPE
+        (2, Kind::Pinned | Kind::Registered { .. } | Kind::Alias) => HOST,
+        (2, _) => DEVICE,
+        // DEVICE_POINTER, HOST_POINTER
+        (3, Kind::Registered { alias }) => alias + offset,
+        (3, _) => address,
+        (4, _) if !region.is_on_device() => region.backing + offset,
+        // BUFFER_ID, MEMORY_BLOCK_ID
+        (7 | 20, _) => region.id,
+        // IS_MANAGED, IS_LEGACY_CUDA_IPC_CAPABLE, MAPPED
+        (8, Kind::Managed) | (10, Kind::Device(_)) | (13, _) => 1,
+        // DEVICE_ORDINAL
+        (9, _) => device::ordinal(region.device) as usize,
+        // RANGE_START_ADDR, RANGE_SIZE: the reservation, not what is mapped
+        (11, _) => range().0,
+        (12, _) => range().1,
+        // ALLOWED_HANDLE_TYPES, ACCESS_FLAGS, MEMPOOL_HANDLE
+        (14, Kind::Mapped(memory) | Kind::Pooled(memory, _)) => memory.handle_types as usize,
+        (16, _) if context::current().is_ok_and(|c| region.is_accessible_to(&c)) => 3,
+        (17, Kind::Pooled(_, pool)) => pool.handle,
+        // MAPPING_SIZE, MAPPING_BASE_ADDR
+        (18, _) => region.len,
+        (19, _) => region.base,
+        _ => 0,
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuPointerGetAttribute(out: Out<u8>, attribute: u32, address: usize) -> u32 {
+    call("cuPointerGetAttribute", || {
+        let region = space().find(address);
+        valid(region.is_some(), "CUDA does not know the address")?;
+        answer(&out, attribute, address, region.as_deref())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuPointerGetAttributes(
+    count: u32,
+    attributes: In<u32>,
+    outs: In<Out<u8>>,
+    address: usize,
+) -> u32 {
+    call("cuPointerGetAttributes", || {
+        let region = space().find(address);
+        let mut asked = attributes.slice(count as usize)?.iter().zip(outs.slice(count as usize)?);
+        asked.try_for_each(|(&attribute, out)| answer(out, attribute, address, region.as_deref()))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemGetAddressRange_v2(base: Out<usize>, len: Out<usize>, address: usize) -> u32 {
+    call("cuMemGetAddressRange", || {
+        context::current()?;
+        let region = space().find(address).ok_or(Code::NotFound.because("it is not allocated"))?;
+        base.set_optional(region.base);
+        len.set_optional(region.len);
+        Ok(())
+    })
+}

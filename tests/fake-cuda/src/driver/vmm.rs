@@ -1,0 +1,247 @@
+//! Virtual memory management: reserved addresses, and chunks of memory mapped into them.
+
+use super::abi::{In, Out, Table};
+use super::calls::call;
+use super::device::{self, Location};
+use super::error::{Code, Result, ensure, invalid, valid};
+use super::physical::Physical;
+use super::space::{Kind, Region, Space, space};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
+
+const GRANULARITY: usize = 2 << 20;
+pub const PINNED: u32 = 1;
+pub const FILE_DESCRIPTOR: u32 = 1;
+
+pub struct Handle {
+    memory: Arc<Physical>,
+    references: AtomicUsize,
+}
+
+pub static HANDLES: Table<Handle> = Table::new();
+
+/// How `CUmemAllocationProp` and `CUmemPoolProps` begin.
+#[repr(C)]
+pub struct Properties {
+    kind: u32,
+    pub handle_types: u32,
+    location: Location,
+}
+
+impl Properties {
+    pub fn device(&self) -> Result<usize> {
+        valid(self.kind == PINNED, "the allocation type must be PINNED")?;
+        ensure(self.handle_types <= FILE_DESCRIPTOR, Code::NotSupported, "no such handle type")?;
+        self.location.device()
+    }
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub struct Access {
+    location: Location,
+    flags: u32,
+}
+
+impl Access {
+    /// Changes the set of devices that may use memory on `owner`.
+    pub fn apply(&self, owner: usize, devices: &AtomicU64) -> Result {
+        let device = self.location.device()?;
+        ensure(device::reaches(device, owner), Code::InvalidDevice, "the devices are not peers")?;
+        match self.flags {
+            0 => devices.fetch_and(!(1 << device), SeqCst),
+            1 | 3 => devices.fetch_or(1 << device, SeqCst),
+            _ => return Err(invalid("unknown access flags")),
+        };
+        Ok(())
+    }
+}
+
+/// The same memory always has the same handle, as `cuMemRetainAllocationHandle` promises.
+fn reference(memory: Arc<Physical>) -> usize {
+    let handle = Arc::as_ptr(&memory) as usize;
+    match HANDLES.get(handle) {
+        Ok(known) => _ = known.references.fetch_add(1, SeqCst),
+        Err(_) => HANDLES.put(handle, Arc::new(Handle { memory, references: 1.into() })),
+    }
+    handle
+}
+
+fn memory_of(handle: usize) -> Result<Arc<Physical>> {
+    Ok(HANDLES.get(handle).map_err(|_| invalid("no such memory handle"))?.memory.clone())
+}
+
+fn whole_granules(len: usize) -> Result {
+    valid(len > 0 && len.is_multiple_of(GRANULARITY), "the size is no multiple of the granularity")
+}
+
+/// The mappings that make up exactly this range.
+fn mappings(space: &Space, base: usize, len: usize) -> Result<Vec<Arc<Region>>> {
+    let (mut found, mut covered) = (Vec::new(), 0);
+    while covered < len {
+        let region = space.starting_at(base + covered)?;
+        valid(matches!(region.kind, Kind::Mapped(_)), "cuMemMap did not map this")?;
+        covered += region.len;
+        found.push(region);
+    }
+    valid(covered == len, "the range ends inside a mapping")?;
+    Ok(found)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemGetAllocationGranularity(
+    out: Out<usize>,
+    properties: In<Properties>,
+    _: u32,
+) -> u32 {
+    call("cuMemGetAllocationGranularity", || {
+        properties.get()?.device().and_then(|_| out.set(GRANULARITY))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemCreate(
+    out: Out<usize>,
+    len: usize,
+    properties: In<Properties>,
+    flags: u64,
+) -> u32 {
+    call("cuMemCreate", || {
+        let properties = properties.get()?;
+        whole_granules(len)?;
+        valid(flags == 0, "the flags must be 0")?;
+        out.set(reference(Physical::create(properties.device()?, len, properties.handle_types)?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemRelease(handle: usize) -> u32 {
+    call("cuMemRelease", || {
+        let _serialised = space();
+        let known = HANDLES.get(handle).map_err(|_| invalid("no such memory handle"))?;
+        if known.references.fetch_sub(1, SeqCst) == 1 {
+            HANDLES.remove(handle)?;
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemRetainAllocationHandle(out: Out<usize>, address: usize) -> u32 {
+    call("cuMemRetainAllocationHandle", || {
+        let space = space();
+        match space.find(address).as_ref().map(|region| &region.kind) {
+            Some(Kind::Mapped(memory)) => out.set(reference(memory.clone())),
+            _ => Err(invalid("cuMemMap did not map this")),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemGetAllocationPropertiesFromHandle(out: Out<Properties>, handle: usize) -> u32 {
+    call("cuMemGetAllocationPropertiesFromHandle", || {
+        let memory = memory_of(handle)?;
+        let ordinal = device::ordinal(memory.identity.device);
+        let location = Location { kind: Location::DEVICE, ordinal };
+        out.cast().set([0u8; 32])?;
+        out.set(Properties { kind: PINNED, handle_types: memory.handle_types, location })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemAddressReserve(
+    out: Out<usize>,
+    len: usize,
+    alignment: usize,
+    _hint: usize,
+    flags: u64,
+) -> u32 {
+    call("cuMemAddressReserve", || {
+        whole_granules(len)?;
+        valid(flags == 0 && alignment.count_ones() <= 1, "bad flags or alignment")?;
+        let mut space = space();
+        let base = space.take(len, alignment.max(GRANULARITY))?;
+        space.reservations.insert(base, len);
+        out.set(base)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemAddressFree(base: usize, len: usize) -> u32 {
+    call("cuMemAddressFree", || {
+        let mut space = space();
+        valid(space.reservation_of(base) == Some((base, len)), "no such reservation")?;
+        valid(!space.overlaps(base, len), "memory is still mapped there")?;
+        space.reservations.remove(&base);
+        space.give_back(base);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemMap(base: usize, len: usize, offset: usize, handle: usize, flags: u64) -> u32 {
+    call("cuMemMap", || {
+        let memory = memory_of(handle)?;
+        valid(flags == 0 && base.is_multiple_of(GRANULARITY), "bad flags or alignment")?;
+        let whole = offset == 0 && len == memory.identity.len;
+        ensure(whole, Code::NotSupported, "only a whole allocation can be mapped")?;
+        let mut space = space();
+        let reserved = space.reservation_of(base).is_some_and(|(at, size)| base + len <= at + size);
+        valid(reserved && !space.overlaps(base, len), "the range is not reserved, or is mapped")?;
+        space.place(Some(base), Kind::Mapped(memory), None).map(drop)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemUnmap(base: usize, len: usize) -> u32 {
+    call("cuMemUnmap", || {
+        if let Ok(context) = super::context::current() {
+            context.may_drain();
+        }
+        let mut space = space();
+        mappings(&space, base, len)?.iter().for_each(|region| space.remove(region.base));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemSetAccess(base: usize, len: usize, access: In<Access>, count: usize) -> u32 {
+    call("cuMemSetAccess", || {
+        for region in mappings(&space(), base, len)? {
+            access.slice(count)?.iter().try_for_each(|a| a.apply(region.device, &region.access))?;
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemGetAccess(out: Out<u64>, location: In<Location>, address: usize) -> u32 {
+    call("cuMemGetAccess", || {
+        let region = space().find(address).filter(|r| matches!(r.kind, Kind::Mapped(_)));
+        let devices = region.ok_or(invalid("cuMemMap did not map this"))?.access.load(SeqCst);
+        out.set(3 * (devices >> location.get()?.device()? & 1))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemExportToShareableHandle(
+    out: Out<i32>,
+    handle: usize,
+    kind: u32,
+    flags: u64,
+) -> u32 {
+    call("cuMemExportToShareableHandle", || {
+        let memory = memory_of(handle)?;
+        valid(flags == 0 && kind == FILE_DESCRIPTOR, "bad flags or handle type")?;
+        valid(memory.handle_types == kind, "it was not created with this handle type")?;
+        out.set(memory.export()?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemImportFromShareableHandle(out: Out<usize>, fd: usize, kind: u32) -> u32 {
+    call("cuMemImportFromShareableHandle", || {
+        valid(kind == FILE_DESCRIPTOR, "no such handle type")?;
+        out.set(reference(Physical::import(std::process::id(), fd as i32)?))
+    })
+}
