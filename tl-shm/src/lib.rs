@@ -11,7 +11,7 @@
 //! | mapped | it lies in a [`SharedMemory`] | 1, or none for a reduction |
 
 mod cells;
-mod copy;
+mod distance;
 mod mapping;
 mod process;
 mod ring;

@@ -4,6 +4,7 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use ucc_core::copy::{Stores, copy};
 use ucc_core::transport::Header;
 
 pub const SLOTS: usize = 16;
@@ -53,7 +54,10 @@ impl Ring {
             Payload::Cell { cell, bytes } => (cell, bytes),
             Payload::Inline(data) => {
                 // SAFETY: the slot is the writer's until it is published.
-                unsafe { (&mut *slot.inline.get())[..data.len()].copy_from_slice(data) };
+                unsafe {
+                    let to = (&mut *slot.inline.get())[..data.len()].as_mut_ptr();
+                    copy(data.as_ptr(), to, data.len(), Stores::Cached);
+                }
                 (NO_CELL, data.len())
             }
         };
@@ -82,6 +86,21 @@ impl Ring {
             NO_CELL => (header, Payload::Inline(&inline[..bytes.min(INLINE_BYTES)])),
             _ => (header, Payload::Cell { cell, bytes }),
         })
+    }
+
+    /// Asks for the further lines of a slot, so that they come together with the first and not
+    /// after it.
+    #[inline(always)]
+    pub fn prefetch(&self, number: u32, inline_bytes: usize) {
+        let start = std::ptr::from_ref(self.slot(number)).cast::<i8>();
+        let end = SLOT_BYTES - INLINE_BYTES + inline_bytes;
+        #[cfg(target_arch = "x86_64")]
+        for offset in (64..end).step_by(64) {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            // SAFETY: a prefetch reads nothing, and SSE is part of x86-64.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(offset)) };
+        }
+        let _ = (start, end);
     }
 
     /// Gives the first `count` packets back to the writer.

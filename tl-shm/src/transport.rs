@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
 use ucc_core::config::Config;
+use ucc_core::copy::{Stores, copy};
 use ucc_core::transport::{
     Access, Doorbell, Event, Header, MIN_PACKET_BYTES, Offer, Packet, PeerId, Sent, Transport,
 };
 use ucc_core::{Error, ErrorKind, Result, host};
 
 use crate::cells::{self, Cells, Origin};
-use crate::copy::fill_cell;
+use crate::distance::{Distance, time_load};
 use crate::process::Process;
 use crate::ring::{INLINE_BYTES, Payload, SLOTS};
 use crate::segment::{LEASES, MAX_PEERS, Segment};
@@ -57,9 +58,14 @@ struct Peer {
     reclaimed: u32,
     cells: [Option<u16>; SLOTS],
     large_cells: usize,
+    distance: Distance,
+    /// Whether a cell has been sent since the distance was last measured.
+    wants_distance: bool,
     /// The ring from the peer, in its segment. It is looked up at first use.
     inbound: Option<usize>,
     received: u32,
+    /// The length of the last inline packet. The next is likely to be as long.
+    last_inline_bytes: usize,
     process: Process,
     is_readable: bool,
     imports: Imports,
@@ -76,7 +82,7 @@ pub struct Shm {
     free_leases: Vec<u16>,
     eager_max: usize,
     single_copy: bool,
-    streams: bool,
+    streams: Option<bool>,
     refused_read: Option<String>,
 }
 
@@ -101,7 +107,18 @@ impl Peer {
 
     /// Takes back the slots and cells that the peer has released.
     fn reclaim(&mut self, own: &Segment, pool: &mut Cells) {
-        let released = own.ring(self.outbound).released().wrapping_sub(self.reclaimed) as usize;
+        let ring = own.ring(self.outbound);
+        let released = if std::mem::take(&mut self.wants_distance) {
+            let (released, latency) = time_load(|| ring.released());
+            // Only a count that has changed came from the peer's cache.
+            if released != self.reclaimed {
+                self.distance.note(latency);
+            }
+            released
+        } else {
+            ring.released()
+        };
+        let released = released.wrapping_sub(self.reclaimed) as usize;
         for _ in 0..released.min(self.in_flight()) {
             if let Some(cell) = self.cells[self.reclaimed as usize % SLOTS].take() {
                 self.large_cells -= usize::from(cells::is_large(cell));
@@ -139,7 +156,7 @@ impl Shm {
             free_leases: (0..LEASES as u16).rev().collect(),
             eager_max: eager_max.map_or(host::private_cache_bytes() / 4, |bytes| bytes.0),
             single_copy: config.get(&settings::SINGLE_COPY)?,
-            streams: config.get(&settings::STREAMING_STORES)?.unwrap_or(false),
+            streams: config.get(&settings::STREAMING_STORES)?,
             refused_read: None,
         })
     }
@@ -156,26 +173,35 @@ impl Shm {
         }
         let piece = &payload[..payload.len().min(cells::LARGE_BYTES)];
         let origin = Origin { version, address: piece.as_ptr().addr(), bytes: piece.len() };
+        let streams = self.streams.unwrap_or(peer.distance.is_far());
+        let stores = if streams { Stores::Streaming } else { Stores::Cached };
         let shared = if version == 0 { None } else { self.cells.share(origin) };
-        let Some(cell) = shared.or_else(|| self.copy_to_cell(piece, large, origin)) else {
+        let Some(cell) = shared.or_else(|| self.copy_to_cell(piece, large, origin, stores)) else {
             return self.send_without_cell(id, header, payload);
         };
         let peer = peer_in(&mut self.peers, id);
         peer.cells[peer.sent as usize % SLOTS] = Some(cell);
         peer.large_cells += usize::from(large);
+        peer.wants_distance = true;
         peer.publish(&self.own, header, Payload::Cell { cell, bytes: piece.len() });
         Sent::Taken(piece.len())
     }
 
-    fn copy_to_cell(&mut self, piece: &[u8], large: bool, origin: Origin) -> Option<u16> {
+    fn copy_to_cell(
+        &mut self,
+        piece: &[u8],
+        large: bool,
+        origin: Origin,
+        stores: Stores,
+    ) -> Option<u16> {
         let cell = self.cells.take(large).or_else(|| {
             let busy = self.peers.iter_mut().flatten().filter(|peer| peer.in_flight() > 0);
             busy.for_each(|peer| peer.reclaim(&self.own, &mut self.cells));
             self.cells.take(large)
         })?;
         let (offset, _) = cells::extent(cell)?;
-        // SAFETY: the cell is free, aligned and of the piece's class.
-        unsafe { fill_cell(self.own.cell_at(offset), piece, self.streams) };
+        // SAFETY: the cell is free, and of the piece's class.
+        unsafe { copy(piece.as_ptr(), self.own.cell_at(offset), piece.len(), stores) };
         if origin.version != 0 {
             self.cells.note_origin(cell, origin);
         }
@@ -253,8 +279,11 @@ impl Transport for Shm {
             reclaimed: 0,
             cells: [None; SLOTS],
             large_cells: 0,
+            distance: Distance::default(),
+            wants_distance: false,
             inbound: None,
             received: 0,
+            last_inline_bytes: 0,
             process,
             is_readable,
             imports: Imports::default(),
@@ -284,10 +313,15 @@ impl Transport for Shm {
     fn receive(&mut self, id: PeerId) -> Option<Packet<'_>> {
         let peer = peer_in(&mut self.peers, id);
         let inbound = peer.inbound(self.token)?;
+        let ring = peer.segment.ring(inbound);
+        ring.prefetch(peer.received, peer.last_inline_bytes);
         // SAFETY: this context alone reads the ring, in order, and `release` needs `&mut self`.
-        let (header, payload) = unsafe { peer.segment.ring(inbound).read(peer.received)? };
+        let (header, payload) = unsafe { ring.read(peer.received)? };
         let payload = match payload {
-            Payload::Inline(bytes) => bytes,
+            Payload::Inline(bytes) => {
+                peer.last_inline_bytes = bytes.len();
+                bytes
+            }
             Payload::Cell { cell, bytes } => {
                 let (offset, capacity) = cells::extent(cell).unwrap_or_default();
                 // SAFETY: the range is inside the cell, which stays as it is until the release.

@@ -43,11 +43,19 @@ pub(crate) fn allowed_cores() -> CoreSet {
 /// The size of a core's private cache (L2).
 pub fn private_cache_bytes() -> usize {
     static BYTES: OnceLock<usize> = OnceLock::new();
-    *BYTES.get_or_init(|| {
-        let text = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size");
-        let kib = text.ok().and_then(|text| text.trim().strip_suffix('K')?.parse::<usize>().ok());
-        kib.unwrap_or(512).clamp(256, 4096) << 10
-    })
+    *BYTES.get_or_init(|| cache_bytes(2).unwrap_or(512 << 10).clamp(256 << 10, 4 << 20))
+}
+
+/// The size of the cache that a core shares with its neighbours (L3).
+pub fn shared_cache_bytes() -> usize {
+    static BYTES: OnceLock<usize> = OnceLock::new();
+    *BYTES.get_or_init(|| cache_bytes(3).unwrap_or(32 << 20))
+}
+
+fn cache_bytes(level: usize) -> Option<usize> {
+    let path = format!("/sys/devices/system/cpu/cpu0/cache/index{level}/size");
+    let kib: usize = std::fs::read_to_string(path).ok()?.trim().strip_suffix('K')?.parse().ok()?;
+    Some(kib << 10)
 }
 
 /// A clock that moves in steps of a few milliseconds and costs a few nanoseconds.

@@ -6,6 +6,7 @@
 mod call;
 pub mod config;
 mod context;
+pub mod copy;
 mod datatype;
 pub mod device;
 mod engine;
