@@ -218,6 +218,12 @@ fn knobs_reach_their_own_algorithm() {
         [1 << 10, 8 << 10, 1 << 20].map(|bytes| Call { bytes, ..LOCAL }.choice(pipeline).knobs);
     assert_eq!(cuts.map(|knobs| knobs.fragment_bytes.unwrap()), [usize::MAX, 2 << 10, 4 << 10]);
     assert_eq!(cuts[2].pipeline_depth, Some(3));
+    for (name, setting) in
+        [("two_shot", "ALLREDUCE_TWO_SHOT"), ("ring", "ALLREDUCE_RING"), ("dbt", "DBT")]
+    {
+        let settings = format!("TUNE=@{name} TL_SHM_{setting}_PIPELINE=fragsize=16");
+        assert_eq!(LOCAL.choice(&settings).knobs.fragment_bytes, Some(16));
+    }
 }
 
 #[test]

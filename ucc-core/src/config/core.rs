@@ -76,12 +76,18 @@ settings! {
     ALLGATHER_BATCHED_NUM_POSTS: BySize = "TL_<NAME>_ALLGATHER_BATCHED_NUM_POSTS", "auto",
         "How many peers the batched allgather serves at once; 0 is all.", agreed;
     ALLTOALL_PAIRWISE_NUM_POSTS: BySize = "TL_<NAME>_ALLTOALL_PAIRWISE_NUM_POSTS", "auto",
-        "How many peers the pairwise alltoall serves at once; 0 is all.", agreed;
+        "How many peers the pairwise and node_split alltoall serve at once; 0 is all.", agreed;
     ALLTOALLV_PAIRWISE_NUM_POSTS: BySize = "TL_<NAME>_ALLTOALLV_PAIRWISE_NUM_POSTS", "auto",
-        "How many peers the pairwise alltoallv serves at once; 0 is all.", agreed;
+        "How many peers the pairwise and node_split alltoallv serve at once; 0 is all.", agreed;
 
     ALLREDUCE_SRA_KN_PIPELINE: Option<Pipeline> = "TL_<NAME>_ALLREDUCE_SRA_KN_PIPELINE", "auto",
         "The fragments of the sra_knomial allreduce.", agreed;
+    ALLREDUCE_TWO_SHOT_PIPELINE: Option<Pipeline> = "TL_<NAME>_ALLREDUCE_TWO_SHOT_PIPELINE", "auto",
+        "The fragments of the two_shot allreduce.", agreed;
+    ALLREDUCE_RING_PIPELINE: Option<Pipeline> = "TL_<NAME>_ALLREDUCE_RING_PIPELINE", "auto",
+        "The fragments of the ring allreduce.", agreed;
+    DBT_PIPELINE: Option<Pipeline> = "TL_<NAME>_DBT_PIPELINE", "auto",
+        "The fragments of the dbt allreduce, bcast and reduce. The tree sets their depth.", agreed;
     REDUCE_SRG_KN_PIPELINE: Option<Pipeline> = "TL_<NAME>_REDUCE_SRG_KN_PIPELINE", "auto",
         "The fragments of the srg reduce.", agreed;
     ALLREDUCE_RAB_PIPELINE: Option<Pipeline> = "CL_HIER_ALLREDUCE_RAB_PIPELINE", "auto",

@@ -31,11 +31,16 @@ static RADICES: &Table<BySize> = &[
 static WINDOWS: &Table<BySize> = &[
     (&[Allgather, Allgatherv], "batched", &ALLGATHER_BATCHED_NUM_POSTS),
     (&[Alltoall], "pairwise", &ALLTOALL_PAIRWISE_NUM_POSTS),
+    (&[Alltoall], "node_split", &ALLTOALL_PAIRWISE_NUM_POSTS),
     (&[Alltoallv], "pairwise", &ALLTOALLV_PAIRWISE_NUM_POSTS),
+    (&[Alltoallv], "node_split", &ALLTOALLV_PAIRWISE_NUM_POSTS),
 ];
 
 static PIPELINES: &Table<Option<Pipeline>> = &[
     (&[Allreduce], "sra_knomial", &ALLREDUCE_SRA_KN_PIPELINE),
+    (&[Allreduce], "two_shot", &ALLREDUCE_TWO_SHOT_PIPELINE),
+    (&[Allreduce], "ring", &ALLREDUCE_RING_PIPELINE),
+    (&[Allreduce, Bcast, Reduce], "dbt", &DBT_PIPELINE),
     (&[Reduce], "srg", &REDUCE_SRG_KN_PIPELINE),
     (&[Allreduce], "rab", &ALLREDUCE_RAB_PIPELINE),
     (&[Allreduce], "split_rail", &ALLREDUCE_SPLIT_RAIL_PIPELINE),
