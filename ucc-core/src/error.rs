@@ -44,11 +44,13 @@ impl ErrorKind {
     ];
 
     /// The kind as it travels between ranks.
-    pub(crate) fn number(self) -> u8 {
+    #[doc(hidden)]
+    pub fn number(self) -> u8 {
         self as u8
     }
 
-    pub(crate) fn from_number(number: u8) -> Self {
+    #[doc(hidden)]
+    pub fn from_number(number: u8) -> Self {
         Self::ALL.get(usize::from(number)).copied().unwrap_or(Self::Transport)
     }
 }

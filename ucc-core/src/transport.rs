@@ -195,6 +195,11 @@ impl TransportEntry {
         Self { name, reach, open: Arc::new(open) }
     }
 
+    /// How far the transport reaches.
+    pub fn reach(&self) -> Reach {
+        self.reach
+    }
+
     /// The transport's name.
     pub fn name(&self) -> &'static str {
         self.name

@@ -1,9 +1,10 @@
 //! Reads a job from the variables that its launcher sets.
 
 use std::str::FromStr;
-use std::time::Duration;
 
-use super::{Job, socket};
+use ucc_core::config::{AnySetting, Config};
+
+use super::{Job, TIMEOUT, socket};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) const RANK: &str = "UCC_RANK";
@@ -11,7 +12,6 @@ pub(crate) const WORLD_SIZE: &str = "UCC_WORLD_SIZE";
 pub(crate) const JOB_KEY: &str = "UCC_JOB_KEY";
 pub(crate) const ADDRESS: &str = "UCC_MASTER_ADDR";
 const PORT: &str = "UCC_MASTER_PORT";
-const TIMEOUT: &str = "UCC_BOOTSTRAP_TIMEOUT";
 
 /// Slurm numbers its batch, interactive and other special steps from here.
 const SLURM_SPECIAL_STEPS: u64 = 0xffff_fff0;
@@ -66,12 +66,8 @@ pub(super) fn job(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Job> {
     let Some(launcher) = launcher(&variables)? else { return Ok(Job::alone()) };
     let mut job = place(&variables, &launcher)?;
     job.launcher = Some(launcher.name);
-    let Some(text) = variables.text(TIMEOUT) else { return Ok(job) };
-    let seconds = text.trim_end_matches('s').trim().parse().ok().filter(|&seconds| seconds > 0.0);
-    match seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)) {
-        Some(timeout) => Ok(job.with_timeout(timeout)),
-        None => Err(config(format!("{TIMEOUT}={text} is not a positive number of seconds"))),
-    }
+    let Some(text) = variables.text(&format!("UCC_{}", TIMEOUT.name())) else { return Ok(job) };
+    Ok(job.with_timeout(Config::default().set(TIMEOUT.name(), &text).get(&TIMEOUT)?))
 }
 
 /// Launchers nest, as in `srun torchrun`, so the ones that run innermost are tried first.

@@ -59,10 +59,10 @@ impl Message {
             }
             Self::Welcome(proof) => frame(3, &[proof]),
             Self::Data(bytes) => frame(4, &[bytes]),
-            Self::Failed { kind, rank, text } => {
-                let kind = ErrorKind::ALL.iter().position(|other| other == kind).unwrap_or(0);
-                frame(5, &[&[kind as u8], &rank.unwrap_or(NO_RANK).to_le_bytes(), text.as_bytes()])
-            }
+            Self::Failed { kind, rank, text } => frame(
+                5,
+                &[&[kind.number()], &rank.unwrap_or(NO_RANK).to_le_bytes(), text.as_bytes()],
+            ),
         }
     }
 
@@ -88,7 +88,7 @@ impl Message {
             3 => Self::Welcome(take(body)?),
             4 => Self::Data(std::mem::take(body).to_vec()),
             5 => Self::Failed {
-                kind: *ErrorKind::ALL.get(usize::from(take::<1>(body)?[0])).ok_or(Garbage)?,
+                kind: error_kind(take(body)?)?,
                 rank: Some(u32::from_le_bytes(take(body)?)).filter(|&rank| rank != NO_RANK),
                 text: str::from_utf8(std::mem::take(body)).or(Err(Garbage))?.to_owned(),
             },
@@ -96,6 +96,10 @@ impl Message {
         };
         if body.is_empty() { Ok(Some((message, HEADER_BYTES + length))) } else { Err(Garbage) }
     }
+}
+
+fn error_kind([number]: [u8; 1]) -> Result<ErrorKind, Garbage> {
+    Some(ErrorKind::from_number(number)).filter(|kind| kind.number() == number).ok_or(Garbage)
 }
 
 fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Garbage> {
@@ -141,7 +145,7 @@ mod tests {
     use super::*;
 
     fn messages() -> impl Strategy<Value = Message> {
-        let kinds = proptest::sample::select(&ErrorKind::ALL[..]);
+        let kinds = (0..16u8).prop_map(ErrorKind::from_number);
         prop_oneof![
             any::<Nonce>().prop_map(Message::Challenge),
             any::<(u32, u32, Nonce, Proof)>()

@@ -1,0 +1,94 @@
+//! A transport as a user would write one: packets as Unix datagrams.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+
+use ucc::transport::{Event, Header, Packet, PeerId, Reach, Sent, Transport, TransportEntry};
+use ucc::{Error, ErrorKind, Result};
+
+const PAYLOAD_BYTES: usize = 16 << 10;
+/// A datagram starts with its sender's name and the header.
+type Prefix = [u64; 6];
+
+/// A transport called `datagram`. It claims to reach any rank, so it can join pretended nodes.
+pub fn datagram_transport() -> TransportEntry {
+    TransportEntry::new("datagram", Reach::Network, |_| {
+        let name = RandomState::new().hash_one(std::process::id());
+        let inbox = address(name).and_then(|at| UnixDatagram::bind_addr(&at)).map_err(failed)?;
+        inbox.set_nonblocking(true).map_err(failed)?;
+        let buffer = vec![0; size_of::<Prefix>() + PAYLOAD_BYTES];
+        Ok(Box::new(Datagrams {
+            name,
+            inbox,
+            buffer,
+            peers: HashMap::new(),
+            arrived: HashMap::new(),
+        }))
+    })
+}
+
+struct Datagrams {
+    name: u64,
+    inbox: UnixDatagram,
+    buffer: Vec<u8>,
+    /// A socket for each peer, so that a full one holds up no other.
+    peers: HashMap<PeerId, (u64, UnixDatagram)>,
+    /// By the sender's name.
+    arrived: HashMap<u64, VecDeque<(Header, Vec<u8>)>>,
+}
+
+impl Transport for Datagrams {
+    fn address(&self) -> Vec<u8> {
+        self.name.to_ne_bytes().into()
+    }
+
+    fn connect(&mut self, peer: PeerId, name: &[u8]) -> Result<()> {
+        let (name, socket) =
+            (bytemuck::pod_read_unaligned(name), UnixDatagram::unbound().map_err(failed)?);
+        address(name).and_then(|at| socket.connect_addr(&at)).map_err(failed)?;
+        socket.set_nonblocking(true).map_err(failed)?;
+        self.peers.insert(peer, (name, socket));
+        Ok(())
+    }
+
+    fn send(&mut self, peer: PeerId, header: &Header, payload: &[u8], _: u64) -> Result<Sent> {
+        let payload = &payload[..payload.len().min(PAYLOAD_BYTES)];
+        let datagram = [&self.name.to_ne_bytes(), bytemuck::bytes_of(header), payload].concat();
+        match self.peers[&peer].1.send(&datagram) {
+            Ok(_) => Ok(Sent::Taken(payload.len())),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(Sent::NoRoom),
+            Err(error) => Err(failed(error)),
+        }
+    }
+
+    fn receive(&mut self, peer: PeerId) -> Option<Packet<'_>> {
+        let (header, payload) = self.arrived.get(&self.peers[&peer].0)?.front()?;
+        Some(Packet { header, payload })
+    }
+
+    fn release(&mut self, peer: PeerId) {
+        self.arrived.entry(self.peers[&peer].0).or_default().pop_front();
+    }
+
+    fn progress(&mut self, _: &mut Vec<Event>) -> bool {
+        let mut moved = false;
+        while let Ok(length) = self.inbox.recv(&mut self.buffer) {
+            let (prefix, payload) = self.buffer[..length].split_at(size_of::<Prefix>());
+            let [sender, header @ ..]: Prefix = bytemuck::pod_read_unaligned(prefix);
+            self.arrived.entry(sender).or_default().push_back((header, payload.to_vec()));
+            moved = true;
+        }
+        moved
+    }
+}
+
+fn address(name: u64) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("ucc-tests/{name:x}"))
+}
+
+fn failed(error: io::Error) -> Error {
+    Error::new(ErrorKind::Transport, error.to_string())
+}

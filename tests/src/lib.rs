@@ -1,0 +1,10 @@
+//! What the multi-process tests share: a harness that starts ranks, a reference for every
+//! collective, and a small transport written against the public interface.
+
+mod case;
+mod datagram;
+mod ranks;
+
+pub use case::{Case, Prepared, Side, mix};
+pub use datagram::datagram_transport;
+pub use ranks::{Outputs, Ranks, die};

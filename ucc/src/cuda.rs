@@ -1,0 +1,30 @@
+//! GPUs, their buffers and streams, for programs that have no CUDA layer of their own.
+//!
+//! A [`DeviceBuffer`] goes wherever a slice does in a descriptor.
+
+pub use ucc_tl_cuda::{DeviceBuffer, Event, Gpu, Graph, Kernel, Memory, Module, Stream};
+
+use crate::{Buffer, BufferMut, Element};
+
+// SAFETY: the buffer owns its allocation, and its safe methods write it only through `&mut`.
+unsafe impl<T: Element> Buffer for DeviceBuffer<T> {
+    type Element = T;
+
+    fn memory(&self) -> crate::Memory {
+        match DeviceBuffer::memory(self) {
+            Memory::Pinned => crate::Memory::Host,
+            _ => crate::Memory::Device,
+        }
+    }
+
+    fn elements(&self) -> *const [T] {
+        std::ptr::slice_from_raw_parts(self.as_ptr(), self.len())
+    }
+}
+
+// SAFETY: the buffer is the only way to its allocation.
+unsafe impl<T: Element> BufferMut for DeviceBuffer<T> {
+    fn elements_mut(&mut self) -> *mut [T] {
+        std::ptr::slice_from_raw_parts_mut(self.as_mut_ptr(), self.len())
+    }
+}

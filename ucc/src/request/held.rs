@@ -1,0 +1,129 @@
+//! A raw request together with the operation whose buffers it uses.
+
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::task::{Poll, Waker};
+
+use crate::operation::Work;
+use crate::{Operation, Result, raw};
+
+/// Keeps the operation at one address, and out of reach while its request runs. Forgetting it
+/// leaks both. Dropping it leaves the operation with the request until that ends.
+pub(crate) struct Held<T: Send + 'static> {
+    request: ManuallyDrop<raw::Request>,
+    operation: ManuallyDrop<Pinned<T>>,
+    is_running: bool,
+}
+
+/// A box that can be moved without claiming to be the only pointer to its content.
+struct Pinned<T>(NonNull<T>);
+
+// SAFETY: it owns its `T`, as a box does.
+unsafe impl<T: Send> Send for Pinned<T> {}
+// SAFETY: a shared `Pinned` gives at most a shared `T`.
+unsafe impl<T: Sync> Sync for Pinned<T> {}
+
+impl<T> Pinned<T> {
+    fn into_inner(self) -> T {
+        // SAFETY: the pointer came from a box, and `drop` does not run.
+        *unsafe { Box::from_raw(ManuallyDrop::new(self).0.as_ptr()) }
+    }
+}
+
+impl<T> Drop for Pinned<T> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a box.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+impl<T: Operation + Send + 'static> Held<T> {
+    pub fn new(team: &raw::Team, operation: T) -> Result<Self> {
+        let mut operation = Pinned(NonNull::from(Box::leak(Box::new(operation))));
+        // SAFETY: the box is ours. The request's pointers hold while the operation is left alone,
+        // which this type sees to whenever the request runs.
+        let request = unsafe {
+            operation.0.as_mut().describe(team.rank(), |work| match work {
+                Work::Collective(call) => team.init(&call),
+                Work::Transfers(transfers, timeout) => team.init_transfers(transfers, timeout),
+            })?
+        };
+        let (request, operation) = (ManuallyDrop::new(request), ManuallyDrop::new(operation));
+        Ok(Self { request, operation, is_running: false })
+    }
+}
+
+impl<T: Send + 'static> Held<T> {
+    pub fn post(&mut self) -> Result<()> {
+        // Set first, since another request's waker may panic inside the post.
+        self.is_running = true;
+        self.request.post().inspect_err(|_| self.is_running = self.request.outcome().is_none())
+    }
+
+    pub fn test(&mut self) -> Result<bool> {
+        let ended = self.request.test();
+        self.is_running = matches!(ended, Ok(false));
+        ended
+    }
+
+    pub fn wait(&mut self) -> Result<()> {
+        let outcome = self.request.wait();
+        self.is_running = false;
+        outcome
+    }
+
+    pub fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
+        let outcome = self.request.poll(waker);
+        self.is_running = outcome.is_pending();
+        if self.is_running && !self.request.context().has_progress_thread() {
+            // Nothing else would move the request on.
+            waker.wake_by_ref();
+        }
+        outcome
+    }
+
+    pub fn route(&self) -> raw::Route {
+        self.request.route()
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.is_running
+    }
+
+    pub fn get(&self) -> Option<&T> {
+        // SAFETY: the box is ours, and no request writes to it.
+        (!self.is_running).then(|| unsafe { self.operation.0.as_ref() })
+    }
+
+    /// # Safety
+    /// Before the next post, the caller checks that the operation still has the same buffers.
+    pub unsafe fn get_mut(&mut self) -> Option<&mut T> {
+        // SAFETY: the box is ours, and no request uses it.
+        (!self.is_running).then(|| unsafe { self.operation.0.as_mut() })
+    }
+
+    /// Waits if the request runs, and gives the operation back whatever the outcome.
+    pub fn finish(mut self) -> (T, Result<()>) {
+        let outcome = self.wait();
+        // SAFETY: `drop` does not run.
+        let (_request, operation) = unsafe { ManuallyDrop::new(self).take() };
+        (operation.into_inner(), outcome)
+    }
+
+    /// # Safety
+    /// `self` is not used afterwards.
+    unsafe fn take(&mut self) -> (raw::Request, Pinned<T>) {
+        // SAFETY: the caller's contract.
+        unsafe { (ManuallyDrop::take(&mut self.request), ManuallyDrop::take(&mut self.operation)) }
+    }
+}
+
+impl<T: Send + 'static> Drop for Held<T> {
+    fn drop(&mut self) {
+        // SAFETY: this is the last use.
+        let (request, operation) = unsafe { self.take() };
+        if self.is_running {
+            request.detach(Box::new(operation));
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! An operation that is prepared once and started many times.
+
+use std::fmt;
+use std::future::poll_fn;
+
+use super::Held;
+use crate::operation::Work;
+use crate::{Error, ErrorKind, Operation, Result, raw};
+
+/// An operation that is checked and planned once, and started any number of times.
+///
+/// It owns its buffers, and lends them out only between runs. Dropping it during a run lets that
+/// run finish on its own.
+///
+/// ```
+/// use ucc::{Allreduce, Op};
+///
+/// ucc::run_threads(2, |context| {
+///     let mut sum = context.world().persistent(Allreduce::new([0], [0], Op::Sum))?;
+///     for step in 0..10 {
+///         sum.get_mut()?.src[0] = step;
+///         sum.start()?;
+///         assert_eq!(sum.wait()?.dst, [2 * step]);
+///     }
+///     Ok(())
+/// })?;
+/// # Ok::<(), ucc::Error>(())
+/// ```
+pub struct Persistent<T: Send + 'static> {
+    held: Held<T>,
+    rank: usize,
+    /// The addresses and numbers that the request was made with.
+    arguments: Vec<usize>,
+    /// Whether the operation has been lent mutably since it was last compared with those.
+    was_lent: bool,
+}
+
+impl<T: Operation + Send + 'static> Persistent<T> {
+    pub(crate) fn new(team: &raw::Team, operation: T) -> Result<Self> {
+        let (held, rank) = (Held::new(team, operation)?, team.rank());
+        let mut persistent = Self { held, rank, arguments: Vec::new(), was_lent: false };
+        let mut arguments = Vec::new();
+        persistent.get_mut()?.describe(rank, |work| {
+            each_argument(&work, |argument| arguments.push(argument));
+            Ok(())
+        })?;
+        Ok(Self { arguments, ..persistent })
+    }
+
+    /// Starts a run. It is refused during one, and if a buffer has been replaced or resized.
+    pub fn start(&mut self) -> Result<()> {
+        if self.held.is_running() {
+            return Err(running());
+        }
+        if self.was_lent {
+            self.compare()?;
+            self.was_lent = false;
+        }
+        self.held.post()
+    }
+
+    /// Makes progress once, and says whether the run has ended.
+    pub fn test(&mut self) -> Result<bool> {
+        self.held.test()
+    }
+
+    /// Waits for the run to end, if there is one, and lends the descriptor with its buffers.
+    pub fn wait(&mut self) -> Result<&T> {
+        self.held.wait()?;
+        self.get()
+    }
+
+    /// As [`wait`](Self::wait), as a future: see [`Request`](crate::Request).
+    pub async fn ended(&mut self) -> Result<&T> {
+        poll_fn(|task| self.held.poll(task.waker())).await?;
+        self.get()
+    }
+
+    /// Starts a run and waits for its end.
+    pub fn run(&mut self) -> Result<&T> {
+        self.start()?;
+        self.wait()
+    }
+
+    /// The descriptor with its buffers, unless a run has not been seen to end.
+    pub fn get(&self) -> Result<&T> {
+        self.held.get().ok_or_else(running)
+    }
+
+    /// As [`get`](Self::get), to change the buffers' contents.
+    pub fn get_mut(&mut self) -> Result<&mut T> {
+        self.was_lent = true;
+        // SAFETY: `start` compares the buffers, now that `was_lent` is set.
+        unsafe { self.held.get_mut() }.ok_or_else(running)
+    }
+
+    /// Waits for any run to end, and gives the descriptor back whatever the outcome.
+    pub fn into_inner(self) -> T {
+        self.held.finish().0
+    }
+
+    /// The algorithm and transports that serve the operation.
+    pub fn route(&self) -> raw::Route {
+        self.held.route()
+    }
+
+    fn compare(&mut self) -> Result<()> {
+        let (mut expected, mut is_same) = (self.arguments.iter(), true);
+        // SAFETY: this is that check.
+        unsafe { self.held.get_mut() }.ok_or_else(running)?.describe(self.rank, |work| {
+            each_argument(&work, |argument| is_same &= expected.next() == Some(&argument));
+            Ok(())
+        })?;
+        if is_same && expected.next().is_none() {
+            return Ok(());
+        }
+        let problem = "a persistent operation's buffers or counts have been replaced or resized";
+        Err(Error::new(ErrorKind::InvalidArgument, problem))
+    }
+}
+
+/// Visits every number that says which memory an operation touches, and for whom.
+fn each_argument(work: &Work, mut visit: impl FnMut(usize)) {
+    match work {
+        Work::Collective(call) => {
+            visit(call.root);
+            for side in [&call.src, &call.dst] {
+                visit(side.base.addr());
+                match side.elements {
+                    raw::Elements::Count(count) => visit(count),
+                    raw::Elements::Blocks { counts, displacements } => {
+                        for numbers in [Some(counts), displacements] {
+                            // Descriptors give no other kind of list.
+                            let list = match numbers {
+                                Some(raw::Counts::Usize(list)) => list,
+                                _ => &[],
+                            };
+                            visit(list.len());
+                            list.iter().copied().for_each(&mut visit);
+                        }
+                    }
+                }
+            }
+        }
+        Work::Transfers(transfers, _) => {
+            for &raw::Transfer { direction, peer, tag, data, bytes, .. } in *transfers {
+                let numbers = [direction as usize, peer, tag as usize, data.addr(), bytes];
+                numbers.into_iter().for_each(&mut visit);
+            }
+        }
+    }
+}
+
+fn running() -> Error {
+    Error::new(ErrorKind::InvalidArgument, "the persistent operation is running: wait for it first")
+}
+
+impl<T: Send + 'static> fmt::Debug for Persistent<T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut persistent = formatter.debug_struct("Persistent");
+        persistent.field("is_running", &self.held.is_running()).finish_non_exhaustive()
+    }
+}
