@@ -3,6 +3,7 @@
 //! It serves the C interface, foreign tensors and graph capture. [`Team::raw`](crate::Team::raw)
 //! leads here from the safe tiers, and `From` leads back.
 
+pub use ucc_cl_hier::scale;
 pub use ucc_core::select::{self, Layer};
 pub use ucc_core::{
     Buffer, Call, Callback, Components, Context, Counts, CustomOp, Direction, Elements,
