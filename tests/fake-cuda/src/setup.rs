@@ -104,6 +104,11 @@ impl FakeCuda {
         self.set("FAKE_CUDA_SEED", seed.to_string())
     }
 
+    /// Prints the broken rule behind each error that the driver returns.
+    pub fn log(self) -> Self {
+        self.set("FAKE_CUDA_LOG", "1")
+    }
+
     /// Adds a mode.
     pub fn mode(self, mode: Mode) -> Self {
         self.append("FAKE_CUDA_MODES", mode.name())

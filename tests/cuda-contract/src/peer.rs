@@ -1,0 +1,117 @@
+//! A second process on the same GPU, which takes orders as lines of numbers.
+
+use crate::cu;
+use crate::driver::IpcHandle;
+use crate::gpu::{CHUNK, Gpu, export};
+use crate::process::{Segment, again};
+use std::io::{BufRead, BufReader, Lines, Write};
+use std::process::{Child, ChildStdout, Stdio};
+
+/// The parent's end. The peer inherits the descriptors that lack `CLOEXEC` when it starts.
+pub struct Peer {
+    child: Child,
+    replies: Lines<BufReader<ChildStdout>>,
+}
+
+fn numbers<'a>(words: impl Iterator<Item = &'a str>) -> Vec<usize> {
+    words.map(|word| word.parse().expect("a number")).collect()
+}
+
+fn line(numbers: &[usize]) -> String {
+    numbers.iter().map(|number| format!(" {number}")).collect()
+}
+
+impl Peer {
+    /// Starts one.
+    pub fn start(gpu: &Gpu) -> Self {
+        let mut command = again();
+        command.args(["peer", "--device", &gpu.device.to_string()]);
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("a peer");
+        let replies = BufReader::new(child.stdout.take().expect("a pipe")).lines();
+        Self { child, replies }
+    }
+
+    /// Gives an order of [`serve`], without waiting.
+    pub fn tell(&mut self, order: &str, arguments: &[usize]) {
+        let orders = self.child.stdin.as_mut().expect("a pipe");
+        writeln!(orders, "{order}{}", line(arguments)).expect("the peer has ended");
+    }
+
+    /// Waits for the reply to the oldest order.
+    pub fn reply(&mut self) -> Vec<usize> {
+        numbers(
+            self.replies
+                .next()
+                .and_then(Result::ok)
+                .expect("the peer has ended")
+                .split_whitespace(),
+        )
+    }
+
+    /// Gives an order and waits for its reply.
+    pub fn ask(&mut self, order: &str, arguments: &[usize]) -> Vec<usize> {
+        self.tell(order, arguments);
+        self.reply()
+    }
+
+    /// Has it allocate memory full of `byte`, and returns its address there and the handle.
+    pub fn allocate(&mut self, byte: u8, len: usize) -> (usize, IpcHandle) {
+        let reply = self.ask("allocate", &[byte.into(), len]);
+        (reply[0], IpcHandle(reply[1..].try_into().expect("a handle")))
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+/// The peer's end.
+pub fn serve(device: usize) {
+    let gpu = Gpu::open(device);
+    let mut opened = 0;
+    for order in std::io::stdin().lines().map_while(Result::ok) {
+        let mut words = order.split(' ');
+        let reply = match (words.next().unwrap_or_default(), &numbers(words)[..]) {
+            ("allocate", &[byte, len]) => {
+                let address = gpu.filled(byte as u8, len);
+                [&[address][..], &export(address).0].concat()
+            }
+            ("free", &[address]) => {
+                cu!(cuMemFree_v2(address));
+                vec![]
+            }
+            ("read", &[address]) => vec![gpu.read::<u8>(address, 1)[0].into()],
+            ("export", &[address]) => {
+                let mut handle = IpcHandle([0; 8]);
+                let code = crate::code!(cuIpcGetMemHandle(&mut handle, address));
+                [&[code as usize][..], &handle.0].concat()
+            }
+            ("open", handle) => {
+                opened = crate::gpu::import(IpcHandle(handle.try_into().expect("a handle")));
+                vec![opened]
+            }
+            ("close", []) => {
+                cu!(cuIpcCloseMemHandle(opened));
+                vec![]
+            }
+            ("read-chunk", &[fd]) => {
+                let base = gpu.map(&[cu!(cuMemImportFromShareableHandle(_, fd, 1))]);
+                vec![gpu.read::<u8>(base + CHUNK - 1, 1)[0].into()]
+            }
+            ("read-pooled", [fd, exported @ ..]) => {
+                let pool = cu!(cuMemPoolImportFromShareableHandle(_, *fd, 1, 0));
+                cu!(cuMemPoolSetAccess(pool, &[1, gpu.device as u32, 3], 1));
+                vec![gpu.read::<u8>(cu!(cuMemPoolImportPointer(_, pool, exported)), 1)[0].into()]
+            }
+            ("rally", &[fd, by_kernel]) => {
+                crate::probes::rally(&gpu, &Segment::open(fd as i32), 1, by_kernel != 0);
+                vec![]
+            }
+            _ => panic!("no such order: {order}"),
+        };
+        println!("{}", line(&reply));
+    }
+}

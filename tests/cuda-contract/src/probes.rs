@@ -1,0 +1,146 @@
+//! Measurements that only a real GPU can give, and on which the transport's defaults rest.
+
+use crate::contract::{Answers, Case};
+use crate::driver::check;
+use crate::gpu::{self, Batch, CHUNK, Gpu, PTX, import, new_stream, wait, write};
+use crate::peer::Peer;
+use crate::process::Segment;
+use crate::{code, cu};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+/// Every probe.
+pub const PROBES: &[Case] = &[
+    ("latency-floors", latency_floors),
+    ("copies-beside-a-full-gpu", copies_beside_a_full_gpu),
+    ("hand-offs-between-processes", hand_offs),
+    ("calls-that-block", calls_that_block),
+];
+
+const BUSY: Duration = Duration::from_millis(200);
+const TURNS: usize = 200;
+
+fn timed(action: impl FnOnce()) -> Duration {
+    let started = Instant::now();
+    action();
+    started.elapsed()
+}
+
+fn median(repeats: usize, mut action: impl FnMut()) -> Duration {
+    let mut times: Vec<_> = (0..repeats).map(|_| timed(&mut action)).collect();
+    times.sort();
+    times[repeats / 2]
+}
+
+fn latency_floors(device: usize, answers: &mut Answers) {
+    let (gpu, segment) = (Gpu::open(device), Segment::create());
+    let (flag, buffer) = (segment.register(), gpu.filled(0, 2048));
+    let mut measure = |what: &str, submit: &dyn Fn()| {
+        let time = median(201, || {
+            submit();
+            gpu.synchronize();
+        });
+        answers.note(&format!("{what} and its synchronisation"), format!("{time:.1?}"));
+    };
+    measure("an empty kernel", &|| gpu.launch(c"probe_spin", [1, 1], &[0]));
+    measure("a copy of 1 KiB", &|| cu!(cuMemcpyAsync(buffer + 1024, buffer, 1024, gpu.stream)));
+    measure("a stream write to host memory", &|| gpu.signal(&[write(flag, 1)]));
+    let graph = gpu.capture(|| gpu.launch(c"probe_spin", [1, 1], &[0]));
+    measure("a graph of one kernel", &|| cu!(cuGraphLaunch(graph, gpu.stream)));
+}
+
+/// A copy that ends while a kernel holds every thread slot has used no SM.
+fn copies_beside_a_full_gpu(device: usize, answers: &mut Answers) {
+    let gpu = Gpu::open(device);
+    let largest = (cu!(cuDeviceTotalMem_v2(_, device)) / 128).min(256 << 20);
+    let mut peer = Peer::start(&gpu);
+    let (to, stream) = (gpu.filled(0, largest), new_stream());
+    let sources = [("local", gpu.filled(1, largest)), ("IPC", import(peer.allocate(1, largest).1))];
+
+    let mut measure = |what: &str, len: usize, submit: &dyn Fn() -> u32| {
+        let copy = || {
+            check(what, submit());
+            cu!(cuStreamSynchronize(stream));
+        };
+        let alone = median(5, copy);
+        gpu.occupy(BUSY);
+        let beside = timed(copy);
+        let verdict = if beside < BUSY / 2 { "needs no SM" } else { "waited for the SMs" };
+        gpu.synchronize();
+        let rate = len as f64 / alone.as_secs_f64() / 1e9;
+        let answer = format!("{verdict} ({beside:.1?}; alone {alone:.1?}, {rate:.1} GB/s)");
+        answers.note(&format!("{what}, {} KiB", len >> 10), answer);
+    };
+    let fields = [to, sources[0].1, 4096];
+    measure("control: a kernel, which must wait", 4096, &|| {
+        gpu.try_launch(c"probe_copy", [1, 256], &fields, stream)
+    });
+    for (source, from) in sources {
+        for len in [4 << 10, 128 << 10, largest / 16, largest] {
+            measure(&format!("{source} single"), len, &|| {
+                code!(cuMemcpyAsync(to, from, len, stream))
+            });
+            let Some(&batch) = Batch::available().first() else { continue };
+            let halves = [0, len / 2].map(|at| [to + at, from + at, len / 2]);
+            for (flags, name) in [(0, "batch"), (1, "batch with PREFER_OVERLAP")] {
+                measure(&format!("{source} {name}"), len, &|| {
+                    Batch { flags, ..batch }.submit(&halves, stream)
+                });
+            }
+        }
+    }
+}
+
+/// Takes turns with another process at raising the segment's first word, and returns the time.
+pub fn rally(gpu: &Gpu, segment: &Segment, side: usize, by_kernel: bool) -> Duration {
+    let (ball, deadline) = (segment.register(), gpu.deadline(Duration::from_secs(3)));
+    let turns = (side..TURNS).step_by(2).flat_map(|turn| [wait(ball, turn), write(ball, turn + 1)]);
+    let operations: Vec<_> = turns.collect();
+    segment.barrier(2);
+    timed(|| {
+        if by_kernel {
+            gpu.launch(c"probe_hand_off", [1, 1], &[ball, side, TURNS, deadline]);
+        } else {
+            gpu.signal(&operations);
+        }
+        gpu.synchronize();
+    })
+}
+
+fn hand_offs(device: usize, answers: &mut Answers) {
+    let gpu = Gpu::open(device);
+    let ways =
+        [("stream write and wait", Segment::create()), ("spinning kernels", Segment::create())];
+    let mut peer = Peer::start(&gpu);
+    for (by_kernel, (way, segment)) in ways.iter().enumerate() {
+        peer.tell("rally", &[segment.fd as usize, by_kernel]);
+        let time = rally(&gpu, segment, 0, by_kernel != 0);
+        peer.reply();
+        let turns = segment.words[0].load(SeqCst);
+        answers.note(way, format!("{:.1?} each, {turns} of {TURNS} done", time / turns.max(1)));
+    }
+}
+
+fn calls_that_block(device: usize, answers: &mut Answers) {
+    let gpu = Gpu::open(device);
+    let mut peer = Peer::start(&gpu);
+    let mut measure = |what: &str, call: &mut dyn FnMut(usize)| {
+        let idle = timed(|| call(0));
+        gpu.occupy(BUSY);
+        let busy = timed(|| call(1));
+        let verdict = if busy > BUSY / 2 { "waits for the GPU" } else { "does not wait" };
+        gpu.synchronize();
+        answers.note(what, format!("{verdict} ({busy:.1?}; idle {idle:.1?})"));
+    };
+    let handles = [0; 2].map(|byte| peer.allocate(byte, CHUNK).1);
+    let (segments, mut made) = ([(); 2].map(|()| Segment::create()), [0; 2]);
+    measure("cuIpcOpenMemHandle", &mut |i| made[i] = import(handles[i]));
+    measure("cuIpcCloseMemHandle", &mut |i| cu!(cuIpcCloseMemHandle(made[i])));
+    measure("cuMemAlloc", &mut |i| made[i] = cu!(cuMemAlloc_v2(_, CHUNK)));
+    measure("cuMemFree", &mut |i| cu!(cuMemFree_v2(made[i])));
+    measure("cuMemHostAlloc", &mut |i| made[i] = cu!(cuMemHostAlloc(_, CHUNK, 3)));
+    measure("cuMemFreeHost", &mut |i| cu!(cuMemFreeHost(made[i])));
+    measure("cuMemHostRegister", &mut |i| made[i] = segments[i].register());
+    measure("cuMemHostUnregister", &mut |i| cu!(cuMemHostUnregister(segments[i].host())));
+    measure("loading a module", &mut |i| made[i] = gpu::load_all(PTX));
+}
