@@ -237,6 +237,7 @@ impl Locked<'_> {
                 Notify::Callback(callback) => callback.call(outcome),
                 Notify::Waker(waker) => waker.wake(),
                 Notify::Release(kept) => drop(kept),
+                Notify::DropReducer(reducer) => drop(reducer),
             });
         }
     }

@@ -147,7 +147,6 @@ fn a_bad_setting_is_named_and_an_idle_one_does_no_harm() {
     });
 }
 
-/// Only the pages that are written take memory: 4 GiB on the one rank that receives.
 #[test]
 #[ignore = "needs 10 GiB of memory"]
 fn counts_beyond_32_bits() {

@@ -1,11 +1,13 @@
 //! Conformance on host memory, with real processes as ranks. One binary, since each costs a link.
 
 mod algorithms;
+mod allocation;
 mod descriptors;
 mod extension;
 mod launchers;
 mod layering;
 mod lifetimes;
+mod protocols;
 mod reductions;
 mod requests;
 mod teams;

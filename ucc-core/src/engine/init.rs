@@ -69,7 +69,10 @@ impl Engine {
             _ => team.plan_for(key, &self.selector)?,
         };
         if !Rc::ptr_eq(&job.planned, planned) {
-            job.planned = Rc::clone(planned);
+            let previous = std::mem::replace(&mut job.planned, Rc::clone(planned));
+            if previous.signature == Signature::TRANSFER {
+                job.spare_transfers = Some(previous);
+            }
         }
         job.signature = job.planned.signature;
         if reduces {
@@ -101,6 +104,9 @@ impl Engine {
         let timeout = timeout.or(self.default_timeout);
         let operation = self.operation_mut(id);
         let job = &mut operation.job;
+        if let Some(spare) = job.spare_transfers.take() {
+            job.planned = spare;
+        }
         let round = own_round(&mut job.planned);
         for transfer in transfers {
             let is_send = transfer.direction == Direction::Send;

@@ -20,6 +20,8 @@ pub(crate) enum Notify {
     Waker(Waker),
     /// Nobody. What kept its buffers alive is dropped.
     Release(Box<dyn Send>),
+    /// Nobody. Its custom reduction is dropped.
+    DropReducer(Reducer),
 }
 
 #[derive(Default)]
@@ -44,6 +46,8 @@ pub(super) struct Planned {
 /// What stays the same while an operation runs.
 pub(super) struct Job {
     pub planned: Rc<Planned>,
+    /// The plan of the slot's last group of transfers, kept while collectives use the slot.
+    pub spare_transfers: Option<Rc<Planned>>,
     pub team_id: u64,
     pub call: u32,
     pub signature: Signature,
@@ -107,6 +111,7 @@ impl Operation {
     fn new() -> Self {
         let job = Job {
             planned: Rc::default(),
+            spare_transfers: None,
             team_id: 0,
             call: 0,
             signature: Signature::default(),
@@ -225,7 +230,7 @@ impl Engine {
         if let Some(reducer) = operation.job.reducer.take()
             && matches!(reducer.op(), crate::Op::Custom(_))
         {
-            self.fired.push_back((Notify::Release(Box::new(reducer)), Ok(())));
+            self.fired.push_back((Notify::DropReducer(reducer), Ok(())));
         }
         self.free_operations.push(id);
         self.release_team(team);
