@@ -23,6 +23,14 @@ impl Context {
         Self::builder().build()
     }
 
+    /// Makes a context of a communicator's ranks, in its order. All of them call it.
+    ///
+    /// The context does not use MPI afterwards.
+    #[cfg(feature = "mpi")]
+    pub fn from_mpi(communicator: &impl mpi::topology::Communicator) -> Result<Self> {
+        Self::builder().build_with(&mut bootstrap::MpiOob::new(communicator))
+    }
+
     /// Starts to describe a context with settings, a bootstrap or transports of your own.
     pub fn builder() -> ContextBuilder {
         ContextBuilder::default()

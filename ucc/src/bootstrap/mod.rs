@@ -9,6 +9,8 @@ mod guest;
 mod host;
 mod link;
 mod message;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod rendezvous;
 mod socket;
 #[cfg(test)]
@@ -18,6 +20,8 @@ mod threads;
 use std::fmt;
 use std::time::Duration;
 
+#[cfg(feature = "mpi")]
+pub use mpi::MpiOob;
 pub use rendezvous::Rendezvous;
 pub use threads::ThreadOob;
 
