@@ -57,6 +57,8 @@ fn copies_beside_a_full_gpu(device: usize, answers: &mut Answers) {
     let (to, stream) = (gpu.filled(0, largest), new_stream());
     let sources = [("local", gpu.filled(1, largest)), ("IPC", import(peer.allocate(1, largest).1))];
 
+    // The first measurement is of a kernel. Unless that one waits, the GPU was not full.
+    let mut gpu_was_full = None;
     let mut measure = |what: &str, len: usize, submit: &dyn Fn() -> u32| {
         let copy = || {
             check(what, submit());
@@ -65,7 +67,12 @@ fn copies_beside_a_full_gpu(device: usize, answers: &mut Answers) {
         let alone = median(5, copy);
         gpu.occupy(BUSY);
         let beside = timed(copy);
-        let verdict = if beside < BUSY / 2 { "needs no SM" } else { "waited for the SMs" };
+        let waited = beside > BUSY / 2;
+        let verdict = match (*gpu_was_full.get_or_insert(waited), waited) {
+            (false, _) => "cannot tell, as the control did not wait",
+            (true, false) => "needs no SM",
+            (true, true) => "waited for the SMs",
+        };
         gpu.synchronize();
         let rate = len as f64 / alone.as_secs_f64() / 1e9;
         let answer = format!("{verdict} ({beside:.1?}; alone {alone:.1?}, {rate:.1} GB/s)");
