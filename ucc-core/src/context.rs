@@ -172,6 +172,13 @@ impl Context {
         }
     }
 
+    /// Gives running requests a second to end, and fails the rest, as the last user's drop does.
+    pub fn wind_down(&self) {
+        if !self.is_inherited() {
+            self.shared().wind_down();
+        }
+    }
+
     /// What each open transport has carried.
     pub fn counters(&self) -> Vec<(&'static str, Counters)> {
         self.shared().lock().exchange.links.iter().map(|link| (link.name, link.counters)).collect()
@@ -186,16 +193,20 @@ impl Drop for Handle {
             return std::mem::forget((thread, Arc::clone(&self.shared)));
         }
         drop(thread);
-        let start = Instant::now();
-        while self.shared.is_busy() && start.elapsed() < LINGER {
-            self.shared.poll_or_pause();
-        }
-        let error = Error::new(ErrorKind::Aborted, "a rank closed its context during a call");
-        self.shared.lock().fail_running(&error);
+        self.shared.wind_down();
     }
 }
 
 impl Shared {
+    fn wind_down(&self) {
+        let start = Instant::now();
+        while self.is_busy() && start.elapsed() < LINGER {
+            self.poll_or_pause();
+        }
+        let error = Error::new(ErrorKind::Aborted, "a rank closed its context during a call");
+        self.lock().fail_running(&error);
+    }
+
     #[inline(always)]
     pub fn lock(&self) -> Locked<'_> {
         Locked { shared: self, engine: self.engine.lock() }

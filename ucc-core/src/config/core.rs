@@ -33,6 +33,9 @@ settings! {
         "How long a call waits before it reports, once, whom it waits for.";
     TIMEOUT: Duration = "TIMEOUT", "inf",
         "How long a call without a timeout of its own waits before it fails.";
+    ABORT_ON_ERROR: Option<bool> = "ABORT_ON_ERROR", "auto",
+        "Whether a failed collective of the C interface ends the process. With auto it does under \
+         Open MPI, which would otherwise miss the error or retry on damaged buffers.";
 
     TUNE: Tune = "TUNE", "",
         "Selection rules for every team. Those of a transport or a layer override them.", agreed;

@@ -1,0 +1,300 @@
+//! Turns `ucc_coll_args_t` into a request, reading only the fields that this rank uses.
+
+use std::slice;
+use std::time::Duration;
+
+use ucc::raw::{self, Buffer, Call, Counts, Direction, Elements, Memory, Transfer};
+use ucc::{Collective, Collective::*, Result};
+
+use crate::abi::*;
+use crate::datatype::{datatype, reduction};
+use crate::status::{invalid, required, unsupported};
+
+/// In the order of their bits.
+#[rustfmt::skip]
+const COLLECTIVES: [Collective; 16] = [
+    Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, Barrier, Bcast, Fanin, Fanout, Gather,
+    Gatherv, Reduce, ReduceScatter, ReduceScatterv, Scatter, Scatterv,
+];
+
+/// The tag of an active set that has none: one past those that a client can give.
+const NO_TAG: u32 = 1 << ucc_coll_id_t::BITS;
+
+/// A client's arguments. The `unsafe` blocks here all rest on the contract of [`Self::new`].
+pub struct Arguments {
+    args: *const ucc_coll_args_t,
+    mask: u64,
+    flags: u64,
+    has_signed_displacements: bool,
+}
+
+impl Arguments {
+    /// # Safety
+    /// `args` is not null, and keeps the C contract while the result lives. Its buffers stay valid
+    /// while a request that is made from it runs.
+    #[inline(always)]
+    pub unsafe fn new(args: *const ucc_coll_args_t, has_signed_displacements: bool) -> Self {
+        // SAFETY: the caller's contract.
+        let (mask, flags) =
+            unsafe { ((*args).mask, given!(args.flags, UCC_COLL_ARGS_FIELD_FLAGS)) };
+        Self { args, mask, flags: flags.unwrap_or(0), has_signed_displacements }
+    }
+
+    #[inline(always)]
+    pub fn callback(&self) -> ucc_coll_callback_t {
+        let Self { args, .. } = *self;
+        // SAFETY: see the type.
+        let callback = unsafe { given!(args.cb, UCC_COLL_ARGS_FIELD_CB) };
+        callback.unwrap_or(ucc_coll_callback_t { cb: None, data: std::ptr::null_mut() })
+    }
+
+    #[inline(always)]
+    pub fn request(&self, team: &raw::Team) -> Result<raw::Request> {
+        if self.mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET != 0 {
+            return self.active_set(team);
+        }
+        let mut call = Call::new(Barrier, Buffer::NONE, Buffer::NONE);
+        call.tag = self.tag();
+        if let Err(error) = self.describe(&mut call, team) {
+            skip_call(team, call.tag);
+            return Err(error);
+        }
+        if self.has_signed_displacements && call.collective.is_vector() {
+            // SAFETY: see the type.
+            return unsafe { init_with_signed_displacements(team, &call) };
+        }
+        // SAFETY: see the type.
+        unsafe { team.init(&call) }
+    }
+
+    #[inline(always)]
+    fn describe(&self, call: &mut Call, team: &raw::Team) -> Result<()> {
+        let args = self.args;
+        let collective = self.collective()?;
+        call.collective = collective;
+        call.in_place = self.has(UCC_COLL_ARGS_FLAG_IN_PLACE);
+        call.is_blocking = self.has(UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY);
+        call.timeout = self.timeout()?;
+        if collective.has_root() {
+            // SAFETY: see the type.
+            call.root = unsafe { (*args).root } as usize;
+        }
+        let is_root = call.root == team.rank();
+        // SAFETY: see the type.
+        let (src, dst) = unsafe { (&raw const (*args).src, &raw const (*args).dst) };
+        let (src, dst) = match collective {
+            Barrier | Fanin | Fanout => return Ok(()),
+            // It is refused next, and which side it would use is anyone's guess.
+            _ if call.root >= team.size() => return Ok(()),
+            Bcast => (None, Some(src)),
+            Gather | Gatherv | Reduce if !is_root => (Some(src), None),
+            Scatter | Scatterv if !is_root => (None, Some(dst)),
+            Scatter | Scatterv => (Some(src), (!call.in_place).then_some(dst)),
+            _ => ((!call.in_place).then_some(src), Some(dst)),
+        };
+        if let Some(src) = src {
+            call.src = match collective {
+                Alltoallv | Scatterv => self.blocks(src, team.size(), true)?,
+                _ => self.flat(src)?,
+            };
+        }
+        if let Some(dst) = dst {
+            call.dst = match collective {
+                Allgatherv | Alltoallv | Gatherv => self.blocks(dst, team.size(), true)?,
+                ReduceScatterv => self.blocks(dst, team.size(), false)?,
+                _ => self.flat(dst)?,
+            };
+        }
+        if let (true, Some(side)) = (collective.reduces(), dst.or(src)) {
+            // SAFETY: see the type.
+            call.op = unsafe {
+                let is_vector = collective == ReduceScatterv;
+                let handle =
+                    if is_vector { (*side).info_v.datatype } else { (*side).info.datatype };
+                reduction(handle, || (*args).op)?
+            };
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn has(&self, flag: u64) -> bool {
+        self.flags & flag != 0
+    }
+
+    #[inline(always)]
+    fn collective(&self) -> Result<Collective> {
+        // SAFETY: see the type.
+        let bit = unsafe { (*self.args).coll_type };
+        let known =
+            COLLECTIVES.get(bit.trailing_zeros() as usize).filter(|_| bit.is_power_of_two());
+        known.copied().ok_or_else(|| invalid(format!("{bit:#x} is no collective")))
+    }
+
+    #[inline(always)]
+    fn tag(&self) -> Option<u16> {
+        let Self { args, .. } = *self;
+        // SAFETY: see the type.
+        unsafe { given!(args.tag, UCC_COLL_ARGS_FIELD_TAG) }
+    }
+
+    #[inline(always)]
+    fn timeout(&self) -> Result<Option<Duration>> {
+        if !self.has(UCC_COLL_ARGS_FLAG_TIMEOUT) {
+            return Ok(None);
+        }
+        // SAFETY: see the type.
+        match unsafe { (*self.args).timeout } {
+            seconds @ 0.0.. => {
+                Ok(Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))
+            }
+            seconds => Err(invalid(format!("a timeout cannot be {seconds} seconds"))),
+        }
+    }
+
+    #[inline(always)]
+    fn flat<'a>(&self, side: *const ucc_coll_side_t) -> Result<Buffer<'a>> {
+        // SAFETY: see the type; the call uses this side.
+        unsafe {
+            let info = (*side).info;
+            let (datatype, memory) = (datatype(info.datatype)?, memory(info.mem_type)?);
+            Ok(Buffer::new(info.buffer.cast(), info.count as usize, datatype, memory))
+        }
+    }
+
+    #[inline(always)]
+    fn blocks<'a>(
+        &self,
+        side: *const ucc_coll_side_t,
+        ranks: usize,
+        is_displaced: bool,
+    ) -> Result<Buffer<'a>> {
+        let numbers = |array: *mut u64, name, wide| -> Result<Counts<'a>> {
+            let array = required(array, name)?.as_ptr();
+            // SAFETY: see the type; the flag gives the width, and there is one number for each rank.
+            Ok(unsafe {
+                match self.has(wide) {
+                    true => Counts::U64(slice::from_raw_parts(array, ranks)),
+                    false => Counts::U32(slice::from_raw_parts(array.cast(), ranks)),
+                }
+            })
+        };
+        // SAFETY: see the type; the call uses this side.
+        unsafe {
+            let info = &raw const (*side).info_v;
+            let counts = numbers((*info).counts, "counts", UCC_COLL_ARGS_FLAG_COUNT_64BIT)?;
+            let wide = UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT;
+            let displacements =
+                is_displaced.then(|| numbers((*info).displacements, "displacements", wide));
+            Ok(Buffer {
+                base: (*info).buffer.cast(),
+                datatype: datatype((*info).datatype)?,
+                memory: memory((*info).mem_type)?,
+                elements: Elements::Blocks { counts, displacements: displacements.transpose()? },
+            })
+        }
+    }
+
+    /// A bcast among some ranks: the root sends to each of the others.
+    #[inline(never)]
+    fn active_set(&self, team: &raw::Team) -> Result<raw::Request> {
+        let collective = self.collective()?;
+        if collective != Bcast {
+            return Err(unsupported(format!("only bcast takes an active set, not {collective}")));
+        }
+        let args = self.args;
+        // SAFETY: see the type.
+        let (set, root, side, count) = unsafe {
+            (
+                (*args).active_set,
+                (*args).root as usize,
+                &raw const (*args).src,
+                (*args).src.info.count,
+            )
+        };
+        let members = members_of(set, team.size())?;
+        for (who, rank) in [("this rank", team.rank()), ("the root", root)] {
+            if !members.clone().any(|member| member == rank) {
+                return Err(invalid(format!("{who}, {rank}, is not in the active set")));
+            }
+        }
+        let Buffer { base: data, datatype, memory, .. } = self.flat(side)?;
+        let bytes = (count as usize).checked_mul(datatype.bytes());
+        let bytes = bytes.filter(|&bytes| isize::try_from(bytes).is_ok());
+        let bytes = bytes
+            .ok_or_else(|| invalid(format!("{count} elements of {datatype} exceed any memory")))?;
+        let (tag, timeout) = (self.tag().map_or(NO_TAG, u32::from), self.timeout()?);
+        let transfer = |direction, peer| Transfer { direction, peer, tag, data, bytes, memory };
+        // SAFETY: see the type.
+        let init = |transfers: &[Transfer]| unsafe { team.init_transfers(transfers, timeout) };
+        let mut sends =
+            members.filter(|&peer| peer != root).map(|peer| transfer(Direction::Send, peer));
+        match set.size {
+            _ if team.rank() != root => init(&[transfer(Direction::Recv, root)]),
+            ..=2 => init(sends.next().as_slice()),
+            _ => init(&sends.collect::<Vec<_>>()),
+        }
+    }
+}
+
+#[inline(always)]
+fn memory(kind: ucc_memory_type_t) -> Result<Memory> {
+    match kind {
+        UCC_MEMORY_TYPE_HOST => Ok(Memory::Host),
+        UCC_MEMORY_TYPE_UNKNOWN => Ok(Memory::Unknown),
+        UCC_MEMORY_TYPE_CUDA | UCC_MEMORY_TYPE_CUDA_MANAGED => Ok(Memory::Device),
+        UCC_MEMORY_TYPE_ROCM | UCC_MEMORY_TYPE_ROCM_MANAGED => {
+            Err(unsupported("ROCm memory is not supported"))
+        }
+        _ => Err(invalid(format!("{kind} is no memory type"))),
+    }
+}
+
+/// The ranks of an active set, once they are known to be distinct and in the team.
+fn members_of(set: ucc_active_set_t, ranks: usize) -> Result<impl Iterator<Item = usize> + Clone> {
+    let ucc_active_set_t { start, stride, size } = set;
+    let member = move |index: u64| i128::from(start) + i128::from(index) * i128::from(stride);
+    let is_in_team = |index| (0..ranks as i128).contains(&member(index));
+    let has_size = (1..=ranks as u64).contains(&size) && (stride != 0 || size == 1);
+    if !(has_size && is_in_team(0) && is_in_team(size - 1)) {
+        return Err(invalid(format!(
+            "the active set with start {start}, stride {stride} and size {size} does not name \
+             distinct ranks of a team of {ranks}"
+        )));
+    }
+    Ok((0..size).map(move |index| member(index) as usize))
+}
+
+/// Gives a call that was refused here its place in the team's order, as the core does for those
+/// that it refuses. Ranks that accepted theirs then get an error, and not the next call's data.
+#[cold]
+fn skip_call(team: &raw::Team, tag: Option<u16>) {
+    let mut impossible = Call::new(Fanin, Buffer::NONE, Buffer::NONE);
+    (impossible.root, impossible.tag) = (usize::MAX, tag);
+    // SAFETY: the call has no buffers.
+    drop(unsafe { team.init(&impossible) });
+}
+
+/// MPI allows negative displacements, which Open MPI passes as UCC's unsigned 32-bit ones.
+///
+/// # Safety
+/// As for [`raw::Team::init`].
+#[inline(never)]
+unsafe fn init_with_signed_displacements(team: &raw::Team, call: &Call) -> Result<raw::Request> {
+    let widened = [&call.src, &call.dst].map(|side| match side.elements {
+        Elements::Blocks { displacements: Some(Counts::U32(numbers)), .. }
+            if numbers.iter().any(|number| number.cast_signed() < 0) =>
+        {
+            Some(numbers.iter().map(|number| number.cast_signed() as u64).collect::<Vec<_>>())
+        }
+        _ => None,
+    });
+    let mut call = call.clone();
+    for (side, wide) in [&mut call.src, &mut call.dst].into_iter().zip(&widened) {
+        if let (Elements::Blocks { displacements, .. }, Some(wide)) = (&mut side.elements, wide) {
+            *displacements = Some(Counts::U64(wide));
+        }
+    }
+    // SAFETY: the caller's contract.
+    unsafe { team.init(&call) }
+}

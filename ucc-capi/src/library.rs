@@ -1,0 +1,123 @@
+//! The library handle and its version.
+
+use std::ffi::{c_char, c_uint};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use ucc::Result;
+
+use crate::abi::*;
+use crate::config::Settings;
+use crate::status::{guard, hand_out, invalid, required, take_back, unsupported};
+
+const ALL_COLLECTIVES: u64 = 2 * UCC_COLL_TYPE_SCATTERV as u64 - 1;
+const ALL_REDUCTIONS: u64 = ((1 << UCC_OP_LAST) - 1) & !(1 << UCC_OP_MAXLOC | 1 << UCC_OP_MINLOC);
+
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
+
+pub struct Library {
+    pub settings: Settings,
+    thread_mode: ucc_thread_mode_t,
+}
+
+impl Library {
+    /// # Safety
+    /// The C contract.
+    pub unsafe fn from_handle<'a>(handle: ucc_lib_h) -> Result<&'a Self> {
+        // SAFETY: the caller's contract.
+        Ok(unsafe { required(handle, "lib")?.cast().as_ref() })
+    }
+}
+
+/// Whether a library has set up the log.
+pub fn has_started() -> bool {
+    HAS_STARTED.load(Relaxed)
+}
+
+/// Gives the release of UCC whose interface this is.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucc_get_version(
+    major: *mut c_uint,
+    minor: *mut c_uint,
+    release: *mut c_uint,
+) {
+    for (place, number) in [(major, UCC_API_MAJOR), (minor, UCC_API_MINOR), (release, 0)] {
+        if !place.is_null() {
+            // SAFETY: the C contract.
+            unsafe { place.write(number) };
+        }
+    }
+}
+
+/// Gives UCC_VERSION_STRING, as the library was built.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucc_get_version_string() -> *const c_char {
+    UCC_VERSION_STRING.as_ptr()
+}
+
+/// Does the work of ucc_init, for a client that was built for this version of the interface.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucc_init_version(
+    api_major: c_uint,
+    api_minor: c_uint,
+    params: *const ucc_lib_params_t,
+    config: ucc_lib_config_h,
+    lib: *mut ucc_lib_h,
+) -> ucc_status_t {
+    guard("ucc_init", || {
+        let handle = required(lib, "lib")?;
+        required(params, "params")?;
+        if api_major != UCC_API_MAJOR {
+            return Err(unsupported(format!(
+                "the program is built for UCC {api_major}.{api_minor}, but this library has the \
+                 interface of {UCC_API_MAJOR}.{UCC_API_MINOR}"
+            )));
+        }
+        // SAFETY: the C contract.
+        let (settings, thread_mode) = unsafe {
+            let thread_mode = given!(params.thread_mode, UCC_LIB_PARAM_FIELD_THREAD_MODE);
+            (config.cast::<Settings>().as_ref(), thread_mode.unwrap_or(UCC_THREAD_SINGLE))
+        };
+        if thread_mode > UCC_THREAD_MULTIPLE {
+            return Err(invalid(format!("{thread_mode} is no thread mode")));
+        }
+        let settings = settings.cloned().map_or_else(|| Settings::read(None, None), Ok)?;
+        ucc::raw::logging::init(&settings.config)?;
+        HAS_STARTED.store(true, Relaxed);
+        log::info!("ucc-rs {} serves UCC's interface", env!("CARGO_PKG_VERSION"));
+        // SAFETY: the C contract.
+        Ok(unsafe { hand_out(Library { settings, thread_mode }, handle) })
+    })
+}
+
+/// Fills the attributes that attr's mask names.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucc_lib_get_attr(
+    lib: ucc_lib_h,
+    attr: *mut ucc_lib_attr_t,
+) -> ucc_status_t {
+    guard("ucc_lib_get_attr", || {
+        required(attr, "attr")?;
+        // SAFETY: the C contract.
+        unsafe {
+            let library = Library::from_handle(lib)?;
+            fill!(attr,
+                UCC_LIB_ATTR_FIELD_THREAD_MODE => thread_mode = library.thread_mode,
+                UCC_LIB_ATTR_FIELD_COLL_TYPES => coll_types = ALL_COLLECTIVES,
+                UCC_LIB_ATTR_FIELD_REDUCTION_TYPES => reduction_types = ALL_REDUCTIONS,
+                UCC_LIB_ATTR_FIELD_SYNC_TYPE => sync_type = UCC_NO_SYNC_COLLECTIVES,
+            );
+        }
+        Ok(UCC_OK)
+    })
+}
+
+/// Frees a library. Its contexts do not depend on it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucc_finalize(lib: ucc_lib_h) -> ucc_status_t {
+    guard("ucc_finalize", || {
+        required(lib, "lib")?;
+        // SAFETY: the C contract.
+        unsafe { take_back(lib.cast::<Library>()) };
+        Ok(UCC_OK)
+    })
+}

@@ -1,0 +1,227 @@
+//! The request handle: init, post, completion and finalize. This is the fast path.
+
+use std::cell::{Cell, RefCell};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use ucc::{Result, raw};
+
+use crate::abi::*;
+use crate::arguments::Arguments;
+use crate::context::Context;
+use crate::status::{guard, invalid, required};
+use crate::team::Team;
+
+/// The most finalized requests that a thread keeps for reuse.
+const SPARE_REQUESTS: usize = 1024;
+/// The status of a request in the pool, which catches most uses after finalize.
+const FINALIZED: ucc_status_t = UCC_ERR_LAST;
+
+thread_local! {
+    /// Boxed, because a handle is a request's address.
+    #[allow(clippy::vec_box)]
+    static SPARE: RefCell<Vec<Box<Request>>> = const { RefCell::new(Vec::new()) };
+    static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Starts as `ucc_coll_req_t` does. Once its status shows an end, the client may free it from any
+/// thread, so it is handled through pointers and never borrowed as a whole.
+#[repr(C)]
+struct Request {
+    status: AtomicI32,
+    context: &'static Context,
+    callback: ucc_coll_callback_t,
+    /// `None` in the pool.
+    raw: Option<raw::Request>,
+}
+
+/// The right to end a request, whose status says that it is in progress.
+pub struct Started(NonNull<Request>);
+
+// SAFETY: a request in progress is only read, and a raw request is `Sync`.
+unsafe impl Send for Started {}
+
+/// Whether this thread is inside a client's completion callback.
+pub fn is_in_callback() -> bool {
+    IS_IN_CALLBACK.get()
+}
+
+/// The request behind a handle, unless it is in progress or finalized.
+///
+/// # Safety
+/// The C contract.
+#[inline(always)]
+unsafe fn idle(handle: ucc_coll_req_h) -> Result<NonNull<Request>> {
+    let request = required(handle, "request")?.cast::<Request>();
+    // SAFETY: the caller's contract.
+    match unsafe { &(*request.as_ptr()).status }.load(Acquire) {
+        UCC_INPROGRESS => Err(invalid("the request is still in progress")),
+        FINALIZED => Err(invalid("the request has been finalized")),
+        _ => Ok(request),
+    }
+}
+
+impl Started {
+    /// Marks a request as in progress, which keeps the client from finalizing it.
+    ///
+    /// # Safety
+    /// The C contract.
+    #[inline(always)]
+    pub unsafe fn new(handle: ucc_coll_req_h) -> Result<Self> {
+        // SAFETY: the caller's contract.
+        let started = Self(unsafe { idle(handle) }?);
+        started.set_status(UCC_INPROGRESS);
+        Ok(started)
+    }
+
+    pub fn handle(&self) -> ucc_coll_req_h {
+        self.0.as_ptr().cast()
+    }
+
+    #[inline(always)]
+    fn context(&self) -> &'static Context {
+        // SAFETY: a request in progress is live.
+        unsafe { (*self.0.as_ptr()).context }
+    }
+
+    #[inline(always)]
+    fn set_status(&self, status: ucc_status_t) {
+        // SAFETY: a request in progress is live.
+        unsafe { &(*self.0.as_ptr()).status }.store(status, Release);
+    }
+
+    /// Posts the request. After `Ok` it ends through [`complete`](Self::complete), perhaps at once.
+    #[inline(always)]
+    fn try_post(&self) -> Result<()> {
+        unsafe fn on_end(request: *mut (), outcome: Result<()>) {
+            // SAFETY: `try_post` gave this pointer, and its right to end the request with it.
+            Started(unsafe { NonNull::new_unchecked(request.cast()) }).complete(outcome);
+        }
+        let request = self.0.as_ptr();
+        let context = self.context().raw()?;
+        // SAFETY: a request in progress is live and not in the pool, until `on_end` has run. Its
+        // context cannot be destroyed during this call.
+        unsafe {
+            let raw: *const raw::Request = (*request).raw.as_ref().unwrap_unchecked();
+            raw::Request::post_with(raw, context, raw::Callback::new(on_end, request.cast()))
+        }
+    }
+
+    /// Posts the request. If that fails, the caller learns of it by the result, and not by callback.
+    #[inline(always)]
+    pub fn post(self, function: &str) -> ucc_status_t {
+        let Err(error) = self.try_post() else { return UCC_OK };
+        let status = self.context().fail(function, &error);
+        self.set_status(status);
+        status
+    }
+
+    /// Posts a request whose caller was told of success earlier, so any error goes to its callback.
+    pub fn post_deferred(self) {
+        if let Err(error) = self.try_post() {
+            self.complete(Err(error));
+        }
+    }
+
+    /// Ends the request and calls its callback.
+    #[inline(always)]
+    pub fn complete(self, outcome: Result<()>) {
+        let status = match outcome {
+            Ok(()) => UCC_OK,
+            Err(error) => self.context().fail("a collective failed", &error),
+        };
+        // SAFETY: a request in progress is live. It is not touched after its status is set.
+        let ucc_coll_callback_t { cb, data } = unsafe { (*self.0.as_ptr()).callback };
+        self.set_status(status);
+        if let Some(callback) = cb {
+            let was_in_callback = IS_IN_CALLBACK.replace(true);
+            // SAFETY: the client gave this function and its data for this purpose.
+            unsafe { callback(data, status) };
+            IS_IN_CALLBACK.set(was_in_callback);
+        }
+    }
+}
+
+/// Checks a call and makes its request. All ranks of a team init their untagged calls in the same
+/// order. args and its arrays may go afterwards; the buffers are used from post to completion.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucc_collective_init(
+    args: *mut ucc_coll_args_t,
+    request: *mut ucc_coll_req_h,
+    team: ucc_team_h,
+) -> ucc_status_t {
+    const NAME: &str = "ucc_collective_init";
+    guard(NAME, || {
+        let (args, handle) = (required(args, "args")?, required(request, "request")?);
+        // SAFETY: the C contract.
+        let team = unsafe { Team::from_handle(team) }?;
+        let context = team.context;
+        // SAFETY: the C contract.
+        let arguments = unsafe { Arguments::new(args.as_ptr(), context.serves_open_mpi) };
+        let raw = match arguments.request(team.raw()?) {
+            Ok(raw) => Some(raw),
+            Err(error) => return Ok(context.refuse(NAME, &error)),
+        };
+        let status = AtomicI32::new(UCC_OPERATION_INITIALIZED);
+        let fresh = Request { status, context, callback: arguments.callback(), raw };
+        let request = match SPARE.try_with(|spare| spare.borrow_mut().pop()) {
+            Ok(Some(mut spare)) => {
+                // A spare request owns nothing.
+                std::mem::forget(std::mem::replace(&mut *spare, fresh));
+                spare
+            }
+            _ => Box::new(fresh),
+        };
+        // SAFETY: the C contract.
+        unsafe { handle.write(Box::into_raw(request).cast()) };
+        Ok(UCC_OK)
+    })
+}
+
+/// Starts a request, or starts it again after it has ended. Ranks may post in different orders.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucc_collective_post(request: ucc_coll_req_h) -> ucc_status_t {
+    const NAME: &str = "ucc_collective_post";
+    // SAFETY: the C contract.
+    guard(NAME, || Ok(unsafe { Started::new(request) }?.post(NAME)))
+}
+
+/// Makes a request and posts it. After an error there is no request to finalize.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucc_collective_init_and_post(
+    args: *mut ucc_coll_args_t,
+    request: *mut ucc_coll_req_h,
+    team: ucc_team_h,
+) -> ucc_status_t {
+    // SAFETY: the C contract; a successful init has written the handle.
+    unsafe {
+        let mut status = ucc_collective_init(args, request, team);
+        if status == UCC_OK {
+            status = ucc_collective_post(*request);
+            if status != UCC_OK {
+                ucc_collective_finalize(request.replace(std::ptr::null_mut()));
+            }
+        }
+        status
+    }
+}
+
+/// Frees a request. One that is in progress is refused, and goes on.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucc_collective_finalize(request: ucc_coll_req_h) -> ucc_status_t {
+    guard("ucc_collective_finalize", || {
+        // SAFETY: the C contract; init made the box, and the library is done with an idle request.
+        let mut request = unsafe { Box::from_raw(idle(request)?.as_ptr()) };
+        request.status.store(FINALIZED, Relaxed);
+        request.raw = None;
+        // A full pool, or one whose thread is ending, leaves the box to be freed.
+        let _ = SPARE.try_with(|spare| {
+            let mut spare = spare.borrow_mut();
+            if spare.len() < SPARE_REQUESTS {
+                spare.push(request);
+            }
+        });
+        Ok(UCC_OK)
+    })
+}
