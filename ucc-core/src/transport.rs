@@ -4,6 +4,7 @@
 //! transport is five methods.
 
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use crate::config::Config;
@@ -54,6 +55,11 @@ pub enum Access {
     Mapped(*const u8),
     /// By [`Transport::read`].
     Read,
+    /// By [`Transport::fetch`].
+    Fetch {
+        /// The size of each piece but the last: a multiple of [`CHUNK_MULTIPLE`], and not 0.
+        piece_bytes: usize,
+    },
     /// By asking the sender for packets.
     Push,
 }
@@ -132,7 +138,8 @@ pub trait Transport: Send {
         None
     }
 
-    /// Ends an offer. If `revoke`, the peer may still be reading, and must come to know.
+    /// Ends an offer. If `revoke`, the peer has not read it all. If it is still reading, it must
+    /// come to know.
     fn withdraw(&mut self, _offer: &Offer, _revoke: bool) {}
 
     /// Chooses how to get an offer's bytes. `reduces` says that they are an input of a reduction.
@@ -154,6 +161,28 @@ pub trait Transport: Send {
     ) -> Result<()> {
         Err(Error::new(ErrorKind::NotSupported, "the transport cannot read a peer's memory"))
     }
+
+    /// Starts to bring in one piece of an offer. Pieces are started, and polled, in their order.
+    ///
+    /// # Safety
+    /// `to` is writable for the piece's `bytes`, until the piece has ended or is cancelled.
+    unsafe fn fetch(
+        &mut self,
+        _peer: PeerId,
+        _offer: &Offer,
+        _piece: usize,
+        _to: *mut u8,
+        _bytes: usize,
+    ) {
+    }
+
+    /// Whether a piece has come. If it has not, the core cancels, and asks for packets.
+    fn poll_fetch(&mut self, _peer: PeerId, _offer: &Offer, _piece: usize) -> Poll<bool> {
+        Poll::Ready(false)
+    }
+
+    /// Ends all fetching of an offer. Once this returns, nothing writes to its pieces.
+    fn cancel_fetch(&mut self, _peer: PeerId, _offer: &Offer) {}
 
     /// Whether the offer was revoked. The core asks after it has read the bytes.
     fn is_revoked(&mut self, _peer: PeerId, _offer: &Offer) -> bool {

@@ -4,6 +4,7 @@
 //! directly or asks for it as packets. Only peers that something waits for are polled, so a message
 //! that comes early usually stays in the transport until its receive is posted.
 
+mod fetch;
 mod loopback;
 mod recv;
 mod send;
@@ -101,6 +102,7 @@ pub(crate) struct Outcomes {
     pub notices: Vec<Notice>,
     spare_payloads: Vec<Vec<u8>>,
     bounce: Vec<u8>,
+    fetches: fetch::Fetches,
 }
 
 /// One peer with its transport: what each protocol step works on.
@@ -196,6 +198,7 @@ impl Exchange {
         for link in &mut self.links[1..] {
             moved |= link.transport.progress(&mut self.events);
         }
+        moved |= self.poll_fetches();
         while let Some(event) = self.events.pop() {
             match event {
                 Event::Alerted(peer) => self.drain(peer),
@@ -254,6 +257,7 @@ impl Exchange {
     /// Forgets all of `team` that involves `peer`. Afterwards nothing touches those buffers, and a
     /// peer that reads them fails.
     pub fn cancel(&mut self, team: u64, peer: PeerId) {
+        self.cancel_fetches(team, peer);
         let Channel { peer, link, .. } = self.channel(peer);
         for sends in [&mut peer.outbox, &mut peer.offered] {
             sends.retain(|send| {

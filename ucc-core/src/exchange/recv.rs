@@ -15,11 +15,11 @@ const SPARE_PAYLOADS: usize = 32;
 pub(super) struct Incoming {
     pub envelope: Envelope,
     pub owner: Owner,
-    sink: Sink,
-    bytes: usize,
-    received: usize,
+    pub sink: Sink,
+    pub bytes: usize,
+    pub received: usize,
     /// Set once a message has matched.
-    ticket: Option<u32>,
+    pub ticket: Option<u32>,
     /// The start of an element that a packet's end cut in two. Only custom types have such sizes.
     partial: Vec<u8>,
 }
@@ -33,7 +33,8 @@ pub(super) struct Early {
 /// What a packet leaves to do once the transport has it back.
 enum Sequel {
     Nothing,
-    Reply,
+    /// Act on a reply, whose sender has this many of the bytes.
+    Reply(usize),
     /// Answer the offer that matched this posted receive.
     Answer(usize, Option<Offer>),
 }
@@ -90,7 +91,7 @@ impl Channel<'_> {
     fn follow(&mut self, head: &Head, sequel: Sequel) {
         match sequel {
             Sequel::Nothing => {}
-            Sequel::Reply => self.on_reply(head),
+            Sequel::Reply(received) => self.on_reply(head, received),
             Sequel::Answer(index, offer) => self.answer(index, head, offer),
         }
     }
@@ -122,7 +123,13 @@ impl Channel<'_> {
     #[inline(never)]
     fn answer(&mut self, index: usize, head: &Head, offer: Option<Offer>) {
         let Some(offer) = offer else { return self.reply(head, Kind::Push, None) };
-        let read = self.read_offer(index, &offer).and_then(|was_read| {
+        let recv = &self.peer.posted[index];
+        let reduces = matches!(recv.sink, Sink::Fold { .. });
+        let access = self.link.transport.access(self.id, &offer, recv.bytes, reduces);
+        if let Access::Fetch { piece_bytes } = access {
+            return self.fetch(index, head, offer, piece_bytes);
+        }
+        let read = self.read_offer(index, &offer, access).and_then(|was_read| {
             if self.link.transport.is_revoked(self.id, &offer) {
                 return Err(Error::new(ErrorKind::Aborted, "it gave up the call"));
             }
@@ -139,12 +146,11 @@ impl Channel<'_> {
     }
 
     /// `Ok(false)` means that nothing was used, and that packets can still serve.
-    fn read_offer(&mut self, index: usize, offer: &Offer) -> Result<bool> {
+    fn read_offer(&mut self, index: usize, offer: &Offer, access: Access) -> Result<bool> {
         let recv = &mut self.peer.posted[index];
         let transport = &mut self.link.transport;
-        let reduces = matches!(recv.sink, Sink::Fold { .. });
-        match (transport.access(self.id, offer, recv.bytes, reduces), recv.sink) {
-            (Access::Push, _) => Ok(false),
+        match (access, recv.sink) {
+            (Access::Push | Access::Fetch { .. }, _) => Ok(false),
             // SAFETY: the transport has mapped that many bytes, and `Exchange::recv` vouches for
             // the sink.
             (Access::Mapped(from), sink) => unsafe { sink.put(0, from, recv.bytes) }.map(|()| true),
@@ -188,7 +194,9 @@ impl Peer {
                 self.find_posted(|recv| recv.envelope.key == key && recv.ticket.is_none())
             }
             Kind::More => self.find_posted(|recv| recv.ticket == Some(head.ticket)),
-            Kind::Done | Kind::Push => return Sequel::Reply,
+            Kind::Done | Kind::Push => {
+                return Sequel::Reply(bytemuck::try_pod_read_unaligned(payload).unwrap_or(0));
+            }
             Kind::Probe | Kind::Poison | Kind::Unknown => None,
         };
         let Some(index) = index else {
@@ -224,7 +232,13 @@ impl Peer {
     }
 
     #[cold]
-    fn fail_recv(&mut self, id: PeerId, index: usize, error: Error, outcomes: &mut Outcomes) {
+    pub(super) fn fail_recv(
+        &mut self,
+        id: PeerId,
+        index: usize,
+        error: Error,
+        outcomes: &mut Outcomes,
+    ) {
         if let Some(recv) = self.posted.remove(index) {
             outcomes.notices.push(Notice::Failed { peer: id, team: recv.envelope.key.team, error });
         }
@@ -263,7 +277,7 @@ impl Peer {
 impl Incoming {
     /// Takes the message's next bytes.
     #[inline(always)]
-    fn take(&mut self, piece: &[u8]) -> Result<()> {
+    pub(super) fn take(&mut self, piece: &[u8]) -> Result<()> {
         if piece.len() > self.bytes - self.received {
             return Err(Error::new(ErrorKind::Mismatch, "it sent more than the receive can hold"));
         }

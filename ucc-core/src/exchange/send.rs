@@ -201,19 +201,29 @@ impl Channel<'_> {
         self.flush_control();
     }
 
-    /// Acts on the receiver's answer to an offer.
-    pub(super) fn on_reply(&mut self, reply: &Head) {
+    /// Asks for an offer's bytes from `offset` on as packets.
+    pub(super) fn ask_for_rest(&mut self, offer: &Head, offset: usize) {
+        let (head, payload) = (offer.with_kind(Kind::Push), offset.to_ne_bytes().to_vec());
+        self.peer.control.push_back(Control { head, owner: None, payload });
+        self.flush_control();
+    }
+
+    /// Acts on the receiver's answer to an offer, of which it has `received` bytes.
+    pub(super) fn on_reply(&mut self, reply: &Head, received: usize) {
         let index = self.peer.offered.iter().position(|send| send.head.ticket == reply.ticket);
         // Without it, the send was cancelled.
         let Some(mut send) = index.and_then(|index| self.peer.offered.remove(index)) else {
             return;
         };
         if let Some(offer) = send.offer.take() {
-            self.link.transport.withdraw(&offer, false);
+            self.link.transport.withdraw(&offer, reply.kind() == Kind::Push);
         }
         if reply.kind() == Kind::Done {
             self.outcomes.done.push(send.owner);
         } else {
+            let received = received.min(send.bytes_left);
+            send.data = send.data.wrapping_add(received);
+            send.bytes_left -= received;
             send.head = send.head.with_kind(Kind::More);
             self.peer.outbox.push_back(send);
             self.flush();
