@@ -29,6 +29,12 @@ static TRANSPORTS: &[BuiltIn] = &[
         probe: |_| Ok(ucc_tl_cuda::Gpu::names()?.join(", ")),
         install: |_| {},
     },
+    BuiltIn {
+        name: "ucp",
+        settings: ucc_tl_ucp::settings::SETTINGS,
+        probe: ucc_tl_ucp::describe,
+        install: |components| components.transports.push(ucc_tl_ucp::entry()),
+    },
 ];
 
 /// The layers and their algorithms.

@@ -1,0 +1,83 @@
+//! Every collective and algorithm gives the reference's result.
+
+use ucc::*;
+use ucc_tests::{Case, Ranks, mix};
+
+use crate::{HUGE, LARGE, assert_silent, carried_by, on_nodes, over_tcp};
+
+#[test]
+#[ignore = "needs UCX"]
+fn the_defaults_on_irregular_nodes() {
+    for nodes in [&[0, 1][..], &[0, 0, 0, 1], &[0, 1, 0, 1, 2]] {
+        let job = on_nodes(nodes).run(|context| {
+            Case::all(&[0, 1, 1000, 70_001])
+                .try_for_each(|case| case.check(context.world()).map(drop))
+        });
+        job.inspect(assert_silent);
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn sizes_on_both_sides_of_each_limit() {
+    for eager_max in ["0", "128K", "inf"] {
+        let job =
+            over_tcp(Ranks::new(2)).env("UCC_TLS", "ucp").env("UCC_TL_UCP_EAGER_MAX", eager_max);
+        let job = job.env("UCC_TUNE", "allreduce:inf:@knomial").run(|context| {
+            let limits = [448, 1 << 10, 32 << 10, 64 << 10, (64 << 10) + 64, 128 << 10];
+            for count in limits.into_iter().flat_map(|limit| [limit, limit + 1]) {
+                for collective in [Collective::Bcast, Collective::Allreduce] {
+                    let case = Case { datatype: Datatype::Uint8, ..Case::new(collective, count) };
+                    Case { in_place: count % 2 == 0, ..case }.check(context.world())?;
+                }
+            }
+            let (me, mut sum) = (context.world().rank() as u32, Vec::from_iter(0..HUGE as u32));
+            context.world().run(Allreduce::in_place(&mut sum, Op::Sum))?;
+            let mut copy = if me == 0 { sum } else { vec![0; HUGE] };
+            context.world().run(Bcast::new(&mut copy, 0))?;
+            assert!(copy.iter().zip(0..).all(|(&sum, index)| sum == 2 * index));
+            assert_eq!(carried_by(context, "shm"), None);
+            Ok(())
+        });
+        job.inspect(assert_silent);
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn one_round_uses_shared_memory_and_ucx() {
+    let job =
+        on_nodes(&[0, 0, 1, 1]).env("UCC_CLS", "basic").env("UCC_TUNE", "alltoall:inf:@pairwise");
+    job.run(|context| {
+        let sent = || ["shm", "ucp"].map(|name| carried_by(context, name).unwrap().bytes_sent);
+        let before = sent();
+        let block = |from: usize, to: usize| vec![(4 * from + to) as u32; LARGE];
+        let (me, mut received) = (context.world().rank(), vec![0; 4 * LARGE]);
+        let blocks = Vec::from_iter((0..4).flat_map(|to| block(me, to)));
+        context.world().run(Alltoall::new(&blocks, &mut received))?;
+        assert!(received == Vec::from_iter((0..4).flat_map(|from| block(from, me))));
+        assert_eq!(sent(), [before[0] + 4 * LARGE as u64, before[1] + 8 * LARGE as u64]);
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn many_calls_in_flight_in_each_ranks_own_order() {
+    on_nodes(&[0, 1, 2]).run(|context| {
+        let world = context.world();
+        let cases = Case::all(&[0, 700, 40_000, 9000, 1]);
+        let mut prepared = Vec::from_iter(cases.map(|case| case.prepare(world)));
+        let mut requests = Vec::new();
+        for (number, buffers) in (0..).zip(&mut prepared) {
+            // SAFETY: the buffers are left alone until all requests have ended.
+            let request = unsafe { world.raw().init(&buffers.host_call())? };
+            requests.push((mix(&[world.rank() as u64, number]), request));
+        }
+        requests.sort_by_key(|(order, _)| *order);
+        requests.iter_mut().try_for_each(|(_, request)| request.post())?;
+        requests.iter().rev().try_for_each(|(_, request)| request.wait())?;
+        prepared.iter().for_each(|buffers| buffers.verify());
+        Ok(())
+    });
+}

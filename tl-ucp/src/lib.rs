@@ -1,0 +1,38 @@
+//! Anything that UCX reaches: InfiniBand, RoCE and TCP, through UCP's tag API.
+//!
+//! A small message is copied into packets. A large one goes from the sender's buffer into the
+//! receiver's by UCX's rendezvous. A peer that this rank talks to has up to three endpoints:
+//!
+//! | Endpoint | Carries | Why it is separate |
+//! |---|---|---|
+//! | packets | all packets, in order | it is never closed while the peer lives |
+//! | lifeline | nothing | TCP sends keepalives only on an idle connection |
+//! | bulk | large messages | UCX stops a transfer only by closing its endpoint |
+//!
+//! UCX moves only while it is called. So that no peer depends on this rank's next call, a keeper
+//! thread makes progress whenever the program does not, and packets are flushed at exit.
+
+mod buffer;
+mod bulk;
+mod keeper;
+mod network;
+mod packet;
+mod peer;
+pub mod settings;
+mod transport;
+mod tuning;
+mod ucx;
+
+use ucc_core::Result;
+use ucc_core::config::Config;
+use ucc_core::transport::{Reach, TransportEntry};
+
+/// The transport, as a context registers it. UCX is loaded only once some pair of ranks needs it.
+pub fn entry() -> TransportEntry {
+    TransportEntry::new("ucp", Reach::Network, |config| Ok(Box::new(transport::Ucp::open(config)?)))
+}
+
+/// Loads UCX, and says which it is and what it can use, or else why it is of no use.
+pub fn describe(config: &Config) -> Result<String> {
+    Ok(tuning::open_context(config)?.to_string())
+}

@@ -1,0 +1,241 @@
+//! A worker and its peers: progress, arriving packets, failures and closing.
+
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use ucc_core::transport::{Event, PeerId};
+use ucc_core::{Error, ErrorKind};
+
+use crate::buffer::{Buffer, HEADROOM, Pool, capacity_for};
+use crate::packet::{BULK_TAG, MAX_PACKET_BYTES, Parcel};
+use crate::peer::{Local, Peer};
+use crate::ucx::{Place, Request, Worker};
+
+/// Any packet, whatever its key, so that strays do not pile up in UCX.
+const ANY_PACKET: (u64, u64) = (0, BULK_TAG);
+/// Receives that are kept posted. UCX copies a packet once more if it finds none.
+const LANDINGS: usize = 4;
+/// A bound on the rounds of progress that are made in one go.
+const MOST_ROUNDS: usize = 256;
+/// How long closing waits for a peer that neither answers nor fails.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub(crate) struct Network {
+    /// It is dropped first, since UCX may use the buffers below until then.
+    pub local: Local,
+    peers: Vec<Option<Box<Peer>>>,
+    peers_by_key: FxHashMap<u64, PeerId>,
+    /// The peers that may [need attention](Peer::needs_attention).
+    attended: Vec<PeerId>,
+    landings: Vec<(Request, Buffer)>,
+    abandoned: Vec<Parcel>,
+    pub events: Vec<Event>,
+    /// Set if UCX would not let go of a user's buffer. Only dropping all of this stops it then.
+    pub is_wedged: bool,
+}
+
+// SAFETY: the worker is made for use by one thread at a time, and all its handles move with it.
+unsafe impl Send for Network {}
+
+impl Network {
+    pub fn new(worker: Worker, key: u64) -> Self {
+        let mut network = Self {
+            local: Local { worker, pool: Pool::default(), key },
+            peers: Vec::new(),
+            peers_by_key: FxHashMap::default(),
+            attended: Vec::new(),
+            landings: Vec::new(),
+            abandoned: Vec::new(),
+            events: Vec::new(),
+            is_wedged: false,
+        };
+        network.land_packets();
+        network
+    }
+
+    pub fn add_peer(&mut self, id: PeerId, key: u64, address: &[u8]) {
+        if self.peers.len() <= id.0 {
+            self.peers.resize_with(id.0 + 1, || None);
+        }
+        self.peers[id.0].get_or_insert_with(|| Box::new(Peer::new(key, address)));
+        self.peers_by_key.insert(key, id);
+    }
+
+    pub fn peer_ids(&self) -> impl Iterator<Item = PeerId> {
+        self.peers_by_key.values().copied()
+    }
+
+    #[inline(always)]
+    pub fn with_peer<T>(
+        &mut self,
+        id: PeerId,
+        action: impl FnOnce(&mut Peer, &mut Local) -> T,
+    ) -> T {
+        let peer =
+            self.peers[id.0].as_mut().expect("the core names only peers that it has connected");
+        let result = action(peer, &mut self.local);
+        if peer.needs_attention() && !std::mem::replace(&mut peer.is_attended, true) {
+            self.attended.push(id);
+        }
+        result
+    }
+
+    /// One round of progress. Says whether anything moved.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        let moved = self.local.worker.progress() | self.land_packets();
+        if self.local.worker.has_failures() {
+            self.note_failures();
+        }
+        if !self.attended.is_empty() {
+            self.attend();
+        }
+        moved
+    }
+
+    /// Takes in all that has arrived. Says whether there was anything.
+    pub fn catch_up(&mut self) -> bool {
+        (0..MOST_ROUNDS).take_while(|_| self.poll()).count() > 0
+    }
+
+    #[inline]
+    fn land_packets(&mut self) -> bool {
+        let mut moved = false;
+        let mut index = 0;
+        loop {
+            while let Some((request, _)) = self.landings.get(index) {
+                let Poll::Ready(outcome) = self.local.worker.test_receive(request) else {
+                    index += 1;
+                    continue;
+                };
+                let (request, buffer) = self.landings.remove(index);
+                self.local.worker.release(request);
+                match outcome {
+                    Ok((tag, length)) if tag == self.local.key && length >= HEADROOM => {
+                        self.deliver(Parcel { buffer, length });
+                    }
+                    // A stray, or the last packet of a peer that is lost.
+                    _ => self.local.pool.give(buffer),
+                }
+                moved = true;
+            }
+            // A peer that stops in mid-packet holds its receive, so more are posted on demand.
+            if self.landings.len() >= LANDINGS && !self.local.worker.has_unexpected(ANY_PACKET) {
+                return moved;
+            }
+            let buffer = self.local.pool.take(MAX_PACKET_BYTES);
+            let room = (buffer.as_ptr(), MAX_PACKET_BYTES, Place::Host);
+            // SAFETY: the buffer is kept with its request.
+            match unsafe { self.local.worker.receive(ANY_PACKET, room) } {
+                Ok(request) => self.landings.push((request, buffer)),
+                Err(_) => return moved,
+            }
+        }
+    }
+
+    #[inline]
+    fn deliver(&mut self, mut parcel: Parcel) {
+        let pool = &mut self.local.pool;
+        let Some(&id) = self.peers_by_key.get(&parcel.prefix().sender) else {
+            return pool.give(parcel.buffer);
+        };
+        // A small packet may wait long, and must not hold a large buffer meanwhile.
+        let length = parcel.length;
+        if capacity_for(length) < parcel.buffer.capacity() {
+            let mut fitting = pool.take(length);
+            fitting.bytes_mut()[..length].copy_from_slice(&parcel.buffer.bytes()[..length]);
+            pool.give(std::mem::replace(&mut parcel.buffer, fitting));
+        }
+        let (is_alerted, generation, ours) = self.with_peer(id, |peer, local| {
+            // Whoever is heard from is watched, even if nothing is ever sent to it.
+            peer.reach(&local.worker);
+            let (is_alerted, generation) = peer.accept(&mut local.pool, parcel);
+            (is_alerted, generation, peer.bulk.generation)
+        });
+        if generation > ours {
+            self.stop_bulk(id, generation);
+        }
+        let is_known = |event: &Event| matches!(event, Event::Alerted(peer) if *peer == id);
+        if is_alerted && !self.events.iter().any(is_known) {
+            self.events.push(Event::Alerted(id));
+        }
+    }
+
+    #[cold]
+    fn note_failures(&mut self) {
+        for id in self.peer_ids().collect::<Vec<_>>() {
+            let has_failed = self.with_peer(id, |peer, local| {
+                peer.note_failures(&local.worker);
+                peer.bulk.has_failed(&local.worker)
+            });
+            if has_failed {
+                self.renew_bulk(id);
+            }
+        }
+    }
+
+    fn attend(&mut self) {
+        self.attended.retain(|&id| {
+            let Some(peer) = &mut self.peers[id.0] else { return false };
+            peer.reap(&mut self.local);
+            if let Some(error) = peer.give_up(&self.local.worker) {
+                self.events.push(Event::Lost(id, error));
+            }
+            peer.is_attended = peer.needs_attention();
+            peer.is_attended
+        });
+    }
+
+    /// Stops all large transfers with a peer, and tells it so.
+    #[cold]
+    pub fn renew_bulk(&mut self, id: PeerId) {
+        let generation = self.with_peer(id, |peer, _| peer.bulk.generation + 1);
+        self.stop_bulk(id, generation);
+        self.with_peer(id, Peer::send_news);
+    }
+
+    #[cold]
+    fn stop_bulk(&mut self, id: PeerId, generation: u32) {
+        self.is_wedged |= !self.with_peer(id, |peer, local| {
+            peer.bulk.generation = generation;
+            peer.bulk.stop(&local.worker)
+        });
+    }
+
+    /// Waits until the peers have the packets sent so far, have gone, or seem stuck.
+    pub fn flush(&mut self) {
+        let peers = self.peers.iter().flatten();
+        let mut flushes: Vec<_> = peers.filter_map(|peer| peer.flush(&self.local.worker)).collect();
+        let start = Instant::now();
+        while !flushes.is_empty() && start.elapsed() < LINGER {
+            if !self.poll() {
+                std::thread::sleep(Duration::from_micros(100));
+            }
+            let worker = &self.local.worker;
+            let ended = flushes.extract_if(.., |flush| worker.test(flush).is_ready());
+            ended.for_each(|flush| worker.release(flush));
+        }
+        flushes.into_iter().for_each(|flush| self.local.worker.release(flush));
+        // Closing a socket with unread bytes would discard those that have not left.
+        self.catch_up();
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        let worker = &self.local.worker;
+        let cause = Error::new(ErrorKind::Aborted, "the context is closed");
+        self.peers.iter_mut().flatten().for_each(|peer| peer.disconnect(worker, &cause));
+        self.landings.iter().for_each(|(request, _)| worker.cancel(request));
+        (0..MOST_ROUNDS).take_while(|_| worker.progress()).for_each(drop);
+        for peer in self.peers.iter_mut().flatten() {
+            self.abandoned.extend(peer.abandon(worker));
+            peer.bulk.abandon(worker);
+        }
+        for (request, buffer) in self.landings.drain(..) {
+            worker.release(request);
+            self.abandoned.push(Parcel { buffer, length: 0 });
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! The transport's settings. Ranks may differ in them.
+
+use std::time::Duration;
+
+use ucc_core::config::{AnySetting, Bytes, Setting};
+
+/// Where UCX is.
+pub static LIBRARY: Setting<String> = Setting::new(
+    "TL_UCP_LIBRARY",
+    "",
+    "The path of libucp.so.0, or of the prefix that UCX is installed under. If it is empty, the \
+     loader searches. A copy that the process has loaded already is used in either case.",
+);
+
+/// The network devices that may be used.
+pub static NET_DEVICES: Setting<String> = Setting::new(
+    "NET_DEVICES",
+    "all",
+    "The network devices that UCX may use, such as mlx5_0:1 or eth0,eth1. Any value but all \
+     overrides UCX_NET_DEVICES.",
+);
+
+/// The largest message that is copied into packets.
+pub static EAGER_MAX: Setting<Bytes> = Setting::new(
+    "TL_UCP_EAGER_MAX",
+    "128K",
+    "The largest message that is copied out before its receiver is ready. Larger ones go from \
+     buffer to buffer.",
+);
+
+/// How long a peer's machine may be silent.
+pub static PEER_TIMEOUT: Setting<Duration> = Setting::new(
+    "TL_UCP_PEER_TIMEOUT",
+    "4s",
+    "How long a peer's machine may leave keepalives unanswered before the peer counts as lost. \
+     It is at least 2s. A rank that is slow or stopped still answers.",
+);
+
+/// All of the above.
+pub static SETTINGS: &[&dyn AnySetting] = &[&LIBRARY, &NET_DEVICES, &EAGER_MAX, &PEER_TIMEOUT];

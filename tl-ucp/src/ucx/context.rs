@@ -1,0 +1,97 @@
+//! UCP's context: the devices and transports that its configuration allows.
+
+use std::ffi::{CStr, CString};
+use std::fmt;
+use std::ptr::{null, null_mut};
+
+use ucc_core::{Error, ErrorKind, Result};
+use ucc_ucx_sys::*;
+
+pub(crate) struct Context {
+    pub(super) library: &'static Library,
+    pub(super) handle: ucp_context_h,
+}
+
+impl Context {
+    /// Reads UCX's own settings, and overrides them with `options`.
+    pub fn new(library: &'static Library, options: &[(String, String)]) -> Result<Self> {
+        let ucp = &library.functions;
+        let check = |status, what: &str| match status {
+            UCS_OK => Ok(()),
+            _ => Err(Error::new(
+                ErrorKind::Transport,
+                format!("{what}: {}", library.describe(status)),
+            )),
+        };
+        let mut config = null_mut();
+        // SAFETY: the call writes one handle.
+        let status = unsafe { (ucp.ucp_config_read)(null(), null(), &mut config) };
+        check(status, "UCX refuses one of its UCX_* settings")?;
+        let modified = options.iter().try_for_each(|(name, value)| {
+            let [key, text] = [name, value].map(|text| CString::new(&**text).unwrap_or_default());
+            // SAFETY: the configuration is live, and UCX copies the strings.
+            let status = unsafe { (ucp.ucp_config_modify)(config, key.as_ptr(), text.as_ptr()) };
+            check(status, &format!("UCX refuses {name}={value}"))
+        });
+        let params = ucp_params_t {
+            field_mask: UCP_PARAM_FIELD_FEATURES,
+            features: UCP_FEATURE_TAG,
+            ..Default::default()
+        };
+        let mut handle = null_mut();
+        let [major, minor] = OLDEST_VERSION;
+        let started = modified.and_then(|()| {
+            // SAFETY: the configuration is live, and the call writes one handle.
+            let status =
+                unsafe { (ucp.ucp_init_version)(major, minor, &params, config, &mut handle) };
+            check(status, "UCX cannot start (check UCX_TLS, UCX_NET_DEVICES and UCC_NET_DEVICES)")
+        });
+        // SAFETY: this is its last use.
+        unsafe { (ucp.ucp_config_release)(config) };
+        started.map(|()| Self { library, handle })
+    }
+
+    /// Whether UCX can send from CUDA memory and receive into it.
+    pub fn is_cuda_aware(&self) -> bool {
+        let field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
+        let mut attributes = ucp_context_attr_t { field_mask, ..Default::default() };
+        // SAFETY: the context is live, and the call writes the field that the mask names.
+        unsafe { (self.library.functions.ucp_context_query)(self.handle, &mut attributes) };
+        attributes.memory_types & 1 << UCS_MEMORY_TYPE_CUDA != 0
+    }
+
+    /// Each transport with its device, such as `tcp/eth0`. UCP tells them only in print.
+    pub fn resources(&self) -> Vec<String> {
+        let (mut text, mut length) = (null_mut(), 0);
+        // SAFETY: once the stream is closed, `text` is a C string that is ours to free.
+        let report = unsafe {
+            let stream = libc::open_memstream(&mut text, &mut length);
+            if stream.is_null() {
+                return Vec::new();
+            }
+            (self.library.functions.ucp_context_print_info)(self.handle, stream);
+            libc::fclose(stream);
+            let report = CStr::from_ptr(text).to_string_lossy().into_owned();
+            libc::free(text.cast());
+            report
+        };
+        let lines = report.lines().filter(|line| line.contains(" resource "));
+        lines.filter_map(|line| line.split_whitespace().last().map(str::to_owned)).collect()
+    }
+}
+
+impl fmt::Display for Context {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ([major, minor, release], path) = (self.library.version, self.library.path.display());
+        let cuda = if self.is_cuda_aware() { "CUDA-aware" } else { "not CUDA-aware" };
+        let resources = self.resources().join(" ");
+        write!(formatter, "UCX {major}.{minor}.{release} ({path}), {cuda}, with {resources}")
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: a worker owns its context, so none is left.
+        unsafe { (self.library.functions.ucp_cleanup)(self.handle) };
+    }
+}
