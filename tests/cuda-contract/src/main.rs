@@ -2,7 +2,7 @@
 
 use clap::{Parser, Subcommand};
 use std::ffi::CStr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 use ucc_cuda_contract::contract::{Answers, CASES, Case};
@@ -78,14 +78,18 @@ fn run_all(cases: &[Case], limit: Duration) -> bool {
     cases.iter().filter(|case| !passes(case)).count() == 0
 }
 
+fn read_ptx(file: &Path) -> Result<String, String> {
+    let text = std::fs::read_to_string(file).map_err(|error| error.to_string())?;
+    let text = text.trim_end_matches('\0');
+    let is_ptx = text.contains(".version") && !text.contains('\0');
+    if is_ptx { Ok(text.into()) } else { Err("it is not PTX text".into()) }
+}
+
 fn load(device: usize, files: &[PathBuf]) -> bool {
     Gpu::open(device);
     files.iter().all(|file| {
-        let ptx = std::fs::read_to_string(file);
-        let Ok(ptx) = ptx.map_err(|error| eprintln!("cuda-contract: {}: {error}", file.display()))
-        else {
-            return false;
-        };
+        let complain = |why| eprintln!("cuda-contract: {}: {why}", file.display());
+        let Ok(ptx) = read_ptx(file).map_err(complain) else { return false };
         let started = std::time::Instant::now();
         gpu::load_all(&ptx);
         let (name, kernels) =
