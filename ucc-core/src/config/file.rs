@@ -44,8 +44,10 @@ pub(super) fn read(path: &Path, prefix: Option<&str>) -> Result<Config> {
     parse(&decode(&bytes), &path.display().to_string(), prefix)
 }
 
+/// The text of a file as any editor may have saved it, with plain line ends and no byte-order mark.
+///
 /// Names and values are ASCII, so any encoding but UTF-16 can be read as UTF-8.
-pub(super) fn decode(bytes: &[u8]) -> String {
+pub fn decode(bytes: &[u8]) -> String {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
         String::from_utf16_lossy(&units)

@@ -21,6 +21,7 @@ use parking_lot::Mutex;
 
 pub use self::core::SETTINGS;
 use crate::{Error, ErrorKind, Result};
+pub use file::decode;
 use section::{Machine, Section, TeamCondition};
 pub use setting::{AnySetting, Setting};
 pub use tuning::{BySize, Pipeline, Tune};

@@ -41,14 +41,31 @@ fn allowed_cpus() -> Vec<usize> {
 
 /// Confines the command to `cpus`, which come from [`shares`].
 pub(super) fn bind(command: &mut Command, cpus: &[usize]) {
-    // SAFETY: zeroes are an empty set, and the closure makes one system call on its own copy.
+    let set = set_of(cpus);
+    // SAFETY: the closure makes one system call on its own copy of the set.
+    unsafe { command.pre_exec(move || confine(&set)) };
+}
+
+/// Confines this thread to the cores that [`Launcher::bind`](super::Launcher::bind) would give
+/// `rank` of `ranks`, and says whether there were enough.
+pub fn bind_thread(rank: usize, ranks: usize) -> bool {
+    shares(ranks).is_some_and(|all| all.get(rank).is_some_and(|own| confine(&set_of(own)).is_ok()))
+}
+
+fn set_of(cpus: &[usize]) -> libc::cpu_set_t {
+    // SAFETY: zeroes are an empty set, and each CPU came from such a set.
     unsafe {
         let mut set = std::mem::zeroed();
         cpus.iter().for_each(|&cpu| libc::CPU_SET(cpu, &mut set));
-        command.pre_exec(move || match libc::sched_setaffinity(0, SET_BYTES, &set) {
-            0 => Ok(()),
-            _ => Err(std::io::Error::last_os_error()),
-        });
+        set
+    }
+}
+
+fn confine(set: &libc::cpu_set_t) -> std::io::Result<()> {
+    // SAFETY: the size is the set's.
+    match unsafe { libc::sched_setaffinity(0, SET_BYTES, set) } {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
     }
 }
 

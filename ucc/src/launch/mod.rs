@@ -17,6 +17,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+pub use self::cores::bind_thread;
 use self::signals::Signals;
 use crate::{Error, ErrorKind, Result, bootstrap};
 

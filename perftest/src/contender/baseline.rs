@@ -1,0 +1,160 @@
+//! What a GPU collective is measured against: a plain copy, and the steps that UCC takes.
+
+use std::collections::BTreeMap;
+use std::ptr::without_provenance_mut;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use ucc::cuda::{Event, Gpu, Stream};
+use ucc::raw::device::{DESCRIPTOR_BYTES, Region};
+
+use super::{Contender, open_device};
+use crate::error::{Error, Result, refuse};
+use crate::launch::RankKind;
+use crate::layout::{Case, Layout, Size};
+use crate::memory::Array;
+use crate::rank::Rank;
+
+/// One copy on each GPU, which reads and writes as much as the ranks on that GPU must together.
+pub struct PlainCopy<'a> {
+    /// Only the first rank on a GPU copies.
+    work: Option<(Stream, &'a mut [Array<u8>; 2])>,
+    bytes: usize,
+}
+
+impl<'a> PlainCopy<'a> {
+    /// The length of this rank's copy. All ranks call it.
+    pub fn bytes(rank: &Rank, case: &Case, layout: &Layout) -> Result<Option<usize>> {
+        let traffic = rank.gather(layout.traffic() * case.datatype.bytes())?;
+        let on_this_gpu: usize = rank.gpu_mates.iter().map(|&mate| traffic[mate]).sum();
+        Ok((rank.gpu_mates.first() == Some(&rank.index())).then_some(on_this_gpu / 2))
+    }
+
+    /// Copies the first `bytes` of one array to the other, or watches if there are none.
+    ///
+    /// # Safety
+    /// The arrays have that many bytes.
+    pub unsafe fn new(
+        gpu: &Gpu,
+        arrays: &'a mut [Array<u8>; 2],
+        bytes: Option<usize>,
+    ) -> Result<Self> {
+        let stream = bytes.map(|_| Stream::new(gpu)).transpose()?;
+        Ok(Self { work: stream.map(|stream| (stream, arrays)), bytes: bytes.unwrap_or(0) })
+    }
+}
+
+impl Contender for PlainCopy<'_> {
+    fn run(&mut self, calls: usize) -> Result {
+        let Some((stream, [from, to])) = &mut self.work else { return Ok(()) };
+        for _ in 0..calls {
+            // SAFETY: the arrays are long enough, and stay borrowed until the copy is done.
+            unsafe { stream.copy(to.as_mut_ptr(), from.as_mut_ptr(), self.bytes) }?;
+            stream.synchronize()?;
+        }
+        Ok(())
+    }
+
+    fn has_result(&self) -> bool {
+        false
+    }
+
+    fn is_idle(&self) -> bool {
+        self.work.is_none()
+    }
+}
+
+/// Where ranks that are threads find each other's events.
+static READY_EVENTS: Mutex<BTreeMap<usize, Arc<Event>>> = Mutex::new(BTreeMap::new());
+
+/// An alltoall(v) by the steps of UCC's copy-engine flow: record an event, a host barrier, a wait
+/// and a copy for each peer, an event that the host polls, and a second host barrier.
+pub struct UccScheme<'a> {
+    world: &'a ucc::Team,
+    stream: Stream,
+    ready: Arc<Event>,
+    done: Event,
+    pulls: Vec<Pull>,
+}
+
+struct Pull {
+    /// The peer's event. A process waits for its own in its place, which costs no more.
+    ready: Option<Arc<Event>>,
+    from: Region,
+    to: *mut u8,
+    bytes: usize,
+}
+
+impl<'a> UccScheme<'a> {
+    /// Maps the peers' sources. All ranks call it.
+    ///
+    /// # Safety
+    /// As for [`Library::new`](super::Library::new), and the layout is not in place.
+    pub unsafe fn new(
+        rank: &'a Rank,
+        gpu: &Gpu,
+        (case, size, layout): (&Case, &Size, &Layout),
+        [src, dst]: [*mut u8; 2],
+    ) -> Result<Self> {
+        let (me, width) = (rank.index(), case.datatype.bytes());
+        let are_threads = rank.kind == RankKind::Threads;
+        let events = || READY_EVENTS.lock().unwrap_or_else(PoisonError::into_inner);
+        let ready = Arc::new(Event::new(gpu)?);
+        events().insert(me, Arc::clone(&ready));
+
+        let (_, device, allocation) = open_device(rank.context().raw().config(), src)?;
+        let Some(descriptor) = device.export(&allocation, src.addr(), are_threads) else {
+            refuse!("--baselines: the other ranks cannot map the source of rank {me}");
+        };
+        let descriptors = rank.gather::<[u64; DESCRIPTOR_BYTES / 8]>(bytemuck::cast(descriptor))?;
+        let mut pulls = Vec::new();
+        for peer in (me..rank.size()).chain(0..me) {
+            let skipped: usize = (0..me).map(|to| size.between(peer, to) * width).sum();
+            let block = &layout.outputs[peer];
+            let bytes = block.elements.len() * width;
+            let mut from = match peer == me {
+                true => Region { address: src.addr(), owner: None },
+                false => device
+                    .import(&bytemuck::cast(descriptors[peer]), skipped + bytes, true)
+                    .map_err(|why| {
+                    Error::Refused(format!("--baselines: cannot map rank {peer}: {why}"))
+                })?,
+            };
+            from.address += skipped;
+            let owner = if are_threads { peer } else { me };
+            let ready = events().get(&owner).filter(|_| peer != me).cloned();
+            pulls.push(Pull {
+                ready,
+                from,
+                to: dst.wrapping_add(block.elements.start * width),
+                bytes,
+            });
+        }
+        rank.world().barrier()?;
+        events().remove(&me);
+        let (stream, done) = (Stream::new(gpu)?, Event::new(gpu)?);
+        Ok(Self { world: rank.world(), stream, ready, done, pulls })
+    }
+
+    fn call(&self) -> ucc::Result<()> {
+        self.stream.record(&self.ready)?;
+        self.world.barrier()?;
+        for Pull { ready, from, to, bytes } in &self.pulls {
+            ready.iter().try_for_each(|ready| self.stream.wait(ready))?;
+            // SAFETY: the contract of `new`. Peers keep their sources until the second barrier.
+            unsafe { self.stream.copy(*to, without_provenance_mut(from.address), *bytes) }?;
+        }
+        self.stream.record(&self.done)?;
+        while !self.done.is_done()? {
+            std::hint::spin_loop();
+        }
+        self.world.barrier()
+    }
+}
+
+impl Contender for UccScheme<'_> {
+    fn run(&mut self, calls: usize) -> Result {
+        // After an error, copies may still be queued.
+        let drain = |_: &ucc::Error| drop(self.stream.synchronize());
+        Ok((0..calls).try_for_each(|_| self.call()).inspect_err(drain)?)
+    }
+}

@@ -1,0 +1,233 @@
+//! What a call reads and must write on one rank, worked out without the library.
+
+use std::ops::Range;
+
+use ucc::Collective::{self, *};
+use ucc::{Datatype, Op};
+
+use crate::error::{Result, refuse};
+use crate::rank::Rank;
+
+/// What `-c` names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Collective(Collective),
+    /// Each rank copies its own buffers.
+    Memcpy,
+    /// Each rank reduces its own buffers.
+    ReduceDt,
+    ReduceDtStrided,
+}
+
+impl Operation {
+    fn all() -> impl Iterator<Item = Self> {
+        let local = [Self::Memcpy, Self::ReduceDt, Self::ReduceDtStrided];
+        Collective::ALL.into_iter().map(Self::Collective).chain(local)
+    }
+
+    /// Reads a name.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let found = Self::all().find(|known| known.name().eq_ignore_ascii_case(text));
+        found.ok_or_else(|| crate::cli::one_of(Self::all().map(Self::name)))
+    }
+
+    /// The name in flags.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Collective(collective) => collective.name(),
+            Self::Memcpy => "memcpy",
+            Self::ReduceDt => "reducedt",
+            Self::ReduceDtStrided => "reducedt_strided",
+        }
+    }
+
+    /// The collective, unless the operation is local.
+    pub fn collective(self) -> Option<Collective> {
+        if let Self::Collective(collective) = self { Some(collective) } else { None }
+    }
+
+    /// Whether it combines elements.
+    pub fn reduces(self) -> bool {
+        self.collective().map_or(self != Self::Memcpy, Collective::reduces)
+    }
+
+    /// Whether it has buffers.
+    pub fn moves_data(self) -> bool {
+        self.collective().is_none_or(Collective::moves_data)
+    }
+
+    /// Whether `-i` means anything for it.
+    pub fn has_in_place(self) -> bool {
+        self.collective().is_some_and(|collective| collective.moves_data() && collective != Bcast)
+    }
+}
+
+/// What is measured, apart from its size.
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub operation: Operation,
+    pub datatype: Datatype,
+    pub op: Op,
+    pub in_place: bool,
+    /// The roots that calls take in turn.
+    pub roots: Vec<usize>,
+    /// How many buffers a local operation reads.
+    pub inputs: usize,
+}
+
+/// The size of a call, in elements.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Size {
+    /// The length of every block.
+    Even(usize),
+    /// Row `from`, column `to` is what one rank of an alltoallv sends to another.
+    Matrix(Vec<Vec<usize>>),
+}
+
+impl Size {
+    /// The elements that go from one rank to another.
+    pub fn between(&self, from: usize, to: usize) -> usize {
+        match self {
+            Self::Even(count) => *count,
+            Self::Matrix(rows) => rows[from][to],
+        }
+    }
+
+    /// Refuses a size whose bytes cannot even be counted, so that no later sum overflows.
+    pub fn ensure_countable(&self, case: &Case, ranks: usize) -> Result {
+        let largest = match self {
+            Self::Even(count) => *count,
+            Self::Matrix(rows) => rows.iter().flatten().copied().max().unwrap_or(0),
+        };
+        let factors = [case.datatype.bytes(), ranks, ranks.max(case.inputs), 8];
+        if factors.into_iter().try_fold(largest, usize::checked_mul).is_none() {
+            refuse!("blocks of {largest} elements of {} exceed any memory", case.datatype);
+        }
+        Ok(())
+    }
+}
+
+/// One of a rank's two buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Src,
+    Dst,
+}
+
+/// What a block holds. Equal values stand for equal bytes on all ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    /// Bytes that are only moved.
+    Data { from: usize, block: usize },
+    /// One of the inputs of a reduction.
+    Operand { from: usize, block: usize },
+    /// The reduction of all of them.
+    Reduced { block: usize },
+}
+
+/// A block in a buffer.
+#[derive(Clone, Debug)]
+pub struct Piece {
+    pub side: Side,
+    pub elements: Range<usize>,
+    pub content: Content,
+}
+
+/// One rank's part in one call.
+#[derive(Clone, Debug, Default)]
+pub struct Layout {
+    pub root: usize,
+    /// The blocks before the call. Those of a side follow each other.
+    pub inputs: Vec<Piece>,
+    /// The blocks that the call must leave.
+    pub outputs: Vec<Piece>,
+    /// How many operands make a reduced block.
+    pub operands: usize,
+    /// For a vector collective, the elements that go to each rank and that come from each.
+    pub sent: Vec<usize>,
+    pub received: Vec<usize>,
+}
+
+impl Layout {
+    /// The part of `rank` among `ranks`.
+    pub fn new(case: &Case, size: &Size, root: usize, rank: usize, ranks: usize) -> Self {
+        use Content::{Data, Operand, Reduced};
+        use Side::{Dst, Src};
+
+        let count = size.between(rank, rank);
+        let sent = Vec::from_iter((0..ranks).map(|to| size.between(rank, to)));
+        let received = Vec::from_iter((0..ranks).map(|from| size.between(from, rank)));
+        let packed = |side, counts: &[usize], content: &dyn Fn(usize) -> Content| {
+            let mut end = 0;
+            let piece = |(index, count)| {
+                end += count;
+                Piece { side, elements: end - count..end, content: content(index) }
+            };
+            Vec::from_iter(counts.iter().enumerate().map(piece))
+        };
+        let one = |side, position: usize, content| {
+            vec![Piece { side, elements: position * count..(position + 1) * count, content }]
+        };
+        let when = |condition, pieces| if condition { pieces } else { Vec::new() };
+        let (is_root, local) = (rank == root, vec![count; case.inputs]);
+        let has_root = case.operation.collective().is_some_and(Collective::has_root);
+        let in_place = case.in_place && (is_root || !has_root);
+        // In place, the input is in the destination, and a rank's own block is at its own position.
+        let (input_side, own) = if in_place { (Dst, rank) } else { (Src, 0) };
+
+        let (inputs, outputs) = match case.operation {
+            Operation::Memcpy => {
+                let copy = |side| packed(side, &local, &|block| Data { from: rank, block });
+                (copy(Src), copy(Dst))
+            }
+            Operation::ReduceDt | Operation::ReduceDtStrided => (
+                packed(Src, &local, &|from| Operand { from, block: rank }),
+                one(Dst, 0, Reduced { block: rank }),
+            ),
+            Operation::Collective(Barrier | Fanin | Fanout) => (Vec::new(), Vec::new()),
+            Operation::Collective(Bcast) => {
+                let data = || one(Dst, 0, Data { from: root, block: 0 });
+                (when(is_root, data()), data())
+            }
+            Operation::Collective(Allgather | Allgatherv | Gather | Gatherv) => (
+                one(input_side, own, Data { from: rank, block: 0 }),
+                when(is_root || !has_root, packed(Dst, &received, &|from| Data { from, block: 0 })),
+            ),
+            Operation::Collective(Allreduce | Reduce) => (
+                one(input_side, 0, Operand { from: rank, block: 0 }),
+                when(is_root || !has_root, one(Dst, 0, Reduced { block: 0 })),
+            ),
+            Operation::Collective(Alltoall | Alltoallv) => (
+                packed(input_side, &sent, &|block| Data { from: rank, block }),
+                packed(Dst, &received, &|from| Data { from, block: rank }),
+            ),
+            Operation::Collective(ReduceScatter | ReduceScatterv) => (
+                packed(input_side, &sent, &|block| Operand { from: rank, block }),
+                one(Dst, own, Reduced { block: rank }),
+            ),
+            Operation::Collective(Scatter | Scatterv) => (
+                when(is_root, packed(Src, &sent, &|block| Data { from: root, block })),
+                when(!in_place, one(Dst, 0, Data { from: root, block: rank })),
+            ),
+        };
+        let operands = if case.operation.collective().is_some() { ranks } else { case.inputs };
+        Self { root, inputs, outputs, operands, sent, received }
+    }
+
+    /// This rank's part in a call for each of the case's roots.
+    pub fn for_each_root(case: &Case, size: &Size, rank: &Rank) -> Vec<Self> {
+        let layout = |&root| Self::new(case, size, root, rank.index(), rank.size());
+        case.roots.iter().map(layout).collect()
+    }
+
+    /// How many elements of a buffer the call uses.
+    pub fn extent(&self, side: Side) -> usize {
+        let pieces = self.inputs.iter().chain(&self.outputs).filter(|piece| piece.side == side);
+        pieces.map(|piece| piece.elements.end).max().unwrap_or(0)
+    }
+
+    /// The elements that any implementation must read here, and those that it must write.
+    pub fn traffic(&self) -> usize {
+        self.inputs.iter().chain(&self.outputs).map(|piece| piece.elements.len()).sum()
+    }
+}

@@ -1,0 +1,34 @@
+//! `ucc_perftest`: times collectives and checks their results.
+//!
+//! A subcommand is a struct of flags with a `run` method, listed in [`cli::Command`]. It hands
+//! [`launch::LaunchFlags::run`] the work of one rank, keeps data in [`memory::Array`]s, and reports
+//! through [`stats`] and [`output`].
+
+mod check;
+mod cli;
+mod contender;
+mod error;
+mod generate;
+mod launch;
+mod layout;
+mod memory;
+mod output;
+mod random;
+mod rank;
+mod stats;
+mod sweep;
+mod timing;
+mod tune;
+mod verdict;
+
+use std::process::ExitCode;
+
+use cli::{Cli, Command};
+
+fn main() -> ExitCode {
+    let outcome = Cli::read().and_then(|cli| match cli.command {
+        None => cli.sweep.run(),
+        Some(Command::Tune(tune)) => tune.run(),
+    });
+    outcome.unwrap_or_else(verdict::refuse_to_start).into()
+}

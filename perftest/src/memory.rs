@@ -1,0 +1,184 @@
+//! Arrays in any kind of memory, and whether they fit.
+
+use std::ptr::slice_from_raw_parts_mut;
+
+use clap::ValueEnum;
+use ucc::cuda::{self, DeviceBuffer};
+use ucc::{Element, SharedBuffer};
+
+use crate::error::{Error, Result, refuse};
+use crate::rank::Rank;
+
+/// The kinds of memory that `-m` names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum MemoryKind {
+    Host,
+    Cuda,
+    #[value(name = "cuda-mng", alias = "cuda-managed")]
+    Managed,
+    /// Host memory that the node's ranks map. `--buffers` asks for it.
+    #[value(skip)]
+    Shared,
+}
+
+impl MemoryKind {
+    /// Whether it is a GPU's.
+    pub fn is_device(self) -> bool {
+        matches!(self, Self::Cuda | Self::Managed)
+    }
+
+    /// The name in UCC's table.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Host | Self::Shared => "host",
+            Self::Cuda => "cuda",
+            Self::Managed => "cuda-managed",
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C, align(4096))]
+struct Page([u8; 4096]);
+
+enum Storage<T: Element> {
+    Host { _pages: Vec<Page> },
+    Shared { _buffer: SharedBuffer<T> },
+    Device(DeviceBuffer<T>),
+}
+
+/// Elements in the memory that the run uses. They never move, and every safe call takes them.
+pub struct Array<T: Element> {
+    base: *mut T,
+    len: usize,
+    storage: Storage<T>,
+}
+
+// SAFETY: `base` points into `storage`, which the array owns and which may change threads.
+unsafe impl<T: Element> Send for Array<T> {}
+
+impl<T: Element> Array<T> {
+    /// Allocates `len` zeros. Host memory starts at a page, so that times do not depend on the heap.
+    pub fn zeroed(rank: &Rank, len: usize) -> Result<Self> {
+        let (base, storage) = match (rank.memory, &rank.gpu) {
+            (kind, Some(gpu)) => {
+                let is_managed = kind == MemoryKind::Managed;
+                let kind = if is_managed { cuda::Memory::Managed } else { cuda::Memory::Device };
+                let mut buffer = DeviceBuffer::zeroed_in(gpu, kind, len)?;
+                (buffer.as_mut_ptr(), Storage::Device(buffer))
+            }
+            (MemoryKind::Shared, None) => {
+                let mut buffer = SharedBuffer::zeroed(len)?;
+                (buffer.as_mut_ptr(), Storage::Shared { _buffer: buffer })
+            }
+            (_, None) => {
+                let bytes = len.saturating_mul(size_of::<T>());
+                let (count, mut pages) = (bytes.div_ceil(size_of::<Page>()), Vec::new());
+                pages.try_reserve_exact(count).map_err(|_| {
+                    Error::Refused(format!("cannot allocate {} of host memory", amount(bytes)))
+                })?;
+                pages.resize(count, Page([0; _]));
+                (pages.as_mut_ptr().cast(), Storage::Host { _pages: pages })
+            }
+        };
+        Ok(Self { base, len, storage })
+    }
+
+    /// The address of the first element, for kernels and raw calls.
+    pub fn as_mut_ptr(&mut self) -> *mut T {
+        self.base
+    }
+
+    /// Overwrites the elements from index `at` on with `values`.
+    pub fn upload(&mut self, at: usize, values: &[T]) -> Result {
+        assert!(at <= self.len && values.len() <= self.len - at, "the values do not fit");
+        match &mut self.storage {
+            Storage::Device(buffer) => buffer.upload(at, values)?,
+            // SAFETY: the range is inside the array, which is borrowed mutably.
+            _ => unsafe { self.base.add(at).copy_from(values.as_ptr(), values.len()) },
+        }
+        Ok(())
+    }
+
+    /// Fills `values` with the elements from index `at` on.
+    pub fn download(&self, at: usize, values: &mut [T]) -> Result {
+        assert!(at <= self.len && values.len() <= self.len - at, "the array is too short");
+        match &self.storage {
+            Storage::Device(buffer) => buffer.download(at, values)?,
+            // SAFETY: the range is inside the array, whose elements are all set.
+            _ => unsafe { self.base.add(at).copy_to(values.as_mut_ptr(), values.len()) },
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: the array owns its elements, and its methods write them only through `&mut`.
+unsafe impl<T: Element> ucc::Buffer for Array<T> {
+    type Element = T;
+
+    fn memory(&self) -> ucc::Memory {
+        match self.storage {
+            Storage::Device(_) => ucc::Memory::Device,
+            _ => ucc::Memory::Host,
+        }
+    }
+
+    fn elements(&self) -> *const [T] {
+        slice_from_raw_parts_mut(self.base, self.len)
+    }
+}
+
+// SAFETY: the array is the only way to its elements.
+unsafe impl<T: Element> ucc::BufferMut for Array<T> {
+    fn elements_mut(&mut self) -> *mut [T] {
+        slice_from_raw_parts_mut(self.base, self.len)
+    }
+}
+
+/// Refuses a run in which the ranks that share a memory need more than is free in it. All ranks call
+/// it, each with its own need, before any allocates: the kernel would rather kill than refuse.
+pub fn ensure_room(rank: &Rank, bytes: usize, advice: &str) -> Result {
+    let (free, sharers, place) = match &rank.gpu {
+        Some(gpu) => (gpu.memory()?.0, &rank.gpu_mates, "GPU"),
+        None => (free_host_memory(), &rank.node_mates, "host"),
+    };
+    // Managed memory spills to the host.
+    let spill = if rank.memory == MemoryKind::Managed { free_host_memory() } else { 0 };
+    let free = free.saturating_add(spill);
+    let needs = rank.gather(bytes)?;
+    let need = sharers.iter().fold(0usize, |sum, &sharer| sum.saturating_add(needs[sharer]));
+    if need > free {
+        let (ranks, need, free) = (sharers.len(), amount(need), amount(free));
+        refuse!("{ranks} rank(s) need {need} of {place} memory, but {free} is free; {advice}");
+    }
+    Ok(())
+}
+
+/// What the machine has free, or the container's limit if that is less.
+fn free_host_memory() -> usize {
+    let number = |path: &str, label: &str| {
+        let text = std::fs::read_to_string(path).ok()?;
+        let rest = text.lines().find_map(|line| line.strip_prefix(label))?;
+        rest.split_whitespace().next()?.parse::<usize>().ok()
+    };
+    let limits = [
+        number("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10),
+        number("/sys/fs/cgroup/memory.max", ""),
+        number("/sys/fs/cgroup/memory/memory.limit_in_bytes", ""),
+    ];
+    limits.into_iter().flatten().min().unwrap_or(usize::MAX)
+}
+
+/// A number of bytes as people read it, such as `1.5 GiB`.
+pub fn amount(bytes: usize) -> String {
+    let power = bytes.max(1).ilog2() / 10;
+    let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize];
+    let number = format!("{:.1}", bytes as f64 / (1usize << (10 * power)) as f64);
+    format!("{} {unit}", number.trim_end_matches(".0"))
+}
+
+#[test]
+fn amounts_take_the_largest_unit_that_fits() {
+    let amounts = [0, 100, 1024, 3 << 29, usize::MAX].map(amount);
+    assert_eq!(amounts, ["0 B", "100 B", "1 KiB", "1.5 GiB", "16 EiB"]);
+}

@@ -1,0 +1,96 @@
+//! Standard output, and what every JSON report starts with.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+use crate::error::{Error, Result};
+use crate::launch::RankKind;
+use crate::rank::Rank;
+
+/// Grows when a field of a JSON report goes away or changes its meaning.
+const FORMAT_VERSION: u32 = 1;
+
+/// Prints a line or several, at once. A closed pipe ends the run quietly.
+pub fn print(text: impl Display) -> Result {
+    let mut output = std::io::stdout().lock();
+    let written = output.write_all(format!("{text}\n").as_bytes()).and_then(|()| output.flush());
+    written.map_err(|error| match error.kind() {
+        ErrorKind::BrokenPipe => Error::ClosedPipe,
+        _ => Error::Failed(format!("cannot write the output: {error}")),
+    })
+}
+
+/// Where a run took place.
+#[derive(Clone, Debug, Serialize)]
+pub struct Machine {
+    pub hosts: Vec<String>,
+    pub processors: Vec<String>,
+    /// The GPUs' names, if the run uses any.
+    pub devices: Vec<String>,
+    pub ranks: usize,
+    pub ranks_are: RankKind,
+    pub memory: &'static str,
+}
+
+impl Machine {
+    /// Asks every rank. All of them call it.
+    pub fn survey(rank: &Rank) -> Result<Self> {
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        let cpus = read("/proc/cpuinfo");
+        let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+        let device = rank.gpu.map(|gpu| gpu.name()).transpose()?;
+        Ok(Self {
+            hosts: rank.distinct_names(read("/proc/sys/kernel/hostname").trim())?,
+            processors: rank.distinct_names(model.map_or("", |(_, name)| name.trim()))?,
+            devices: rank.distinct_names(&device.unwrap_or_default())?,
+            ranks: rank.size(),
+            ranks_are: rank.kind,
+            memory: rank.memory.name(),
+        })
+    }
+
+    /// Prints one JSON object: the versions, the benchmark's name, the machine and `body`'s fields.
+    pub fn print_json(&self, benchmark: &str, body: &impl Serialize) -> Result {
+        #[derive(Serialize)]
+        struct Report<'a, T> {
+            format_version: u32,
+            version: &'a str,
+            benchmark: &'a str,
+            #[serde(flatten)]
+            machine: &'a Machine,
+            #[serde(flatten)]
+            body: &'a T,
+        }
+
+        let (format_version, version) = (FORMAT_VERSION, env!("CARGO_PKG_VERSION"));
+        let report = Report { format_version, version, benchmark, machine: self, body };
+        let text = serde_json::to_string_pretty(&report);
+        print(text.map_err(|error| Error::Failed(format!("cannot write JSON: {error}")))?)
+    }
+}
+
+/// A bar of `steps` that the first rank shows, if its standard error is a terminal.
+pub fn progress_bar(rank: &Rank, steps: usize) -> ProgressBar {
+    if !rank.is_first() {
+        return ProgressBar::hidden();
+    }
+    let style = ProgressStyle::with_template("{msg:28} {wide_bar} {pos}/{len}, {eta} left");
+    let bar = ProgressBar::new(steps as u64).with_finish(indicatif::ProgressFinish::AndClear);
+    bar.with_style(style.expect("the template is valid"))
+}
+
+/// Refuses, before anything is measured, a file that could not be written afterwards. It leaves a
+/// file that exists as it is, and makes none.
+pub fn ensure_writable(path: &Path) -> Result {
+    let probe = match File::create_new(path) {
+        Ok(_) => std::fs::remove_file(path),
+        Err(_) if path.exists() => File::options().append(true).open(path).map(drop),
+        Err(error) => Err(error),
+    };
+    probe.map_err(|error| Error::Refused(format!("cannot write {}: {error}", path.display())))
+}

@@ -1,0 +1,269 @@
+//! The flags of the sweep, and which of them go together.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use ucc::raw::Reducer;
+use ucc::raw::device::Flow;
+use ucc::{Collective, Datatype, Op};
+
+use crate::cli;
+use crate::error::{Result, refuse};
+use crate::generate::Generator;
+use crate::launch::LaunchFlags;
+use crate::layout::{Case, Operation};
+use crate::memory::MemoryKind;
+use crate::timing::{IterationMode, Schedule};
+
+/// The count at which UCC starts and ends unless told otherwise.
+const DEFAULT_COUNT: usize = 128;
+/// The most buffers of a local operation.
+const MOST_INPUTS: usize = 1024;
+
+/// Times one operation over a range of sizes.
+#[derive(Args, Debug)]
+#[command(about = None, long_about = None)]
+pub struct Sweep {
+    /// A collective, or the local memcpy, reducedt or reducedt_strided
+    #[arg(short = 'c', value_name = "NAME", default_value = "allreduce")]
+    #[arg(value_parser = Operation::parse)]
+    pub operation: Operation,
+
+    /// The first count of elements, per peer for alltoall [default: 128]
+    #[arg(short = 'b', value_name = "COUNT", value_parser = cli::count)]
+    min_count: Option<usize>,
+
+    /// The last count [default: 128, or -b if that is more]
+    #[arg(short = 'e', value_name = "COUNT", value_parser = cli::count)]
+    max_count: Option<usize>,
+
+    /// The factor from one count to the next
+    #[arg(short = 'f', value_name = "N", default_value = "2", value_parser = cli::at_least::<2>)]
+    pub factor: usize,
+
+    /// The kind of memory
+    #[arg(short = 'm', value_name = "MEMORY", default_value = "host", ignore_case = true)]
+    memory: MemoryKind,
+
+    /// The datatype, such as int8, bfloat16 or float64_complex
+    #[arg(short = 'd', value_name = "TYPE", default_value = "float32")]
+    #[arg(value_parser = cli::datatype)]
+    datatype: Datatype,
+
+    /// The reduction: sum, prod, min, max, avg, land, lor, lxor, band, bor or bxor
+    #[arg(short = 'o', value_name = "OP", default_value = "sum", value_parser = cli::op)]
+    op: Op,
+
+    /// Timed calls at each size [default: 1000, and 200 from 64k elements]
+    #[arg(short = 'n', value_name = "N", value_parser = cli::at_least::<1>)]
+    iterations: Option<usize>,
+
+    /// Calls before the timing [default: 100, and 20 from 64k elements]
+    #[arg(short = 'w', value_name = "N", value_parser = cli::count)]
+    warmup: Option<usize>,
+
+    /// Call in place
+    #[arg(short = 'i')]
+    in_place: bool,
+
+    /// Use persistent requests
+    #[arg(short = 'p')]
+    pub persistent: bool,
+
+    /// The root
+    #[arg(short = 'r', value_name = "RANK", default_value = "0")]
+    root: usize,
+
+    /// Move the root by N ranks after each call
+    #[arg(short = 'S', value_name = "N", default_value = "0")]
+    root_shift: usize,
+
+    /// The buffers of a local operation [default: 1 to copy, 2 to reduce]
+    #[arg(short = 'N', value_name = "N", value_parser = cli::at_least::<1>)]
+    inputs: Option<usize>,
+
+    /// Memory registration. There is only `none`
+    #[arg(short = 'M', value_name = "KIND", default_value = "none", hide_default_value = true)]
+    registration: String,
+
+    /// Also print the bus bandwidth
+    #[arg(short = 'F')]
+    pub full: bool,
+
+    /// What lies between two calls
+    #[arg(long, value_name = "MODE", default_value = "isolated")]
+    pub iteration_mode: IterationMode,
+
+    /// Take sizes from exp:min=N[@max=M], file:name=PATH[@nrep=N] or
+    /// matrix:[kind=K][@nrep=N][@token_size=KB][@num_tokens=N][@tgt_group_size=N]
+    #[arg(long = "gen", value_name = "GENERATOR", value_parser = Generator::parse)]
+    generator: Option<Generator>,
+
+    /// The seed of --gen matrix
+    #[arg(long, value_name = "N", default_value = "0")]
+    pub seed: u64,
+
+    /// Who allocates host buffers
+    #[arg(long, value_name = "KIND", default_value = "malloc")]
+    pub buffers: BufferKind,
+
+    /// How to print the results
+    #[arg(long, default_value = "table")]
+    pub format: Format,
+
+    /// Draw time and bandwidth against size
+    #[arg(long, value_name = "FILE.svg")]
+    pub plot: Option<PathBuf>,
+
+    /// The GPU flows to time [default: as the settings say]
+    #[arg(long, help_heading = "Comparisons")]
+    pub flows: Option<Flows>,
+
+    /// Also time a plain device copy, and for alltoall(v) UCC's scheme
+    #[arg(long, help_heading = "Comparisons")]
+    pub baselines: bool,
+
+    /// Also time another library, in a job that mpirun has started
+    #[arg(long, value_name = "LIBRARY", help_heading = "Comparisons")]
+    pub vs: Option<Rival>,
+
+    #[command(flatten)]
+    pub launch: LaunchFlags,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BufferKind {
+    /// The heap
+    Malloc,
+    /// The library, in memory that the node's ranks map
+    Shared,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+    Csv,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Flows {
+    CopyEngine,
+    Executor,
+    Both,
+}
+
+impl Flows {
+    /// The flows that it stands for.
+    pub fn list(self) -> &'static [Flow] {
+        match self {
+            Self::CopyEngine => &[Flow::CopyEngine],
+            Self::Executor => &[Flow::Executor],
+            Self::Both => &[Flow::CopyEngine, Flow::Executor],
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Rival {
+    Mpi,
+}
+
+impl Sweep {
+    /// Refuses flags that cannot go together, however many ranks there are.
+    pub(super) fn validate(&self) -> Result {
+        let (name, collective) = (self.operation.name(), self.operation.collective());
+        if !self.registration.eq_ignore_ascii_case("none") {
+            refuse!("-M {} is not supported: buffers need no registration", self.registration);
+        }
+        match self.generator() {
+            Generator::Exponential { min, max } if min > max => {
+                refuse!("-b ({min}) is above -e ({max})")
+            }
+            Generator::File { .. } | Generator::Matrix { .. }
+                if collective != Some(Collective::Alltoallv) =>
+            {
+                refuse!("--gen file and --gen matrix need -c alltoallv, not {name}")
+            }
+            _ => {}
+        }
+        if self.operation.reduces() {
+            Reducer::new(self.datatype, &self.op)?;
+        }
+        let fewest = if self.operation.reduces() { 2 } else { 1 };
+        if collective.is_none() && !(fewest..=MOST_INPUTS).contains(&self.inputs()) {
+            refuse!("-N must be from {fewest} to {MOST_INPUTS} for {name}");
+        }
+        for (flag, is_given) in [("--flows", self.flows.is_some()), ("--baselines", self.baselines)]
+        {
+            if is_given && !self.memory.is_device() {
+                refuse!("{flag} needs -m cuda or -m cuda-mng");
+            }
+        }
+        for (flag, is_given) in [("--baselines", self.baselines), ("--plot", self.plot.is_some())] {
+            if is_given && !self.operation.moves_data() {
+                refuse!("{flag} needs an operation that moves data, which {name} does not");
+            }
+        }
+        if self.buffers == BufferKind::Shared && self.memory.is_device() {
+            refuse!("--buffers shared needs -m host");
+        }
+        if self.vs.is_some() {
+            if cfg!(not(feature = "mpi")) {
+                refuse!("--vs mpi needs a build with `--features ucc-perftest/mpi`");
+            }
+            if self.memory.is_device() || self.launch.threads {
+                refuse!("--vs mpi needs -m host, and ranks that are processes");
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn memory(&self) -> MemoryKind {
+        if self.buffers == BufferKind::Shared { MemoryKind::Shared } else { self.memory }
+    }
+
+    pub(super) fn generator(&self) -> Generator {
+        let min = self.min_count.unwrap_or(self.max_count.unwrap_or(usize::MAX).min(DEFAULT_COUNT));
+        let max = self.max_count.unwrap_or(min.max(DEFAULT_COUNT));
+        self.generator.clone().unwrap_or(Generator::Exponential { min, max })
+    }
+
+    fn inputs(&self) -> usize {
+        match self.operation {
+            Operation::Collective(_) => 1,
+            Operation::Memcpy => self.inputs.unwrap_or(1),
+            Operation::ReduceDt | Operation::ReduceDtStrided => self.inputs.unwrap_or(2),
+        }
+    }
+
+    pub(super) fn case(&self, ranks: usize) -> Result<Case> {
+        let mut roots = vec![0];
+        if self.operation.collective().is_some_and(Collective::has_root) {
+            if self.root >= ranks {
+                refuse!("-r is {}, but the ranks are 0 to {}", self.root, ranks - 1);
+            }
+            let next = |root: &usize| (root + self.root_shift % ranks) % ranks;
+            let next = |root: &usize| Some(next(root)).filter(|&next| next != self.root);
+            roots = std::iter::successors(Some(self.root), next).collect();
+        }
+        Ok(Case {
+            operation: self.operation,
+            datatype: self.datatype,
+            op: self.op.clone(),
+            in_place: self.in_place && self.operation.has_in_place(),
+            roots,
+            inputs: self.inputs(),
+        })
+    }
+
+    pub(super) fn schedule(&self, is_large: bool) -> Schedule {
+        let (warmup, iterations) = if is_large { (20, 200) } else { (100, 1000) };
+        Schedule {
+            warmup: self.warmup.unwrap_or(warmup),
+            iterations: self.iterations.unwrap_or(iterations),
+            mode: self.iteration_mode,
+        }
+    }
+}

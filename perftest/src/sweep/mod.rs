@@ -1,0 +1,158 @@
+//! The size sweep, which is what `ucc_perftest` does without a subcommand.
+
+mod flags;
+mod plot;
+mod report;
+mod row;
+
+use ucc::Collective::{Alltoall, Alltoallv};
+
+pub use self::flags::Sweep;
+use self::report::Report;
+use self::row::{Row, Volume};
+use crate::check::Buffers;
+use crate::contender::{self, Entrant, Library, Local, PlainCopy, Posting, UccScheme};
+use crate::error::{Result, refuse};
+use crate::layout::{Case, Layout, Size};
+use crate::memory::{self, Array, MemoryKind};
+use crate::rank::Rank;
+use crate::timing;
+
+impl Sweep {
+    /// Runs the sweep on all ranks, and gives the status to exit with.
+    pub fn run(&self) -> Result<u8> {
+        self.validate()?;
+        let ranks = self.operation.collective().is_none().then_some(1);
+        #[cfg(feature = "mpi")]
+        if self.vs.is_some() {
+            return contender::mpi::join(&self.launch, self.memory(), |rank| self.run_rank(rank));
+        }
+        self.launch.run_with_default(ranks, self.memory(), |rank| self.run_rank(rank))
+    }
+
+    fn run_rank(&self, rank: &Rank) -> Result {
+        let case = self.case(rank.size())?;
+        let (sizes, repeats) = match self.operation.moves_data() {
+            true => self.generator().sizes(rank, &case, self.factor, self.seed)?,
+            false => (vec![Size::Even(0)], 1),
+        };
+        for size in &sizes {
+            size.ensure_countable(&case, rank.size())?;
+            if case.in_place {
+                ensure_symmetric(size, rank.size())?;
+            }
+        }
+        let mut bench = Bench::new(self, rank, &case, &sizes)?;
+        let mut report = Report::new(self, rank, &case)?;
+        for size in (0..repeats).flat_map(|_| &sizes) {
+            report.add(bench.measure(size)?)?;
+        }
+        report.finish()
+    }
+}
+
+/// In place, a block is replaced by the one that comes from its peer.
+fn ensure_symmetric(size: &Size, ranks: usize) -> Result {
+    for (from, to) in (0..ranks).flat_map(|from| (from..ranks).map(move |to| (from, to))) {
+        let (there, back) = (size.between(from, to), size.between(to, from));
+        if there != back {
+            refuse!(
+                "-i needs equal counts both ways, but rank {from} sends rank {to} {there} elements \
+                 and gets {back}"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// What one rank keeps from size to size.
+struct Bench<'a> {
+    flags: &'a Sweep,
+    rank: &'a Rank,
+    case: &'a Case,
+    /// A context for each of `--flows`, with its name.
+    flows: Vec<(&'static str, ucc::Context)>,
+    buffers: Buffers,
+    /// The two ends of the plain copy.
+    copy_arrays: Option<[Array<u8>; 2]>,
+}
+
+impl<'a> Bench<'a> {
+    fn new(flags: &'a Sweep, rank: &'a Rank, case: &'a Case, sizes: &[Size]) -> Result<Self> {
+        let layouts = || sizes.iter().flat_map(|size| Layout::for_each_root(case, size, rank));
+        let lengths = Buffers::lengths(case, layouts());
+        let mut copy_bytes = 0;
+        for layout in layouts().filter(|_| flags.baselines) {
+            copy_bytes = PlainCopy::bytes(rank, case, &layout)?.unwrap_or(0).max(copy_bytes);
+        }
+        memory::ensure_room(rank, lengths[0] + lengths[1] + 2 * copy_bytes, "use smaller counts")?;
+        let array = || Array::zeroed(rank, copy_bytes.max(1));
+        let copy_arrays = if flags.baselines { Some([array()?, array()?]) } else { None };
+        let connect =
+            |&flow| Ok((contender::flow_name(flow), contender::connect_with_flow(rank, flow)?));
+        let flows = flags.flows.iter().flat_map(|flows| flows.list());
+        let flows = flows.map(connect).collect::<Result<_>>()?;
+        Ok(Self { flags, rank, case, flows, buffers: Buffers::new(rank, lengths)?, copy_arrays })
+    }
+
+    /// Times and checks every contender at one of the sizes that the bench was made for.
+    fn measure(&mut self, size: &Size) -> Result<Vec<Row>> {
+        let Self { flags, rank, case, .. } = *self;
+        let layouts = Layout::for_each_root(case, size, rank);
+        let (call, addresses) = ((case, &layouts[..]), self.buffers.addresses());
+        let collective = case.operation.collective();
+        let posting = Posting { persistent: flags.persistent };
+
+        let mut entrants = Vec::new();
+        let flows = self.flows.iter().map(|(name, context)| (*name, context));
+        for (name, context) in flows.chain(self.flows.is_empty().then(|| ("ucc", rank.context()))) {
+            // SAFETY: the buffers were made for this size and outlive the entrants. The race fills
+            // and reads them only between calls.
+            entrants.push(unsafe {
+                match collective {
+                    Some(collective) => {
+                        let team = context.world();
+                        Entrant::new(
+                            name,
+                            Library::new(rank, team, collective, call, addresses, posting)?,
+                        )
+                    }
+                    None => {
+                        let blocks = (case, size.between(0, 0));
+                        Entrant::new(name, Local::new(rank, context, blocks, addresses)?)
+                    }
+                }
+            });
+        }
+        if let (Some(gpu), Some(arrays)) = (&rank.gpu, &mut self.copy_arrays) {
+            let bytes = PlainCopy::bytes(rank, case, &layouts[0])?;
+            // SAFETY: the arrays were made for the longest copy.
+            entrants
+                .push(Entrant::new("plain-copy", unsafe { PlainCopy::new(gpu, arrays, bytes) }?));
+            let suits_ucc = rank.memory == MemoryKind::Cuda && rank.node_mates.len() == rank.size();
+            if matches!(collective, Some(Alltoall | Alltoallv)) && !case.in_place && suits_ucc {
+                // SAFETY: as for the library.
+                let scheme =
+                    unsafe { UccScheme::new(rank, gpu, (case, size, &layouts[0]), addresses) };
+                entrants.push(Entrant::new("ucc-scheme", scheme?));
+            }
+        }
+        #[cfg(feature = "mpi")]
+        if flags.vs.is_some() {
+            // SAFETY: as for the library.
+            entrants.push(Entrant::new("mpi", unsafe {
+                contender::mpi::Mpi::new(rank, call, addresses)
+            }?));
+        }
+
+        let volume = Volume::new(case, size, rank.size());
+        let schedule = flags.schedule(volume.is_large);
+        let times = timing::race(rank, &mut entrants, call, &mut self.buffers, schedule)?;
+        let first = times[0];
+        let rows = entrants.into_iter().zip(times).map(|(mut entrant, times)| {
+            let route = entrant.contender.route()?;
+            Ok(Row::new(entrant.name, &volume, schedule, times, &first, route))
+        });
+        rows.collect()
+    }
+}

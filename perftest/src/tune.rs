@@ -1,0 +1,283 @@
+//! `ucc_perftest tune`: races the algorithms, and writes the winners as selection rules.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::Args;
+use ucc::{Collective, Datatype, Op};
+
+use crate::check::Buffers;
+use crate::contender::{Contender, Entrant, Library, Posting};
+use crate::error::{Error, Result, refuse};
+use crate::launch::LaunchFlags;
+use crate::layout::{Case, Layout, Operation, Side, Size};
+use crate::memory::{self, MemoryKind, amount};
+use crate::output::{self, Machine};
+use crate::rank::Rank;
+use crate::timing::{self, IterationMode, Schedule};
+use crate::{cli, generate};
+
+/// How much faster than the default an algorithm must be. Less could be noise.
+const MARGIN: f64 = 1.05;
+/// The factor from one measured size to the next.
+const FACTOR: usize = 4;
+/// About so many bytes pass through a rank's buffer for each algorithm and size.
+const BYTES_PER_RACE: usize = 64 << 20;
+
+/// Measures the algorithms on this machine, and writes the fastest to a ucc.conf.
+#[derive(Args, Debug)]
+pub struct Tune {
+    /// The collectives, with commas between them [default: all]
+    #[arg(short = 'c', value_name = "NAMES", value_delimiter = ',', value_parser = collective)]
+    collectives: Vec<Collective>,
+
+    /// The first count of float32 elements, per peer for alltoall
+    #[arg(short = 'b', value_name = "COUNT", default_value = "1")]
+    #[arg(value_parser = cli::at_least::<1>)]
+    min_count: usize,
+
+    /// The last count
+    #[arg(short = 'e', value_name = "COUNT", default_value = "1M", value_parser = cli::count)]
+    max_count: usize,
+
+    /// The kind of memory
+    #[arg(short = 'm', value_name = "MEMORY", default_value = "host", ignore_case = true)]
+    memory: MemoryKind,
+
+    /// Timed calls of each algorithm at each size [default: 20 to 500, by size]
+    #[arg(short = 'n', value_name = "N", value_parser = cli::at_least::<1>)]
+    iterations: Option<usize>,
+
+    /// The file to write
+    #[arg(long, value_name = "FILE", default_value = "ucc.conf")]
+    output: PathBuf,
+
+    /// Replace the file if it exists
+    #[arg(long)]
+    force: bool,
+
+    #[command(flatten)]
+    launch: LaunchFlags,
+}
+
+fn collective(text: &str) -> Result<Collective, String> {
+    Collective::from_name(text).ok_or_else(|| cli::one_of(Collective::ALL.map(Collective::name)))
+}
+
+/// The outcome of a race at one size.
+struct Heat {
+    /// The size that selection goes by.
+    bytes: usize,
+    /// How many times as fast as the default each other algorithm was.
+    speedups: Vec<(&'static str, f64)>,
+}
+
+/// A range of sizes in which an algorithm beat the default.
+#[derive(Debug, PartialEq)]
+struct Win {
+    from: usize,
+    /// Where the next range starts, unless this is the last.
+    until: Option<usize>,
+    algorithm: &'static str,
+    /// The least of its speedups.
+    speedup: f64,
+}
+
+impl Tune {
+    /// Tunes on all ranks, and gives the status to exit with.
+    pub fn run(&self) -> Result<u8> {
+        if self.min_count > self.max_count {
+            refuse!("-b ({}) is above -e ({})", self.min_count, self.max_count);
+        }
+        self.launch.run(self.memory, |rank| self.run_rank(rank))
+    }
+
+    fn run_rank(&self, rank: &Rank) -> Result {
+        let path = self.output.display();
+        if rank.size() < 2 {
+            refuse!("tune needs at least 2 ranks");
+        }
+        if rank.is_first() {
+            if self.output.symlink_metadata().is_ok() && !self.force {
+                refuse!(
+                    "{path} exists; name another file with --output, or replace it with --force"
+                );
+            }
+            output::ensure_writable(&self.output)?;
+        }
+        let machine = Machine::survey(rank)?;
+        let is_wanted =
+            |it: &Collective| self.collectives.is_empty() || self.collectives.contains(it);
+        let collectives = Vec::from_iter(Collective::ALL.into_iter().filter(is_wanted));
+        let steps = collectives.iter().map(|&collective| self.sizes(collective).len()).sum();
+        let bar = output::progress_bar(rank, steps);
+        let mut wins = Vec::new();
+        for collective in collectives {
+            bar.set_message(collective.name());
+            let heats = self.race(rank, collective, || bar.inc(1))?;
+            wins.extend(winners(&heats).into_iter().map(|win| (collective, win)));
+        }
+        drop(bar);
+        if !rank.is_first() {
+            return Ok(());
+        }
+        let mut options = File::options();
+        let file = options.write(true).create(true).truncate(true).create_new(!self.force);
+        let text = self.configuration(&machine, &wins);
+        (file.open(&self.output).and_then(|mut file| file.write_all(text.as_bytes())))
+            .map_err(|error| Error::Failed(format!("cannot write {path}: {error}")))?;
+        let lines: String = wins.iter().map(|win| describe(win) + "\n").collect();
+        let rules = wins.len();
+        output::print(format!(
+            "{lines}Wrote {rules} rule(s). To use them: export UCC_CONFIG_FILE={path}"
+        ))
+    }
+
+    fn sizes(&self, collective: Collective) -> Vec<Size> {
+        match collective.moves_data() {
+            true => generate::exponential(self.min_count, self.max_count, FACTOR),
+            false => vec![Size::Even(0)],
+        }
+    }
+
+    /// Races a collective's algorithms against the default, each in a context that forces it.
+    fn race(&self, rank: &Rank, collective: Collective, step: impl Fn()) -> Result<Vec<Heat>> {
+        let (operation, datatype) = (Operation::Collective(collective), Datatype::Float32);
+        let case =
+            Case { operation, datatype, op: Op::Sum, in_place: false, roots: vec![0], inputs: 1 };
+        let sizes = self.sizes(collective);
+        sizes.iter().try_for_each(|size| size.ensure_countable(&case, rank.size()))?;
+        let layouts = sizes.iter().flat_map(|size| Layout::for_each_root(&case, size, rank));
+        let lengths = Buffers::lengths(&case, layouts);
+        memory::ensure_room(rank, lengths[0] + lengths[1], "use a smaller -e")?;
+        let mut buffers = Buffers::new(rank, lengths)?;
+
+        let mut contexts = vec![(None, rank.connect(&[("TUNE", "")])?)];
+        let layers = ucc::components::layers();
+        for algorithm in layers.iter().flat_map(|layer| layer.algorithms) {
+            if algorithm.collective == collective {
+                let rule = format!("{collective}:inf:@{}", algorithm.name);
+                contexts.push((Some(algorithm.name), rank.connect(&[("TUNE", &rule)])?));
+            }
+        }
+
+        let mut heats = Vec::new();
+        for size in &sizes {
+            let layouts = Layout::for_each_root(&case, size, rank);
+            let (call, addresses) = ((&case, &layouts[..]), buffers.addresses());
+            let (mut entrants, mut names) = (Vec::new(), Vec::new());
+            for (forced, context) in &contexts {
+                let (team, posting) = (context.world(), Posting::default());
+                // SAFETY: the buffers were made for this size and outlive the entrants. The race
+                // fills and reads them only between calls.
+                let mut library =
+                    unsafe { Library::new(rank, team, collective, call, addresses, posting) }?;
+                // An algorithm that cannot take this call leaves it to the default.
+                let name = library.route()?.algorithm.unwrap_or_default();
+                if forced.is_none_or(|forced| forced == name) && !names.contains(&name) {
+                    entrants.push(Entrant::new(name, library));
+                    names.push(name);
+                }
+            }
+            let at_root = Layout::new(&case, size, 0, 0, rank.size());
+            let bytes = at_root.extent(Side::Src).max(at_root.extent(Side::Dst)) * datatype.bytes();
+            let iterations =
+                self.iterations.unwrap_or((BYTES_PER_RACE / bytes.max(1)).clamp(20, 500));
+            let plan = Schedule {
+                warmup: iterations.div_ceil(10),
+                iterations,
+                mode: IterationMode::Isolated,
+            };
+            let times = timing::race(rank, &mut entrants, call, &mut buffers, plan)?;
+            let speedups = times.iter().map(|time| times[0].p50 / time.p50);
+            let speedups = names.into_iter().zip(speedups).collect();
+            // No rank of these knows the others' counts, so selection cannot go by size.
+            let has_size = !matches!(
+                collective,
+                Collective::Alltoallv | Collective::Gatherv | Collective::Scatterv
+            );
+            heats.push(Heat { bytes: if has_size { bytes } else { 0 }, speedups });
+            step();
+        }
+        Ok(heats)
+    }
+
+    fn configuration(&self, machine: &Machine, wins: &[(Collective, Win)]) -> String {
+        let (ranks, memory) =
+            (machine.ranks, if self.memory.is_device() { "cuda" } else { "host" });
+        let hardware = [&machine.processors[..], &machine.devices].concat().join(", ");
+        let mut text =
+            format!("# From ucc_perftest tune: {ranks} ranks, {memory} memory, {hardware}\n");
+        text.extend(wins.iter().map(|win| format!("# {}\n", describe(win))));
+        let rule = |(collective, win): &(Collective, Win)| {
+            let Win { from, until, algorithm, .. } = win;
+            let last = until.map_or("inf".into(), |until| (until - 1).to_string());
+            format!("{collective}:{from}-{last}:{memory}:[{ranks}]:inf:@{algorithm}")
+        };
+        match Vec::from_iter(wins.iter().map(rule)).join("#") {
+            rules if rules.is_empty() => text + "# No algorithm beat the default.\n",
+            rules => format!("{text}UCC_TUNE={rules}\n"),
+        }
+    }
+}
+
+fn describe((collective, win): &(Collective, Win)) -> String {
+    let sizes = match (win.from, win.until) {
+        (0, None) => "at every size".into(),
+        (0, Some(until)) => format!("below {}", amount(until)),
+        (from, None) => format!("from {}", amount(from)),
+        (from, Some(until)) => format!("from {} to {}", amount(from), amount(until)),
+    };
+    let Win { algorithm, speedup, .. } = win;
+    format!("{collective} {sizes}: {algorithm} is {speedup:.2} times as fast as the default")
+}
+
+/// The ranges in which the default lost. Each reaches halfway to the sizes measured beside it.
+fn winners(heats: &[Heat]) -> Vec<Win> {
+    let groups = Vec::from_iter(heats.chunk_by(|a, b| a.bytes == b.bytes));
+    let border = |index: usize| groups.get(index).map(|group| group[0].bytes / FACTOR.isqrt());
+    let mut wins: Vec<Win> = Vec::new();
+    for (index, group) in groups.iter().enumerate() {
+        // Where one rule covers several heats, their geometric mean decides.
+        let mean = |&(name, _): &(&'static str, f64)| {
+            let of = |heat: &Heat| Some(heat.speedups.iter().find(|it| it.0 == name)?.1.ln());
+            Some((name, (group.iter().map(of).sum::<Option<f64>>()? / group.len() as f64).exp()))
+        };
+        let best = group[0].speedups.iter().filter_map(mean).max_by(|a, b| a.1.total_cmp(&b.1));
+        let Some((algorithm, speedup)) = best.filter(|best| best.1 >= MARGIN) else { continue };
+        let (from, until) = (border(index).filter(|_| index > 0).unwrap_or(0), border(index + 1));
+        match wins.last_mut() {
+            Some(last) if last.algorithm == algorithm && last.until == Some(from) => {
+                (last.until, last.speedup) = (until, last.speedup.min(speedup));
+            }
+            _ => wins.push(Win { from, until, algorithm, speedup }),
+        }
+    }
+    wins
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn heat(bytes: usize, ring: f64, bruck: f64) -> Heat {
+        Heat { bytes, speedups: vec![("direct", 1.0), ("ring", ring), ("bruck", bruck)] }
+    }
+
+    fn ranges(heats: &[Heat]) -> Vec<(usize, Option<usize>, &str)> {
+        winners(heats).iter().map(|win| (win.from, win.until, win.algorithm)).collect()
+    }
+
+    #[test]
+    fn clear_wins_become_ranges_and_neighbours_merge() {
+        let heats =
+            [heat(4, 0.5, 2.0), heat(16, 1.02, 0.9), heat(64, 1.5, 1.2), heat(256, 1.3, 0.1)];
+        assert_eq!(ranges(&heats), [(0, Some(8), "bruck"), (32, None, "ring")]);
+    }
+
+    #[test]
+    fn a_rule_without_sizes_must_win_on_the_whole() {
+        assert_eq!(ranges(&[heat(0, 2.0, 1.2), heat(0, 0.4, 1.1)]), [(0, None, "bruck")]);
+    }
+}
