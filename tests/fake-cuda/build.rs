@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const KERNEL_FOLDERS: [&str; 3] =
-    ["tl-cuda/kernels", "perftest/kernels", "tests/cuda-contract/kernels"];
+const KERNEL_FOLDERS: [&str; 4] =
+    ["tl-cuda/kernels", "ucc/kernels", "perftest/kernels", "tests/cuda-contract/kernels"];
 const VERSIONS: [(&str, u32); 4] =
     [("12.4", 12040), ("12.8", 12080), ("13.0", 13000), ("13.1", 13010)];
 

@@ -32,6 +32,7 @@ mod buffer;
 pub mod components;
 mod context;
 pub mod cuda;
+pub mod halo;
 pub mod launch;
 mod operation;
 pub mod raw;
