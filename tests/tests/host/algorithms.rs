@@ -152,7 +152,7 @@ fn a_bad_setting_is_named_and_an_idle_one_does_no_harm() {
 fn counts_beyond_32_bits() {
     const COUNT: usize = (1 << 32) + 4099;
     const MARKS: [usize; 5] = [0, (1 << 31) - 1, 1 << 31, 1 << 32, COUNT - 1];
-    Ranks::new(2).run(|context| {
+    Ranks::new(2).watchdog(std::time::Duration::from_secs(600)).run(|context| {
         let world = context.world();
         let mut data = vec![0u8; COUNT + 1];
         if world.rank() == 0 {
