@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::task::{Poll, Wake, Waker};
 use std::thread::Thread;
 
@@ -77,6 +78,37 @@ fn a_persistent_pipeline_of_a_thousand_fragments_sums_new_input_each_time() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn a_callback_fires_once_for_each_post_of_a_pipeline() {
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    fn count(_: *mut (), outcome: Result<()>) {
+        CALLS.fetch_add(outcome.is_ok().into(), SeqCst);
+    }
+    let job = Ranks::new(2).env("UCC_TUNE", "allreduce:inf:@sra_knomial");
+    job.env("UCC_TL_SHM_ALLREDUCE_SRA_KN_PIPELINE", "thresh=0:fragsize=4K:pdepth=2").run_bare(
+        |_| {
+            let context = Context::builder().progress_thread(true).build()?;
+            let mut prepared = Case::new(Collective::Allreduce, 20_003).prepare(context.world());
+            // SAFETY: the buffers are left alone until the last run has ended.
+            let request = unsafe { context.world().raw().init(&prepared.host_call())? };
+            for posts in 1..=20 {
+                // SAFETY: `count` ignores its pointer, and the request outlives the run.
+                unsafe {
+                    let callback = raw::Callback::new(count, std::ptr::null_mut());
+                    raw::Request::post_with(&request, context.raw(), callback)?;
+                }
+                while CALLS.load(SeqCst) < posts {
+                    context.progress();
+                }
+                context.world().barrier()?;
+                assert_eq!(CALLS.load(SeqCst), posts);
+            }
+            prepared.verify();
+            Ok(())
+        },
+    );
 }
 
 #[test]
