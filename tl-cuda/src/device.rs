@@ -147,12 +147,13 @@ impl Device for CudaDevice {
         self.context.sharing.lock().export(of, address, !same_process)
     }
 
-    fn import(&self, descriptor: &Descriptor, bytes: usize, may_block: bool) -> Result<Region> {
-        self.context.sharing.lock().import(
-            descriptor,
-            bytes,
-            may_block.then_some(self.mapped_bytes),
-        )
+    fn import(
+        &self,
+        descriptor: &Descriptor,
+        bytes: usize,
+        retired: &mut Vec<Owner>,
+    ) -> Result<Region> {
+        self.context.sharing.lock().import(descriptor, bytes, self.mapped_bytes, retired)
     }
 
     fn allocate(&self, space: Space, bytes: usize) -> Result<(Allocation, Owner)> {

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::ffi::{c_int, c_uint};
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::{CUcontext, CUipcMem_flags, CUipcMemHandle, CUresult};
-use ucc_core::device::{Allocation, Descriptor, Region};
+use ucc_core::device::{Allocation, Descriptor, Owner, Region};
 use ucc_core::{Error, ErrorKind, Result};
 
 use crate::Gpu;
@@ -54,7 +55,7 @@ impl Drop for Mapping {
 
 struct Cached {
     /// Where the allocation is in its own process.
-    range: std::ops::Range<u64>,
+    range: Range<u64>,
     last_use: u64,
     mapping: Arc<Mapping>,
 }
@@ -65,14 +66,17 @@ impl Cached {
     }
 }
 
+/// By allocation id, which unlike an address is never reused.
+type Cache = HashMap<u64, Cached>;
+
 /// One context's handles and mappings. The driver allows one context to open a handle, so all
 /// ranks in it share this.
 pub(crate) struct Sharing {
     gpu: Gpu,
     uuid: [u8; 16],
     handles: HashMap<u64, [u8; 64]>,
-    /// By process, then by allocation id, which unlike an address is never reused.
-    mappings: HashMap<u64, HashMap<u64, Cached>>,
+    /// By process.
+    mappings: HashMap<u64, Cache>,
     /// Whether kernels and copies here can reach the memory of another GPU or context.
     reachable: HashMap<([u8; 16], u64), bool>,
     clock: u64,
@@ -112,13 +116,14 @@ impl Sharing {
         Some(*self.handles.entry(of.id).or_insert(bytemuck::cast(handle.reserved)))
     }
 
-    /// Maps what a descriptor names. With a `budget`, first closes mappings of the same process
-    /// that are stale or that exceed so many bytes.
+    /// Maps what a descriptor names. A new mapping retires those of the same process that are
+    /// stale, or beyond `budget` bytes.
     pub fn import(
         &mut self,
         descriptor: &Descriptor,
         bytes: usize,
-        budget: Option<usize>,
+        budget: usize,
+        retired: &mut Vec<Owner>,
     ) -> Result<Region> {
         let shared: Shared = bytemuck::pod_read_unaligned(descriptor);
         let end = shared.offset.checked_add(bytes as u64);
@@ -137,10 +142,15 @@ impl Sharing {
         let cache = self.mappings.entry(shared.process).or_default();
         if !cache.contains_key(&shared.id) {
             let range = shared.start..shared.start.saturating_add(shared.bytes);
-            if let Some(budget) = budget {
-                make_room(cache, &range, budget);
-            }
-            let mapping = Arc::new(open(self.gpu, &shared, cache, budget.is_some())?);
+            let was_full = make_room(cache, &range, budget, retired);
+            let mapping = open(self.gpu, &shared)?.ok_or_else(|| {
+                // Small allocations share a block, so a stale one can be in the way unseen.
+                if !was_full {
+                    retire(cache, retired, |_| true);
+                }
+                unreachable("a stale mapping is in the way")
+            })?;
+            let mapping = Arc::new(mapping);
             cache.insert(shared.id, Cached { range, last_use: 0, mapping });
         }
         let cached = cache.get_mut(&shared.id).expect("it was found or inserted");
@@ -194,42 +204,38 @@ fn enable_peer_access(gpu: Gpu, peer: CUcontext) -> Result<()> {
     }
 }
 
-/// A mapping keeps memory alive after its owner has freed it, so few are kept.
-fn make_room(cache: &mut HashMap<u64, Cached>, new: &std::ops::Range<u64>, budget: usize) {
+/// A mapping keeps memory alive after its owner has freed it, so few are kept. Returns whether any
+/// had to go.
+fn make_room(cache: &mut Cache, new: &Range<u64>, budget: usize, retired: &mut Vec<Owner>) -> bool {
+    let before = cache.len();
     // Live allocations do not overlap, so whatever overlaps the new one has been freed.
-    cache.retain(|_, old| {
-        !old.is_idle() || old.range.end <= new.start || new.end <= old.range.start
-    });
-    let size = |range: &std::ops::Range<u64>| range.end - range.start;
+    retire(cache, retired, |old| old.range.start < new.end && new.start < old.range.end);
+    let size = |range: &Range<u64>| range.end - range.start;
     while cache.len() >= ALWAYS_KEPT {
         let bytes = cache.values().map(|old| size(&old.range)).fold(size(new), u64::saturating_add);
-        let oldest = cache.iter().filter(|old| old.1.is_idle()).min_by_key(|old| old.1.last_use);
-        match oldest.map(|old| *old.0) {
-            Some(id) if cache.len() >= MAPPINGS || bytes > budget as u64 => cache.remove(&id),
-            _ => break,
-        };
+        let is_over = cache.len() >= MAPPINGS || bytes > budget as u64;
+        let oldest = cache.values().filter(|old| old.is_idle()).map(|old| old.last_use).min();
+        let Some(oldest) = oldest.filter(|_| is_over) else { break };
+        retire(cache, retired, |old| old.last_use == oldest);
     }
+    cache.len() < before
 }
 
-fn open(
-    gpu: Gpu,
-    shared: &Shared,
-    cache: &mut HashMap<u64, Cached>,
-    may_close: bool,
-) -> Result<Mapping> {
+fn retire(cache: &mut Cache, retired: &mut Vec<Owner>, goes: impl Fn(&Cached) -> bool) {
+    let gone = cache.extract_if(|_, old| old.is_idle() && goes(old));
+    retired.extend(gone.map(|(_, old)| old.mapping as Owner));
+}
+
+/// Gives `None` if the driver still has an older allocation mapped in its place.
+fn open(gpu: Gpu, shared: &Shared) -> Result<Option<Mapping>> {
     let _current = gpu.enter_beside_capture()?;
     let handle = CUipcMemHandle { reserved: bytemuck::cast(shared.handle) };
     let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as c_uint;
     let mut address = 0;
-    let mut attempt = || {
-        // SAFETY: the call writes one address, and the driver checks the handle.
-        unsafe { gpu.driver.cuIpcOpenMemHandle_v2(&mut address, handle, flags) }
-    };
-    let mut status = attempt();
-    // Small allocations share a block, so a stale mapping can be in the way without overlapping.
-    if may_close && status.is(CUresult::CUDA_ERROR_ALREADY_MAPPED) {
-        cache.retain(|_, old| !old.is_idle());
-        status = attempt();
+    // SAFETY: the call writes one address, and the driver checks the handle.
+    let status = unsafe { gpu.driver.cuIpcOpenMemHandle_v2(&mut address, handle, flags) };
+    if status.is(CUresult::CUDA_ERROR_ALREADY_MAPPED) {
+        return Ok(None);
     }
-    status.check().map(|()| Mapping { gpu, address })
+    status.check().map(|()| Some(Mapping { gpu, address }))
 }

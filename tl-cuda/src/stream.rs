@@ -209,6 +209,7 @@ impl Graph {
     ///
     /// # Safety
     /// The memory that it names stays valid, and is not used by anything else, until it is done.
+    /// So does the context of any collective in it.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
         let _current = self.gpu.enter()?;
         // SAFETY: the graph and the stream are live; the caller vouches for the memory.

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::config::{self, AnySetting, Config};
-use crate::engine::{Engine, Notify};
+use crate::device::DeviceDriver;
+use crate::engine::{Devices, Engine, Notify, serve_streams};
 use crate::pace::{Pace, Rest};
 use crate::progress_thread::ProgressThread;
 use crate::roster::Roster;
@@ -31,7 +32,9 @@ pub struct Components {
     pub layers: Vec<Layer>,
     /// Every setting of these components and of the core.
     pub settings: Vec<&'static dyn AnySetting>,
-    /// The name of the transport for device memory, if this rank may have any.
+    /// The driver of device memory. Without one, all memory is taken to be the host's.
+    pub device: Option<Arc<dyn DeviceDriver>>,
+    /// Its name, if ranks may read each other's device memory in place. Otherwise they stage it.
     pub device_name: Option<&'static str>,
 }
 
@@ -43,6 +46,8 @@ pub struct Context(Arc<Handle>);
 struct Handle {
     shared: Arc<Shared>,
     thread: OnceLock<ProgressThread>,
+    /// Serves the streams that calls were posted on.
+    stream_thread: OnceLock<ProgressThread>,
     process: u32,
 }
 
@@ -67,7 +72,9 @@ impl Context {
         config.validate(&components.settings)?;
         let token = host::unique_token();
         let label = config.get(&config::core::NODE_ID)?;
-        let engine = Engine::new(&config, Selector::new(&config, &components.layers)?, token)?;
+        let devices = Devices::new(components.device.clone());
+        let engine =
+            Engine::new(&config, Selector::new(&config, &components.layers)?, devices, token)?;
         let shared = Shared {
             engine: Mutex::new(engine),
             is_busy: AtomicBool::new(false),
@@ -79,8 +86,9 @@ impl Context {
             node: if label.is_empty() { host::node_id() } else { host::digest(label) },
             world: OnceLock::new(),
         };
-        let (thread, process) = (OnceLock::new(), std::process::id());
-        Ok(Self(Arc::new(Handle { shared: Arc::new(shared), thread, process })))
+        let (thread, stream_thread, process) =
+            (OnceLock::new(), OnceLock::new(), std::process::id());
+        Ok(Self(Arc::new(Handle { shared: Arc::new(shared), thread, stream_thread, process })))
     }
 
     /// Makes a context together with the other ranks of `oob`, and waits for them.
@@ -179,18 +187,36 @@ impl Context {
         }
     }
 
+    pub(crate) fn start_stream_thread(&self) -> Result<()> {
+        if self.0.stream_thread.get().is_none() {
+            let shared = Arc::clone(&self.0.shared);
+            drop(
+                self.0
+                    .stream_thread
+                    .set(ProgressThread::spawn("ucc-streams", move || serve_streams(&shared))?),
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) fn wake_stream_thread(&self) {
+        self.0.stream_thread.get().into_iter().for_each(ProgressThread::wake);
+    }
+
     /// What each open transport has carried.
     pub fn counters(&self) -> Vec<(&'static str, Counters)> {
-        self.shared().lock().exchange.links.iter().map(|link| (link.name, link.counters)).collect()
+        let engine = self.shared().lock();
+        let links = engine.exchange.links.iter().map(|link| (link.name, link.counters));
+        links.chain(engine.devices.counters()).collect()
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        let thread = self.thread.take();
+        let (thread, stream_thread) = (self.thread.take(), self.stream_thread.take());
         if self.process != std::process::id() {
             // The thread and the connections are the parent's.
-            return std::mem::forget((thread, Arc::clone(&self.shared)));
+            return std::mem::forget((thread, stream_thread, Arc::clone(&self.shared)));
         }
         drop(thread);
         self.shared.wind_down();
@@ -210,6 +236,15 @@ impl Shared {
     #[inline(always)]
     pub fn lock(&self) -> Locked<'_> {
         Locked { shared: self, engine: self.engine.lock() }
+    }
+
+    /// Locks the engine for a thread that must not run the user's code. What ends meanwhile is
+    /// announced by the next ordinary lock.
+    pub fn with_quiet_lock<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
+        let mut engine = self.engine.lock();
+        let value = action(&mut engine);
+        self.is_busy.store(engine.is_busy() || !engine.fired.is_empty(), Relaxed);
+        value
     }
 
     pub fn is_busy(&self) -> bool {

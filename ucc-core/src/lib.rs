@@ -33,7 +33,7 @@ pub use datatype::{CustomOp, Datatype, Op};
 pub use error::{Error, ErrorKind, Result};
 pub use oob::Oob;
 pub use reduce::Reducer;
-pub use request::{Callback, Request, Route};
+pub use request::{Callback, Request, Route, Staging};
 pub use team::{PendingTeam, Team};
 pub use ucc_plan::{Collective, Topology};
 pub use wire_up::MAX_TEAM_SIZE;

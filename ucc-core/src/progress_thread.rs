@@ -1,4 +1,4 @@
-//! A thread that moves a context's requests on while no caller does.
+//! The threads that move a context's requests on while no caller does.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -18,23 +18,30 @@ pub(crate) struct ProgressThread {
 
 impl ProgressThread {
     pub fn start(shared: Arc<Shared>) -> Result<Self> {
+        Self::spawn("ucc-progress", move || {
+            if !shared.is_busy() {
+                std::thread::park();
+            } else if shared.waiters.load(Relaxed) > 0 {
+                std::thread::sleep(STAND_BACK);
+            } else if shared.lock().poll() > 0 {
+                // It may share a core with the program, so it never spins.
+                std::thread::yield_now();
+                shared.poll_or_pause();
+            }
+        })
+    }
+
+    /// Starts a thread that takes turns until it is dropped. A turn may park it.
+    pub fn spawn(name: &str, turn: impl Fn() + Send + 'static) -> Result<Self> {
         let must_stop = Arc::new(AtomicBool::new(false));
         let stop = Arc::clone(&must_stop);
-        let handle = std::thread::Builder::new().name("ucc-progress".into()).spawn(move || {
+        let handle = std::thread::Builder::new().name(name.into()).spawn(move || {
             while !stop.load(Relaxed) {
-                if !shared.is_busy() {
-                    std::thread::park();
-                } else if shared.waiters.load(Relaxed) > 0 {
-                    std::thread::sleep(STAND_BACK);
-                } else if shared.lock().poll() > 0 {
-                    // It may share a core with the program, so it never spins.
-                    std::thread::yield_now();
-                    shared.poll_or_pause();
-                }
+                turn();
             }
         });
         let handle = handle.map_err(|error| {
-            Error::new(ErrorKind::NoResource, format!("cannot start the progress thread: {error}"))
+            Error::new(ErrorKind::NoResource, format!("cannot start the thread {name}: {error}"))
         })?;
         Ok(Self { must_stop, handle: Some(handle) })
     }

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker};
 
 use crate::context::Locked;
-use crate::engine::{Engine, Notify, OperationId};
+use crate::device::{Flow, RawStream};
+use crate::engine::{Engine, Notify, OperationId, post_on};
 use crate::pace::Rest;
 use crate::{Context, Error, ErrorKind, Result};
 
@@ -36,6 +37,20 @@ pub struct Route {
     pub algorithm: &'static str,
     /// The transports that carry the data.
     pub transports: Vec<&'static str>,
+    /// For device memory: what does the copies.
+    pub flow: Option<Flow>,
+    /// What the last post had to stage on this rank.
+    pub staging: Staging,
+}
+
+/// The extra copies of data that could not be used in place.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Staging {
+    /// To device memory of the library's, which peers and kernels can reach.
+    pub on_device: bool,
+    /// Through pinned host memory.
+    pub through_host: bool,
 }
 
 impl fmt::Display for Route {
@@ -46,7 +61,15 @@ impl fmt::Display for Route {
             self.algorithm,
             self.layer,
             self.transports.join("+")
-        )
+        )?;
+        if let Some(flow) = self.flow {
+            write!(f, ", {flow} flow")?;
+        }
+        match self.staging {
+            Staging { through_host: true, .. } => f.write_str(", staged through pinned memory"),
+            Staging { on_device: true, .. } => f.write_str(", staged through device memory"),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -97,6 +120,37 @@ impl Request {
     ) -> Result<()> {
         // SAFETY: the caller's contract.
         start(context, unsafe { (*request).id }, Some(Notify::Callback(callback)))
+    }
+
+    /// Puts the whole call on a stream. It follows the stream's earlier work, and later work may use
+    /// its buffers at once. The request ends when the stream is through it, polled or not.
+    ///
+    /// All ranks post the call this way, in the same order among their stream-ordered calls. The
+    /// first post of a collective, and each of a send or receive, blocks until the peers post theirs.
+    /// A collective may be posted again before it has ended, and then ends with its last post.
+    ///
+    /// On a stream that is capturing, the call goes into the graph, and the request is not started.
+    ///
+    /// # Safety
+    /// The stream is live. In stream order, the buffers are as [`Team::init`](crate::Team::init)
+    /// demands. For a graph that holds at each replay, and the context outlives the replays.
+    pub unsafe fn post_on(&mut self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { start_on(&self.context, self.id, stream, None) }
+    }
+
+    /// As [`post_on`](Self::post_on), with a callback as in [`post_with`](Self::post_with).
+    ///
+    /// # Safety
+    /// As for both.
+    pub unsafe fn post_on_with(
+        request: *const Self,
+        context: &Context,
+        stream: RawStream,
+        callback: Callback,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { start_on(context, (*request).id, stream, Some(Notify::Callback(callback))) }
     }
 
     /// Makes progress once, and says whether the call has ended.
@@ -169,6 +223,27 @@ impl Drop for Request {
 fn start(context: &Context, id: OperationId, notify: Option<Notify>) -> Result<()> {
     let mut engine = context.shared().lock();
     engine.post(id)?;
+    follow(context, engine, id, notify);
+    Ok(())
+}
+
+/// # Safety
+/// As for [`Request::post_on`].
+unsafe fn start_on(
+    context: &Context,
+    id: OperationId,
+    stream: RawStream,
+    notify: Option<Notify>,
+) -> Result<()> {
+    // SAFETY: the caller's contract.
+    unsafe { post_on(context, id, stream) }?;
+    follow(context, context.shared().lock(), id, notify);
+    Ok(())
+}
+
+/// Sees to it that the end of a posted operation is noticed.
+#[inline(always)]
+fn follow(context: &Context, mut engine: Locked, id: OperationId, notify: Option<Notify>) {
     let outcome = engine.outcome(id);
     let goes_on = outcome.is_none();
     match (notify, outcome) {
@@ -180,11 +255,10 @@ fn start(context: &Context, id: OperationId, notify: Option<Notify>) -> Result<(
     if goes_on {
         context.wake_progress_thread();
     }
-    Ok(())
 }
 
 #[inline]
-fn wait(context: &Context, engine: &mut Locked, id: OperationId) -> Result<()> {
+pub(crate) fn wait(context: &Context, engine: &mut Locked, id: OperationId) -> Result<()> {
     if let Some(outcome) = engine.outcome(id) {
         return outcome;
     }
@@ -231,6 +305,9 @@ pub(crate) fn run_to_end(
                     team,
                     Error::new(ErrorKind::Aborted, "a rank panicked during a call"),
                 );
+                while engine.outcome(*id).is_none() {
+                    engine.let_devices_stop();
+                }
             }
             engine.release(*id);
         }

@@ -10,6 +10,8 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) struct Roster {
     pub rank: usize,
     pub peers: Vec<PeerId>,
+    /// Equal for ranks that are threads of one process.
+    pub processes: Vec<u64>,
     pub topology: Topology,
     pub routes: Routes,
 }
@@ -45,7 +47,8 @@ impl Roster {
         topology.accelerated = self.topology.accelerated;
         topology.cache_bytes = self.topology.cache_bytes;
         let peers = ranks.iter().map(|&rank| self.peers[rank]).collect();
-        Ok(Some(Self { rank, peers, topology, routes: self.routes }))
+        let processes = ranks.iter().map(|&rank| self.processes[rank]).collect();
+        Ok(Some(Self { rank, peers, processes, topology, routes: self.routes }))
     }
 
     /// A member's rank. Only errors need it.

@@ -11,7 +11,7 @@ use crate::{Datatype, Op};
 #[repr(C)]
 pub(crate) struct Signature {
     /// From the low end: kind (5 bits), in place (1), operation (4), datatype (5), algorithm (10),
-    /// and from bit 32 the root.
+    /// on a stream (1), captured (1), and from bit 32 the root.
     what: u64,
     /// The bytes of a block. Where blocks differ, those of the message's own.
     pub bytes: u64,
@@ -19,6 +19,8 @@ pub(crate) struct Signature {
 
 const TRANSFER: u64 = 16;
 const REFUSED: u64 = 17;
+const ON_STREAM: u64 = 1 << 25;
+const CAPTURED: u64 = 1 << 26;
 
 impl Signature {
     /// That of sends and receives.
@@ -42,11 +44,29 @@ impl Signature {
         Self { what: self.what | (op.code() as u64) << 6 | (datatype.code() as u64) << 10, ..self }
     }
 
+    /// Marks a message of a stream-ordered post.
+    pub fn on_stream(self, is_captured: bool) -> Self {
+        Self { what: self.what | ON_STREAM | if is_captured { CAPTURED } else { 0 }, ..self }
+    }
+
+    /// How the call was posted, as the end of a sentence.
+    pub fn posting(self) -> &'static str {
+        match self.what & (ON_STREAM | CAPTURED) {
+            0 => "without a stream",
+            ON_STREAM => "on a stream",
+            _ => "into a graph",
+        }
+    }
+
+    fn call(self) -> u64 {
+        self.what & !(ON_STREAM | CAPTURED)
+    }
+
     fn field(self, shift: u32, bits: u32) -> usize {
         (self.what >> shift & ((1 << bits) - 1)) as usize
     }
 
-    fn collective(self) -> Option<Collective> {
+    pub fn collective(self) -> Option<Collective> {
         Collective::ALL.get(self.field(0, 5)).copied()
     }
 
@@ -58,7 +78,7 @@ impl Signature {
 
     /// Whether both may belong to one call, whichever of its messages they came with.
     pub fn is_same_call(self, other: Self) -> bool {
-        self.what == other.what && (self.is_per_message() || self.bytes == other.bytes)
+        self.call() == other.call() && (self.is_per_message() || self.bytes == other.bytes)
     }
 
     /// The algorithm's id, if this is a collective.
@@ -70,7 +90,7 @@ impl Signature {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(collective) = self.collective() else {
-            return f.write_str(match self.what {
+            return f.write_str(match self.call() {
                 TRANSFER => "a send or receive",
                 _ => "a call that was refused",
             });

@@ -30,6 +30,7 @@ struct Hello {
     nonce: u64,
     machine: u64,
     node: u64,
+    process: u64,
     cache_bytes: u64,
     has_device: u64,
     /// A digest of the names of the rank's transports.
@@ -59,7 +60,8 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
         });
         known.collect()
     };
-    let mut roster = Roster { rank, peers, topology, routes: Routes::default() };
+    let processes = hellos.iter().map(|hello| hello.process).collect();
+    let mut roster = Roster { rank, peers, processes, topology, routes: Routes::default() };
     let all_have_device = hellos.iter().all(|hello| hello.has_device != 0);
     roster.routes.device = shared.components.device_name.filter(|_| all_have_device);
     route(shared, oob, &mut roster).await?;
@@ -75,6 +77,7 @@ async fn greet(shared: &Shared, oob: &mut dyn Oob) -> Result<Vec<Hello>> {
         nonce: host::unique_token(),
         machine: host::machine_id(),
         node: shared.node,
+        process: host::digest((host::node_id(), std::process::id())),
         cache_bytes: host::private_cache_bytes() as u64,
         has_device: components.device_name.is_some().into(),
         transports: host::digest(

@@ -27,7 +27,7 @@ static TRANSPORTS: &[BuiltIn] = &[
         name: "cuda",
         settings: ucc_tl_cuda::SETTINGS,
         probe: |_| Ok(ucc_tl_cuda::Gpu::names()?.join(", ")),
-        install: |_| {},
+        install: |components| components.device_name = Some("cuda"),
     },
     BuiltIn {
         name: "ucp",
@@ -85,6 +85,8 @@ pub(crate) fn assemble(config: &Config, users: &[TransportEntry]) -> Result<raw:
     let tls = config.get(&config::core::TLS)?;
     let mut components = raw::Components::default();
     (components.layers, components.settings) = (layers(), settings());
+    // Device memory works without cuda in `UCC_TLS` too, staged through the host.
+    components.device = Some(std::sync::Arc::new(ucc_tl_cuda::Cuda::new(config)?));
     components.transports.extend(users.iter().filter(|entry| tls.allows(entry.name())).cloned());
     for transport in TRANSPORTS.iter().filter(|transport| allows(&tls, transport.name)) {
         (transport.install)(&mut components);

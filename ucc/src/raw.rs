@@ -7,8 +7,8 @@ pub use ucc_cl_hier::scale;
 pub use ucc_core::select::{self, Layer};
 pub use ucc_core::{
     Buffer, Call, Callback, Components, Context, Counts, CustomOp, Direction, Elements,
-    MAX_TEAM_SIZE, Memory, PendingTeam, Reducer, Request, Route, Team, Topology, Transfer, copy,
-    device, host, logging,
+    MAX_TEAM_SIZE, Memory, PendingTeam, Reducer, Request, Route, Staging, Team, Topology, Transfer,
+    copy, device, host, logging,
 };
 pub use ucc_plan::{Algorithm, Knobs, Shape};
 

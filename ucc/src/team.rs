@@ -72,6 +72,21 @@ impl Team {
         Ok(Request::new(held))
     }
 
+    /// Puts an operation on a stream. It follows the stream's earlier work, and later work may use its
+    /// buffers, which are device or pinned memory, with no wait on the host.
+    ///
+    /// All ranks post it this way, in the same order. This blocks until the peers have done so, and
+    /// does not wait for the stream. Sends and receives that depend on each other go in one group.
+    pub fn post_on<T: Operation + Send + 'static>(
+        &self,
+        operation: T,
+        stream: &crate::cuda::Stream,
+    ) -> Result<Request<T>> {
+        let mut held = Held::new(&self.0, operation)?;
+        held.post_on(stream)?;
+        Ok(Request::new(held))
+    }
+
     /// Prepares an operation that can be started any number of times.
     pub fn persistent<T: Operation + Send + 'static>(&self, operation: T) -> Result<Persistent<T>> {
         Persistent::new(&self.0, operation)

@@ -76,6 +76,15 @@ pub enum Flow {
     Executor,
 }
 
+impl std::fmt::Display for Flow {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(match self {
+            Self::CopyEngine => "copy-engine",
+            Self::Executor => "executor",
+        })
+    }
+}
+
 /// One copy of a batch.
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer {
@@ -175,8 +184,15 @@ pub trait Device: Send + Sync {
     fn export(&self, of: &Allocation, address: usize, same_process: bool) -> Option<Descriptor>;
 
     /// Maps `bytes` of another rank's memory. An error only means that they must come another way.
-    /// Old mappings are closed only if `may_block`, since that can wait for the whole device.
-    fn import(&self, descriptor: &Descriptor, bytes: usize, may_block: bool) -> Result<Region>;
+    ///
+    /// Mappings that have to go are put in `retired`, for the caller to drop where it may block.
+    /// If that happens with an error, a second attempt may succeed once they are dropped.
+    fn import(
+        &self,
+        descriptor: &Descriptor,
+        bytes: usize,
+        retired: &mut Vec<Owner>,
+    ) -> Result<Region>;
 
     /// Allocates memory that kernels can reach. Device memory is shareable, and pinned memory has
     /// the same address on the host.

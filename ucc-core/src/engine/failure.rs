@@ -1,7 +1,7 @@
 //! The error path: an error fails its team, stops its I/O and reaches every rank.
 
 use super::init::TRANSFER_CALL;
-use super::operation::State;
+
 use super::{Engine, OperationId, TeamSlot};
 use crate::exchange::{Envelope, Key, Kind, Notice, SELF};
 use crate::signature::Signature;
@@ -31,7 +31,7 @@ impl Engine {
         }
     }
 
-    fn on_failed(&mut self, peer: PeerId, team: u64, cause: &Error) {
+    pub(super) fn on_failed(&mut self, peer: PeerId, team: u64, cause: &Error) {
         // The peer may have said why before it gave up.
         self.exchange.drain(peer);
         let reports =
@@ -94,7 +94,10 @@ impl Engine {
             }
         };
         let (sent, expected) = (theirs.bytes, ours.bytes);
-        let message = if key.call == TRANSFER_CALL {
+        let message = if ours.is_same_call(theirs) && ours.posting() != theirs.posting() {
+            let (here, there) = (ours.posting(), theirs.posting());
+            format!("rank {me} posted {ours} {here}, but rank {other} {there}")
+        } else if key.call == TRANSFER_CALL {
             format!(
                 "rank {other} sent {sent} bytes with tag {}, but rank {me} expected {expected}",
                 key.tag
@@ -139,18 +142,27 @@ impl Engine {
         let operations = &self.operations;
         self.exchange.outcomes.done.retain(|step| operations[step.operation as usize].team != slot);
         for index in 0..self.operations.len() {
-            let operation = &self.operations[index];
-            if operation.team == slot && matches!(operation.state, State::Running) {
-                self.finish(OperationId(index as u32), Err(error.clone()));
+            let (id, operation) = (OperationId(index as u32), &self.operations[index]);
+            let is_running = operation.is_running();
+            if operation.team == slot && !self.winds_down(id, &error) && is_running {
+                self.finish(id, Err(error.clone()));
             }
         }
     }
 
-    /// Fails every team that still has a running operation.
+    /// Fails every team that still has a running operation, and waits for their devices to stop.
     pub fn fail_running(&mut self, error: &Error) {
         while let Some(operation) = self.operations.iter().find(|operation| operation.is_running())
         {
             self.fail_team(operation.team, error.clone());
+            self.let_devices_stop();
+        }
+    }
+
+    /// Gives the failed operations that still wait for a device one chance to end.
+    pub fn let_devices_stop(&mut self) {
+        if self.devices.is_busy() && !self.poll_devices() {
+            std::thread::yield_now();
         }
     }
 

@@ -17,6 +17,8 @@ use crate::{Error, ErrorKind, Reducer, Result, Route, validate};
 const TAGGED_CALLS: u32 = 1 << 31;
 /// The call number of all sends and receives.
 pub(super) const TRANSFER_CALL: u32 = u32::MAX;
+/// The call number of the chunks that a stream has the host send.
+pub(super) const STAGED_CALL: u32 = u32::MAX - 1;
 /// A team that goes through more shapes than this starts its cache afresh.
 const CACHED_PLANS: usize = 512;
 
@@ -56,9 +58,19 @@ impl Engine {
         let job = &mut operation.job;
         let roster = &*team.roster;
         let checked = validate::check(call, roster.rank, roster.peers.len(), &mut job.blocks)?;
-        let on_device = checked.uses_src && call.src.memory == Memory::Device
+        let is_vector = call.collective.is_vector();
+        let holder = |is_used, buffer, blocks| match is_used {
+            true => self.devices.holder(buffer, is_vector.then_some(blocks)),
+            false => Ok(None),
+        };
+        let device = holder(checked.uses_dst, &call.dst, &job.blocks.dst[..])?.or(holder(
+            checked.uses_src,
+            &call.src,
+            &job.blocks.src[..],
+        )?);
+        let on_device = device.is_some()
+            || checked.uses_src && call.src.memory == Memory::Device
             || checked.uses_dst && call.dst.memory == Memory::Device;
-        refuse_device(on_device)?;
         let reduces = call.collective.reduces();
         job.reducer = if reduces { Some(Reducer::new(checked.datatype, &call.op)?) } else { None };
 
@@ -83,7 +95,10 @@ impl Engine {
         job.bases[Area::Dst as usize] = call.dst.base;
         operation.is_blocking = call.is_blocking;
         operation.timeout = call.timeout.or(self.default_timeout);
-        operation.lend_scratch()?;
+        operation.device = device;
+        if device.is_none() {
+            operation.lend_scratch()?;
+        }
         Ok(operation.job.signature)
     }
 
@@ -97,9 +112,12 @@ impl Engine {
         let id = self.next_free();
         let team = self.team(slot);
         let team_id = team.id;
+        let mut device = None;
         for transfer in transfers {
             check_transfer(transfer, team.roster.peers.len())?;
-            refuse_device(transfer.memory == Memory::Device)?;
+            if transfer.bytes > 0 {
+                device = device.or(self.devices.holder_at(transfer.data, transfer.memory)?);
+            }
         }
         let timeout = timeout.or(self.default_timeout);
         let operation = self.operation_mut(id);
@@ -119,6 +137,7 @@ impl Engine {
         }
         (job.team_id, job.call, job.signature) = (team_id, TRANSFER_CALL, Signature::TRANSFER);
         job.bases = [std::ptr::null_mut(); 3];
+        operation.device = device;
         operation.is_blocking = false;
         operation.timeout = timeout;
         self.claim(id, slot);
@@ -130,11 +149,15 @@ impl Engine {
         let operation = self.operation(id);
         let planned = &operation.job.planned;
         let transports = self.team(operation.team).roster.packet_transports();
-        Route { layer: planned.layer, algorithm: planned.algorithm, transports }
+        let Planned { layer, algorithm, .. } = **planned;
+        let mut route =
+            Route { layer, algorithm, transports, flow: None, staging: Default::default() };
+        self.add_device_route(operation, &mut route);
+        route
     }
 
     #[cold]
-    fn trace(&self, id: OperationId) {
+    pub(super) fn trace(&self, id: OperationId) {
         let operation = self.operation(id);
         let roster = &self.team(operation.team).roster;
         let (rank, size) = (roster.rank, roster.peers.len());
@@ -209,12 +232,4 @@ fn check_transfer(transfer: &Transfer, size: usize) -> Result<()> {
     };
     let name = if transfer.direction == Direction::Send { "send" } else { "receive" };
     Err(Error::new(ErrorKind::InvalidArgument, format!("{name}: {problem}")))
-}
-
-#[inline]
-fn refuse_device(on_device: bool) -> Result<()> {
-    if on_device {
-        return Err(Error::new(ErrorKind::NotSupported, "this context has no GPU component"));
-    }
-    Ok(())
 }

@@ -2,6 +2,7 @@
 //!
 //! All of it sits behind one lock, so nothing here is concurrent.
 
+mod device;
 mod failure;
 mod init;
 mod operation;
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+pub(crate) use device::{Devices, post_on, serve_streams};
 pub(crate) use operation::{Notify, OperationId};
 pub(crate) use teams::TeamSlot;
 
@@ -27,6 +29,7 @@ use teams::TeamState;
 
 pub(crate) struct Engine {
     pub exchange: Exchange,
+    pub devices: Devices,
     /// Every context that this one has met, by its token.
     pub peers_by_token: FxHashMap<u64, PeerId>,
     /// Completions to announce once the lock is released.
@@ -53,10 +56,11 @@ pub(crate) struct Engine {
 unsafe impl Send for Engine {}
 
 impl Engine {
-    pub fn new(config: &Config, selector: Selector, token: u64) -> Result<Self> {
+    pub fn new(config: &Config, selector: Selector, devices: Devices, token: u64) -> Result<Self> {
         let timeout = config.get(&config::core::TIMEOUT)?;
         Ok(Self {
             exchange: Exchange::new(),
+            devices,
             peers_by_token: [(token, crate::exchange::SELF)].into_iter().collect(),
             fired: VecDeque::new(),
             selector,
@@ -91,7 +95,11 @@ impl Engine {
         // Awaited packets come first: what the transports have to say is seldom urgent.
         let moved = self.exchange.poll_peers() && self.watch.may_skip_transports()
             || self.exchange.poll_transports();
-        let moved = self.settle() | moved;
+        let mut moved = self.settle() | moved;
+        if self.devices.is_busy() {
+            moved |= self.poll_devices();
+            moved |= self.settle();
+        }
         self.watch(moved)
     }
 

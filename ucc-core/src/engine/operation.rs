@@ -4,9 +4,11 @@ use std::rc::Rc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use ucc_plan::{Area, BlockTable, Plan, Repeat, Span};
+use ucc_plan::{Area, BlockTable, Lane, Plan, Repeat, Span};
 
+use super::device::DeviceState;
 use super::{Engine, TeamSlot};
+use crate::device::DeviceId;
 use crate::exchange::{Envelope, Key};
 use crate::signature::Signature;
 use crate::{Callback, Error, Reducer, Result};
@@ -44,6 +46,7 @@ pub(super) struct Planned {
 }
 
 /// What stays the same while an operation runs.
+#[derive(Clone)]
 pub(super) struct Job {
     pub planned: Rc<Planned>,
     /// The plan of the slot's last group of transfers, kept while collectives use the slot.
@@ -87,6 +90,32 @@ pub(super) struct Cursor {
     pub pending: usize,
 }
 
+impl Cursor {
+    /// Moves on, and says whether there is a round there.
+    #[inline(always)]
+    pub fn next_round(&mut self, lane: &Lane, blocks: &BlockTable) -> bool {
+        self.round += 1;
+        if self.round < lane.stages[self.stage].rounds.len() {
+            return true;
+        }
+        self.round = 0;
+        self.pass += 1;
+        if self.pass < self.passes {
+            return true;
+        }
+        self.pass = 0;
+        self.stage += 1;
+        self.enter_stage(lane, blocks)
+    }
+
+    #[inline(always)]
+    pub fn enter_stage(&mut self, lane: &Lane, blocks: &BlockTable) -> bool {
+        let Some(stage) = lane.stages.get(self.stage) else { return false };
+        self.passes = stage.passes(blocks);
+        true
+    }
+}
+
 #[derive(Clone, Copy)]
 #[repr(align(64))]
 struct CacheLine(#[allow(dead_code, reason = "reached through pointers")] [u8; 64]);
@@ -96,6 +125,9 @@ pub(super) struct Operation {
     pub state: State,
     pub team: TeamSlot,
     pub job: Job,
+    /// The device that holds its buffers, or some of them.
+    pub device: Option<DeviceId>,
+    pub device_state: Option<Box<DeviceState>>,
     pub cursors: Vec<Cursor>,
     pub lanes_left: usize,
     pub notify: Option<Notify>,
@@ -123,6 +155,8 @@ impl Operation {
             state: State::Free,
             team: TeamSlot(0),
             job,
+            device: None,
+            device_state: None,
             cursors: Vec::new(),
             lanes_left: 0,
             notify: None,
@@ -137,6 +171,13 @@ impl Operation {
     #[inline]
     pub fn is_running(&self) -> bool {
         matches!(self.state, State::Running)
+    }
+
+    /// Starts the timeout and the watch for stalls afresh.
+    #[inline]
+    pub fn restart_clock(&mut self) {
+        self.stall = None;
+        self.deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     }
 
     /// Gives the job the scratch that its plan needs.
@@ -223,6 +264,9 @@ impl Engine {
     /// Frees the slot of an operation that is not running.
     #[inline]
     pub fn release(&mut self, id: OperationId) {
+        if self.operation(id).device_state.is_some() {
+            self.release_device_state(id);
+        }
         let operation = &mut self.operations[id.0 as usize];
         operation.state = State::Free;
         let team = operation.team;

@@ -1,9 +1,8 @@
 //! Runs a plan's rounds on host memory.
 
-use std::time::Instant;
-
 use ucc_plan::{Input, Lane, Reduce, Repeat, Round};
 
+use super::device::DEVICE_LANE;
 use super::operation::{Cursor, Job, State};
 use super::{Engine, OperationId};
 use crate::exchange::{Exchange, Owner, Sink, copy_bytes};
@@ -11,9 +10,9 @@ use crate::transport::PeerId;
 use crate::{Error, ErrorKind, Result};
 
 impl Engine {
-    /// Starts an operation and runs it until it must wait. After `Ok`, it ends through `finish`.
-    #[inline]
-    pub fn post(&mut self, id: OperationId) -> Result<()> {
+    /// Marks an operation as running. After `Ok`, it ends through `finish`.
+    #[inline(always)]
+    pub(super) fn begin(&mut self, id: OperationId) -> Result<()> {
         let operation = &mut *self.operations[id.0 as usize];
         if operation.is_running() {
             return Err(Error::new(ErrorKind::InvalidArgument, "the request is still running"));
@@ -23,16 +22,26 @@ impl Engine {
             operation.state = State::Failed(failure.clone());
             return Err(failure.clone());
         }
-        let lanes = operation.job.planned.plan.lanes.len();
         operation.state = State::Running;
-        operation.lanes_left = lanes;
-        operation.stall = None;
-        operation.deadline =
-            operation.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        operation.cursors.clear();
-        operation.cursors.resize(lanes, Cursor::default());
+        operation.restart_clock();
         self.running += 1;
         self.watch.reset_idle();
+        Ok(())
+    }
+
+    /// Starts an operation and runs it until it must wait. After `Ok`, it ends through `finish`.
+    #[inline]
+    pub fn post(&mut self, id: OperationId) -> Result<()> {
+        self.begin(id)?;
+        let operation = &mut *self.operations[id.0 as usize];
+        if let Some(device) = operation.device {
+            self.start_on_device(id, device);
+            return Ok(());
+        }
+        let lanes = operation.job.planned.plan.lanes.len();
+        operation.lanes_left = lanes;
+        operation.cursors.clear();
+        operation.cursors.resize(lanes, Cursor::default());
         if lanes == 0 {
             self.finish(id, Ok(()));
         }
@@ -52,7 +61,11 @@ impl Engine {
 
     #[inline]
     pub(super) fn step_done(&mut self, owner: Owner) {
-        self.drive(owner, false);
+        if owner.lane & DEVICE_LANE == 0 {
+            self.drive(owner, false)
+        } else {
+            self.device_step_done(owner)
+        }
     }
 
     /// Moves one lane on, from its start or from a finished step.
@@ -100,7 +113,11 @@ struct Runner<'a> {
 impl Runner<'_> {
     #[inline(always)]
     fn start(&mut self) -> Result<bool> {
-        if self.enter_stage() { self.run_rounds() } else { Ok(true) }
+        if self.cursor.enter_stage(self.lane, &self.job.blocks) {
+            self.run_rounds()
+        } else {
+            Ok(true)
+        }
     }
 
     #[inline(always)]
@@ -135,29 +152,9 @@ impl Runner<'_> {
         }
     }
 
-    /// Moves the cursor on, and says whether there is a round there.
     #[inline(always)]
     fn next_round(&mut self) -> bool {
-        let cursor = &mut *self.cursor;
-        cursor.round += 1;
-        if cursor.round < self.lane.stages[cursor.stage].rounds.len() {
-            return true;
-        }
-        cursor.round = 0;
-        cursor.pass += 1;
-        if cursor.pass < cursor.passes {
-            return true;
-        }
-        cursor.pass = 0;
-        cursor.stage += 1;
-        self.enter_stage()
-    }
-
-    #[inline(always)]
-    fn enter_stage(&mut self) -> bool {
-        let Some(stage) = self.lane.stages.get(self.cursor.stage) else { return false };
-        self.cursor.passes = stage.passes(&self.job.blocks);
-        true
+        self.cursor.next_round(self.lane, &self.job.blocks)
     }
 
     /// Returns how many steps are left pending. Sends go first and receives last, so that the

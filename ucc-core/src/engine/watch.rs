@@ -87,7 +87,7 @@ impl Engine {
             return;
         }
         let mut to_check = Vec::new();
-        for (peer, step) in self.exchange.waits() {
+        for (peer, step) in self.exchange.waits().chain(self.stream_waits()) {
             let awaited = step.and_then(|step| due.get_mut(&step.operation));
             // Replies that cannot leave belong to no operation, and must not wait for ever either.
             if (awaited.is_some() || step.is_none()) && to_check.last() != Some(&peer) {
@@ -145,6 +145,7 @@ impl Engine {
         let roster = &self.team(operation.team).roster;
         let mut ranks: Vec<usize> = awaited.iter().map(|&peer| roster.rank_of(peer)).collect();
         ranks.sort_unstable();
+        ranks.dedup();
         let named: Vec<String> = ranks.iter().take(RANKS_NAMED).map(usize::to_string).collect();
         let whom = match ranks.len() {
             0 => "its own device".to_owned(),

@@ -4,6 +4,7 @@
 //! directly or asks for it as packets. Only peers that something waits for are polled, so a message
 //! that comes early usually stays in the transport until its receive is posted.
 
+mod deferred;
 mod fetch;
 mod loopback;
 mod recv;
@@ -13,6 +14,7 @@ mod wire;
 
 use std::collections::VecDeque;
 
+pub(crate) use deferred::{PUSH_WANTED, Ticket};
 pub(crate) use sink::{Sink, copy_bytes};
 pub(crate) use wire::{Envelope, Key, Kind};
 
@@ -89,7 +91,8 @@ impl Peer {
     fn waits(&self) -> impl Iterator<Item = (u64, Option<Owner>)> {
         let sends = self.outbox.iter().chain(&self.offered);
         let sends = sends.map(|send| (send.head.envelope.key.team, Some(send.owner)));
-        let recvs = self.posted.iter().map(|recv| (recv.envelope.key.team, Some(recv.owner)));
+        let recvs = self.posted.iter().filter(|recv| !recv.is_held_whole());
+        let recvs = recvs.map(|recv| (recv.envelope.key.team, Some(recv.owner)));
         let replies = self.control.iter().map(|reply| (reply.head.envelope.key.team, reply.owner));
         sends.chain(recvs).chain(replies).chain(self.flushing.iter().copied())
     }

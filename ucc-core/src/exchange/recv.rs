@@ -21,7 +21,8 @@ pub(super) struct Incoming {
     /// Set once a message has matched.
     pub ticket: Option<u32>,
     /// The start of an element that a packet's end cut in two. Only custom types have such sizes.
-    partial: Vec<u8>,
+    /// For a held receive, all that has come.
+    pub partial: Vec<u8>,
 }
 
 /// A packet that came before its receive.
@@ -31,7 +32,7 @@ pub(super) struct Early {
 }
 
 /// What a packet leaves to do once the transport has it back.
-enum Sequel {
+pub(super) enum Sequel {
     Nothing,
     /// Act on a reply, whose sender has this many of the bytes.
     Reply(usize),
@@ -108,9 +109,7 @@ impl Channel<'_> {
             let posted = self.peer.posted.len();
             let sequel = self.peer.accept(self.id, &head, &payload, self.outcomes);
             self.follow(&head, sequel);
-            if self.outcomes.spare_payloads.len() < SPARE_PAYLOADS {
-                self.outcomes.spare_payloads.push(payload);
-            }
+            self.outcomes.recycle(payload);
             if self.peer.posted.len() < posted {
                 return;
             }
@@ -121,7 +120,7 @@ impl Channel<'_> {
 
     /// Reads an offer directly if the transport can, and else asks for packets.
     #[inline(never)]
-    fn answer(&mut self, index: usize, head: &Head, offer: Option<Offer>) {
+    pub(super) fn answer(&mut self, index: usize, head: &Head, offer: Option<Offer>) {
         let Some(offer) = offer else { return self.reply(head, Kind::Push, None) };
         let recv = &self.peer.posted[index];
         let reduces = matches!(recv.sink, Sink::Fold { .. });
@@ -150,7 +149,7 @@ impl Channel<'_> {
         let recv = &mut self.peer.posted[index];
         let transport = &mut self.link.transport;
         match (access, recv.sink) {
-            (Access::Push | Access::Fetch { .. }, _) => Ok(false),
+            (Access::Push | Access::Fetch { .. }, _) | (_, Sink::Held { .. }) => Ok(false),
             // SAFETY: the transport has mapped that many bytes, and `Exchange::recv` vouches for
             // the sink.
             (Access::Mapped(from), sink) => unsafe { sink.put(0, from, recv.bytes) }.map(|()| true),
@@ -180,7 +179,7 @@ impl Channel<'_> {
 
 impl Peer {
     #[inline(always)]
-    fn accept(
+    pub(super) fn accept(
         &mut self,
         id: PeerId,
         head: &Head,
@@ -211,6 +210,10 @@ impl Peer {
             return Sequel::Nothing;
         }
         recv.ticket = Some(head.ticket);
+        if matches!(recv.sink, Sink::Held { .. }) {
+            recv.keep(kind, payload, outcomes);
+            return Sequel::Nothing;
+        }
         if kind == Kind::Offer {
             return Sequel::Answer(index, bytemuck::try_pod_read_unaligned(payload).ok());
         }
@@ -270,6 +273,14 @@ impl Peer {
                 outcomes.notices.push(Notice::Unclaimed { peer, envelope, is_probe: false });
             }
             Kind::Done | Kind::Push | Kind::Unknown => {}
+        }
+    }
+}
+
+impl Outcomes {
+    pub(super) fn recycle(&mut self, payload: Vec<u8>) {
+        if self.spare_payloads.len() < SPARE_PAYLOADS {
+            self.spare_payloads.push(payload);
         }
     }
 }

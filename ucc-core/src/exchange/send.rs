@@ -1,7 +1,7 @@
 //! The sending half of the protocol.
 
 use super::wire::Head;
-use super::{Channel, Envelope, Exchange, Kind, Notice, Owner};
+use super::{Channel, Envelope, Exchange, Kind, Notice, Owner, PUSH_WANTED};
 use crate::Error;
 use crate::transport::{MIN_PACKET_BYTES, Offer, PeerId, Sent};
 
@@ -11,9 +11,21 @@ pub(super) struct Outgoing {
     pub head: Head,
     pub owner: Owner,
     pub offer: Option<Offer>,
-    data: *const u8,
-    bytes_left: usize,
-    version: u64,
+    pub manner: Manner,
+    pub data: *const u8,
+    pub bytes_left: usize,
+    pub version: u64,
+}
+
+/// What the bytes of an [`Outgoing`] are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Manner {
+    /// The message itself.
+    Plain,
+    /// The engine's description of it, which goes with its offer.
+    Described,
+    /// The same, but it may not leave yet.
+    Withheld,
 }
 
 /// A packet that is not part of a message.
@@ -66,6 +78,7 @@ impl Exchange {
             head: Head::new(kind, envelope, peer.next_ticket, bytes),
             owner,
             offer: if waits { link.transport.offer(to, data, bytes) } else { None },
+            manner: Manner::Plain,
             data,
             bytes_left: bytes,
             version,
@@ -132,7 +145,12 @@ impl Channel<'_> {
 
     #[inline(never)]
     fn make_offer(&mut self, send: &Outgoing) -> Step {
-        let payload = send.offer.as_ref().map_or(&[][..], bytemuck::bytes_of);
+        let payload = match send.manner {
+            Manner::Plain => send.offer.as_ref().map_or(&[][..], bytemuck::bytes_of),
+            // SAFETY: the contract of `Exchange::describe`.
+            Manner::Described => unsafe { bytes_at(send.data, send.bytes_left) },
+            Manner::Withheld => return Step::Blocked,
+        };
         match self.link.transport.send(self.id, &send.head.as_header(), payload, 0) {
             Ok(Sent::NoRoom) => Step::Blocked,
             Ok(_) => {
@@ -220,6 +238,10 @@ impl Channel<'_> {
         }
         if reply.kind() == Kind::Done {
             self.outcomes.done.push(send.owner);
+        } else if send.manner == Manner::Described {
+            self.outcomes
+                .done
+                .push(Owner { resume: send.owner.resume + PUSH_WANTED, ..send.owner });
         } else {
             let received = received.min(send.bytes_left);
             send.data = send.data.wrapping_add(received);

@@ -15,6 +15,10 @@ pub(crate) enum Sink {
         peer_is_left: bool,
         reducer: *const Reducer,
     },
+    /// Keeps the packets until the engine has chosen a way: see `Exchange::hold`.
+    Held {
+        is_offer: bool,
+    },
 }
 
 impl Sink {
@@ -25,7 +29,7 @@ impl Sink {
     #[inline]
     pub(super) unsafe fn element_bytes(&self) -> usize {
         match *self {
-            Self::Copy { .. } => 1,
+            Self::Copy { .. } | Self::Held { .. } => 1,
             // SAFETY: the caller's contract.
             Self::Fold { reducer, .. } => unsafe { (*reducer).element_bytes() },
         }
@@ -38,6 +42,7 @@ impl Sink {
     #[inline]
     pub(super) unsafe fn put(&self, offset: usize, from: *const u8, bytes: usize) -> Result<()> {
         match *self {
+            Self::Held { .. } => unreachable!("a held receive keeps its packets"),
             Self::Copy { to } => {
                 // SAFETY: the caller's contract.
                 unsafe { copy_bytes(from, to.wrapping_add(offset), bytes) };

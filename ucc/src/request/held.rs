@@ -60,6 +60,15 @@ impl<T: Send + 'static> Held<T> {
         self.request.post().inspect_err(|_| self.is_running = self.request.outcome().is_none())
     }
 
+    pub fn post_on(&mut self, stream: &crate::cuda::Stream) -> Result<()> {
+        self.is_running = true;
+        // SAFETY: the stream is borrowed, and the buffers are held until the stream is through the
+        // call. If it is capturing, `Graph::launch` leaves them to its caller.
+        let posted = unsafe { self.request.post_on(stream.raw()) };
+        self.is_running = posted.is_ok() || self.request.outcome().is_none();
+        posted
+    }
+
     pub fn test(&mut self) -> Result<bool> {
         let ended = self.request.test();
         self.is_running = matches!(ended, Ok(false));

@@ -52,11 +52,15 @@ impl<T: Operation + Send + 'static> Persistent<T> {
         if self.held.is_running() {
             return Err(running());
         }
-        if self.was_lent {
-            self.compare()?;
-            self.was_lent = false;
-        }
+        self.compare_if_lent()?;
         self.held.post()
+    }
+
+    /// Puts a run on a stream, as [`Team::post_on`](crate::Team::post_on) does. It may follow a run
+    /// that has not ended. Between processes, only a collective's first start waits for the peers.
+    pub fn start_on(&mut self, stream: &crate::cuda::Stream) -> Result<()> {
+        self.compare_if_lent()?;
+        self.held.post_on(stream)
     }
 
     /// Makes progress once, and says whether the run has ended.
@@ -104,7 +108,10 @@ impl<T: Operation + Send + 'static> Persistent<T> {
         self.held.route()
     }
 
-    fn compare(&mut self) -> Result<()> {
+    fn compare_if_lent(&mut self) -> Result<()> {
+        if !self.was_lent {
+            return Ok(());
+        }
         let (mut expected, mut is_same) = (self.arguments.iter(), true);
         // SAFETY: this is that check.
         unsafe { self.held.get_mut() }.ok_or_else(running)?.describe(self.rank, |work| {
@@ -112,6 +119,7 @@ impl<T: Operation + Send + 'static> Persistent<T> {
             Ok(())
         })?;
         if is_same && expected.next().is_none() {
+            self.was_lent = false;
             return Ok(());
         }
         let problem = "a persistent operation's buffers or counts have been replaced or resized";

@@ -1,0 +1,458 @@
+//! Settles a call's messages with its peers, and writes its script.
+
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use super::super::steps::{End, Steps};
+use super::super::supplies::{Arena, Kind, Place, Supplies};
+use super::super::words::{Words, WordsName};
+use super::super::work::{Arithmetic, Work};
+use super::Outline;
+use super::rendezvous::{Rendezvous, capture_refusal};
+use super::script::*;
+use crate::device::{DESCRIPTOR_BYTES, Descriptor, Region, Signal, Space, Target, Transfer};
+use crate::engine::init::STAGED_CALL;
+use crate::exchange::{Envelope, Key};
+use crate::roster::Roster;
+use crate::signature::Signature;
+use crate::{Error, ErrorKind, Result};
+
+/// A message has its own word, and one for each end to announce its submissions in.
+const WORDS_PER_MESSAGE: usize = 3;
+const SENDER_ANNOUNCES: usize = 1;
+const RECEIVER_ANNOUNCES: usize = 2;
+
+/// What a sender tells its receiver.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Offer {
+    descriptor: Descriptor,
+    words: WordsName,
+    /// Where the message's words begin.
+    index: u32,
+    /// The tag of its chunks, if it is staged.
+    channel: u32,
+    device: u64,
+    may_be_read: u64,
+}
+
+/// How one message travels.
+struct Way {
+    end: End,
+    /// The sender's words and the message's place in them, if both ends can reach them.
+    words: Option<(Words, usize)>,
+    /// The address of its word for the device, if it is read in place.
+    word: Option<usize>,
+    /// Where a receiver finds it then.
+    mapped: usize,
+    channel: u32,
+}
+
+pub(super) fn script(
+    outline: Outline,
+    mut supplies: Supplies,
+    rendezvous: &mut Rendezvous,
+    target: &Target,
+) -> Result<Script> {
+    let all = |ends: fn(&Steps) -> &Vec<End>| -> Vec<End> {
+        outline.rounds.iter().flat_map(ends).copied().collect()
+    };
+    let (sends, arrivals) = (all(|steps| &steps.sends), all(|steps| &steps.arrivals));
+    let (roster, station) = (&*outline.roster, supplies.station.clone());
+    let sent = supplies.fleet.words.lock().take(sends.len() * WORDS_PER_MESSAGE)?;
+    let sent_address = sent.address_on(station.id, &*station.device)?;
+
+    let mut shareable = Arena::default();
+    let (offers, shareable_copies) = make_offers(&outline, &sent, &mut supplies, &mut shareable);
+    let theirs = rendezvous.swap(roster, &sends, &offers, &arrivals)?;
+    let mut regions = Vec::new();
+    let inbound = arrivals
+        .iter()
+        .zip(&theirs)
+        .map(|(end, offer)| take_up(*end, offer, roster, &supplies, target, &mut regions));
+    let inbound: Vec<Way> = inbound.collect::<Result<_>>()?;
+    let is_taken = rendezvous.answer(roster, &arrivals, |step| inbound[step].word.is_some())?;
+    let outbound = sends.iter().zip(&offers).zip(is_taken).map(|((&end, offer), is_taken)| {
+        let index = offer.index as usize;
+        let word = is_taken.then_some(sent_address + index * 4);
+        Way { end, words: Some((sent.clone(), index)), word, mapped: 0, channel: offer.channel }
+    });
+    let outbound: Vec<Way> = outbound.collect();
+
+    let chunk_bytes = supplies.fleet.policy.chunk_bytes;
+    let staged = inbound.iter().chain(&outbound).filter(|way| way.word.is_none());
+    let most_chores = staged.map(|way| chunks(way.end.bytes, chunk_bytes).count()).sum::<usize>()
+        + outline.rounds.len();
+    let own = supplies.fleet.words.lock().take(FIRST_CHORE + most_chores)?;
+    (0..FIRST_CHORE + most_chores).for_each(|index| own.get(index).store(0, SeqCst));
+    let mut writer = Writer {
+        script: Script {
+            actions: Vec::new(),
+            last_signals: Vec::new(),
+            works: Vec::new(),
+            chores: Vec::new(),
+            waits: Vec::new(),
+            sent,
+            own_address: own.address_on(station.id, &*station.device)?,
+            own,
+            leases: Vec::new(),
+            reducer: outline.reducer.clone(),
+            buffers: outline.buffers.clone(),
+            counters: Default::default(),
+            meeting: 0.into(),
+            supplies,
+            _memory: ([shareable, Arena::default()], regions),
+        },
+        outline: &outline,
+        chunk_bytes,
+        meets: !target.capturing,
+        arena: Arena::default(),
+    };
+    let (mut outbound, mut inbound) = (&outbound[..], &inbound[..]);
+    for (steps, copies) in outline.rounds.iter().zip(shareable_copies) {
+        let (sends, arrivals);
+        (sends, outbound) = outbound.split_at(steps.sends.len());
+        (arrivals, inbound) = inbound.split_at(steps.arrivals.len());
+        writer.round(steps, copies, sends, arrivals)?;
+    }
+    Ok(writer.finish())
+}
+
+/// Describes every send. Returns, for each round, the copies that make its bytes shareable too.
+fn make_offers(
+    outline: &Outline,
+    sent: &Words,
+    supplies: &mut Supplies,
+    arena: &mut Arena,
+) -> (Vec<Offer>, Vec<Vec<Transfer>>) {
+    static CHANNELS: AtomicU32 = AtomicU32::new(0);
+    let (mut offers, mut all_copies) = (Vec::new(), Vec::new());
+    for steps in &outline.rounds {
+        let mut copies = Vec::new();
+        arena.reset();
+        for &End { rank, address, bytes, .. } in &steps.sends {
+            let (span, same_process) =
+                ((address.unwrap_or(0), bytes), outline.roster.shares_process(rank));
+            let descriptor = match bytes {
+                _ if !outline.roster.is_near(rank) => None,
+                0 => Some([0; DESCRIPTOR_BYTES]),
+                _ => supplies.share(arena, span, same_process, &mut copies).map(|shared| shared.0),
+            };
+            let index = offers.len() * WORDS_PER_MESSAGE;
+            for (word, value) in [(0, EMPTY), (SENDER_ANNOUNCES, 0), (RECEIVER_ANNOUNCES, 0)] {
+                sent.get(index + word).store(value, SeqCst);
+            }
+            offers.push(Offer {
+                descriptor: descriptor.unwrap_or([0; DESCRIPTOR_BYTES]),
+                words: sent.name(),
+                index: index as u32,
+                channel: CHANNELS.fetch_add(1, SeqCst),
+                device: supplies.station.id.0 as u64,
+                may_be_read: descriptor.is_some().into(),
+            });
+        }
+        all_copies.push(copies);
+    }
+    (offers, all_copies)
+}
+
+/// Maps an offered message and its word, if that can be done.
+fn take_up(
+    end: End,
+    offer: &Offer,
+    roster: &Roster,
+    supplies: &Supplies,
+    target: &Target,
+    regions: &mut Vec<Region>,
+) -> Result<Way> {
+    let is_local = roster.shares_process(end.rank);
+    if target.capturing
+        && is_local
+        && end.rank != roster.rank
+        && offer.device == target.device.0 as u64
+    {
+        return Err(capture_refusal());
+    }
+    let (index, may_be_read) = (offer.index as usize, offer.may_be_read != 0);
+    let words = (is_local || may_be_read).then(|| supplies.fleet.words.lock().open(&offer.words));
+    let words = words.flatten().filter(|words| words.has(index + RECEIVER_ANNOUNCES));
+    if is_local && words.is_none() {
+        return Err(Error::new(
+            ErrorKind::NoResource,
+            "cannot map the flags of a rank in this process",
+        ));
+    }
+    let station = &supplies.station;
+    let in_place = words.as_ref().filter(|_| may_be_read).and_then(|words| {
+        let word = words.address_on(station.id, &*station.device).ok()? + index * 4;
+        let empty = Some(Region { address: 0, owner: None }).filter(|_| end.bytes == 0);
+        let region = empty.or_else(|| supplies.import(&offer.descriptor, end.bytes, end.rank))?;
+        let mapped = region.address;
+        regions.push(region);
+        Some((word, mapped))
+    });
+    let (word, mapped) = (in_place.map(|it| it.0), in_place.map_or(0, |it| it.1));
+    Ok(Way { end, words: words.map(|words| (words, index)), word, mapped, channel: offer.channel })
+}
+
+/// The offset and size of each chunk. An empty message has one too.
+fn chunks(bytes: usize, chunk_bytes: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..bytes.max(1)).step_by(chunk_bytes).map(move |at| (at, chunk_bytes.min(bytes - at)))
+}
+
+/// A staged message on the host.
+struct Landing {
+    at: Place,
+    first_chore: usize,
+}
+
+struct Writer<'a> {
+    script: Script,
+    outline: &'a Outline,
+    chunk_bytes: usize,
+    /// A graph's launch has no host side to meet on.
+    meets: bool,
+    arena: Arena,
+}
+
+impl Writer<'_> {
+    /// A round starts all its messages before it waits for any, as plans assume.
+    fn round(
+        &mut self,
+        steps: &Steps,
+        shareable: Vec<Transfer>,
+        sends: &[Way],
+        arrivals: &[Way],
+    ) -> Result<()> {
+        self.arena.reset();
+        if !shareable.is_empty() {
+            self.script.actions.push(Action::Copies(shareable));
+        }
+        self.reach_position(arrivals, FULL);
+        self.signal_each(sends, |word| Signal::Write { word, value: FULL });
+        let landings =
+            arrivals.iter().map(|way| way.word.is_none().then(|| self.land(way)).transpose());
+        let landings: Vec<Option<Landing>> = landings.collect::<Result<_>>()?;
+        let first_send = self.script.chores.len();
+        self.download(sends)?;
+        let send_chores = first_send..self.script.chores.len();
+
+        self.meet(sends, arrivals, SENDER_ANNOUNCES);
+        self.signal_each(arrivals, |word| Signal::Wait { word, bits: FULL });
+        self.work(steps, arrivals, &landings)?;
+
+        self.reach_position(sends, EMPTY);
+        self.signal_each(arrivals, |word| Signal::Write { word, value: EMPTY });
+        self.meet(arrivals, sends, RECEIVER_ANNOUNCES);
+        self.signal_each(sends, |word| Signal::Wait { word, bits: EMPTY });
+        send_chores.for_each(|chore| self.await_chore(chore));
+        self.count(sends, arrivals);
+        Ok(())
+    }
+
+    fn work(
+        &mut self,
+        steps: &Steps,
+        arrivals: &[Way],
+        landings: &[Option<Landing>],
+    ) -> Result<()> {
+        let (mut work, flow) = (Work::default(), self.outline.flow);
+        let arrived = |step: usize| match &landings[step] {
+            Some(landing) => landing.at,
+            None => Place { address: arrivals[step].mapped, kind: Kind::Peer },
+        };
+        let supplies = &mut self.script.supplies;
+        for (step, Way { end, word, .. }) in arrivals.iter().enumerate() {
+            if let (Some(to), Some(_), 1..) = (end.address, word, end.bytes) {
+                work.copy(arrived(step), supplies.place(to, end.bytes)?, end.bytes, flow);
+            }
+        }
+        work.add_copies(steps, flow, supplies, &mut self.arena)?;
+        // What is at hand is copied while the staged messages travel.
+        if landings.iter().any(Option::is_some) {
+            self.add_work(std::mem::take(&mut work));
+        }
+        for (way, landing) in arrivals.iter().zip(landings) {
+            landing.iter().for_each(|landing| self.upload(way.end, landing));
+        }
+        if let Some(reducer) = &self.outline.reducer {
+            let arithmetic = Arithmetic { reducer, ranks: self.outline.roster.peers.len() };
+            work.add_folds(steps, arrived, arithmetic, &mut self.script.supplies, &mut self.arena)?;
+        }
+        self.add_work(work);
+        Ok(())
+    }
+
+    fn add_work(&mut self, work: Work) {
+        let index = self.script.works.len();
+        if !work.is_empty() {
+            self.script.actions.push(Action::Work(index));
+        }
+        if work.needs_host() {
+            let chore = self.ask(Chore::Fold { work: index });
+            self.await_chore(chore);
+            self.script.actions.push(Action::Results(index));
+        }
+        self.script.works.push(work);
+    }
+
+    /// Where the bytes of a staged message are on the host: in place if they are host memory.
+    fn on_host(&mut self, end: End) -> Result<Place> {
+        let supplies = &mut self.script.supplies;
+        let place = match end.address {
+            _ if end.bytes == 0 => return Ok(Place { address: 0, kind: Kind::Host }),
+            Some(address) => Some(supplies.place(address, end.bytes)?),
+            None => None,
+        };
+        match place.filter(|place| place.suits_host()) {
+            Some(place) => Ok(place),
+            None => {
+                supplies.room(&mut self.arena, Space::Pinned, end.bytes, end.address.unwrap_or(0))
+            }
+        }
+    }
+
+    fn envelope(&self, way: &Way, bytes: usize) -> Envelope {
+        let mut signature = Signature::TRANSFER;
+        signature.bytes = bytes as u64;
+        Envelope {
+            key: Key { team: self.outline.team_id, call: STAGED_CALL, tag: way.channel },
+            signature,
+        }
+    }
+
+    /// Has the host receive a staged message.
+    fn land(&mut self, way: &Way) -> Result<Landing> {
+        let (at, first_chore) = (self.on_host(way.end)?, self.script.chores.len());
+        let from = self.outline.roster.peers[way.end.rank];
+        for (offset, bytes) in chunks(way.end.bytes, self.chunk_bytes) {
+            self.ask(Chore::Recv {
+                from,
+                envelope: self.envelope(way, bytes),
+                data: at.address + offset,
+                bytes,
+            });
+        }
+        Ok(Landing { at, first_chore })
+    }
+
+    /// Waits for each chunk, and copies it on to the device.
+    fn upload(&mut self, end: End, landing: &Landing) {
+        for (chunk, (offset, bytes)) in chunks(end.bytes, self.chunk_bytes).enumerate() {
+            self.await_chore(landing.first_chore + chunk);
+            if let (Some(to), Kind::Staging) = (end.address, landing.at.kind) {
+                self.copy(landing.at.address + offset, to + offset, bytes);
+            }
+        }
+    }
+
+    /// Copies the staged sends to the host chunk by chunk, and has it send each chunk.
+    fn download(&mut self, sends: &[Way]) -> Result<()> {
+        let staged: Vec<&Way> = sends.iter().filter(|way| way.word.is_none()).collect();
+        let span = |way: &Way| (way.end.address, way.end.bytes);
+        // Bytes that go to several ranks are copied once.
+        for ways in staged.chunk_by(|left, right| span(left) == span(right)) {
+            let (end, at) = (ways[0].end, self.on_host(ways[0].end)?);
+            for (offset, bytes) in chunks(end.bytes, self.chunk_bytes) {
+                if let (Some(from), Kind::Staging) = (end.address, at.kind) {
+                    self.copy(from + offset, at.address + offset, bytes);
+                }
+                for way in ways {
+                    let (to, envelope) =
+                        (self.outline.roster.peers[way.end.rank], self.envelope(way, bytes));
+                    self.ask(Chore::Send { to, envelope, data: at.address + offset, bytes });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, from: usize, to: usize, bytes: usize) {
+        self.script.actions.push(Action::Copies(vec![Transfer { to, from, bytes, local: false }]));
+    }
+
+    fn ask(&mut self, chore: Chore) -> usize {
+        let index = self.script.chores.len();
+        self.script.chores.push(chore);
+        self.signal(Signal::Write { word: self.own_word(FIRST_CHORE + index), value: WANTED });
+        index
+    }
+
+    fn await_chore(&mut self, index: usize) {
+        self.signal(Signal::Wait { word: self.own_word(FIRST_CHORE + index), bits: SERVED });
+    }
+
+    /// Tells the host that the stream is about to wait for `bits` in the words of these messages.
+    fn reach_position(&mut self, ways: &[Way], bits: u32) {
+        let in_place = ways.iter().filter(|way| way.word.is_some());
+        let waits = in_place.filter_map(|way| self.awaited(way, 0, bits)).collect();
+        self.script.waits.push(waits);
+        self.signal(Signal::Write {
+            word: self.own_word(POSITION),
+            value: self.script.waits.len() as u32,
+        });
+    }
+
+    fn meet(&mut self, announced: &[Way], awaited: &[Way], word: usize) {
+        let (roster, meets) = (&self.outline.roster, self.meets);
+        let is_local = |way: &&Way| {
+            meets && way.end.rank != roster.rank && roster.shares_process(way.end.rank)
+        };
+        let announcements = announced.iter().filter(is_local).filter_map(|way| way.words.clone());
+        let announcements =
+            announcements.map(|(words, index)| Action::Announce(words, index + word));
+        let meetings = awaited.iter().filter(is_local).filter_map(|way| self.awaited(way, word, 0));
+        let actions: Vec<Action> = announcements.chain(meetings.map(Action::Meet)).collect();
+        self.script.actions.extend(actions);
+    }
+
+    fn awaited(&self, way: &Way, word: usize, bits: u32) -> Option<Awaited> {
+        let ((words, index), rank) = (way.words.clone()?, way.end.rank);
+        Some(Awaited {
+            rank,
+            peer: self.outline.roster.peers[rank],
+            words,
+            index: index + word,
+            bits,
+        })
+    }
+
+    fn count(&mut self, sends: &[Way], arrivals: &[Way]) {
+        let Script { counters, leases, .. } = &mut self.script;
+        for way in sends.iter().filter(|way| way.word.is_some()) {
+            counters.messages_sent += 1;
+            counters.bytes_sent += way.end.bytes as u64;
+        }
+        for way in arrivals.iter().filter(|way| way.word.is_some()) {
+            counters.messages_received += 1;
+            counters.bytes_received += way.end.bytes as u64;
+            if !leases.iter().any(|(rank, _)| *rank == way.end.rank) {
+                leases.extend(way.words.clone().map(|(words, _)| (way.end.rank, words)));
+            }
+        }
+    }
+
+    fn own_word(&self, index: usize) -> usize {
+        self.script.own_address + index * 4
+    }
+
+    fn signal_each(&mut self, ways: &[Way], signal: impl Fn(usize) -> Signal) {
+        ways.iter().filter_map(|way| way.word).for_each(|word| self.signal(signal(word)));
+    }
+
+    /// Signals that follow each other are one submission, also across rounds.
+    fn signal(&mut self, signal: Signal) {
+        match self.script.actions.last_mut() {
+            Some(Action::Signals(signals)) => signals.push(signal),
+            _ => self.script.actions.push(Action::Signals(vec![signal])),
+        }
+    }
+
+    fn finish(mut self) -> Script {
+        let is_signals = |action: &mut Action| matches!(action, Action::Signals(_));
+        if let Some(Action::Signals(signals)) = self.script.actions.pop_if(is_signals) {
+            self.script.last_signals = signals;
+        }
+        self.script._memory.0[1] = self.arena;
+        self.script
+    }
+}

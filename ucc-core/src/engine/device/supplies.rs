@@ -1,0 +1,186 @@
+//! Tells what a call's addresses are, and finds room for what has to be staged.
+
+use std::sync::Arc;
+
+use super::pool::Loan;
+use super::station::{Fleet, Station};
+use crate::device::{Allocation, Descriptor, Region, Space, Transfer};
+use crate::{Error, ErrorKind, Result, Staging};
+
+/// Staged bytes keep their place within this many, so that copies stay aligned alike.
+const ALIGNMENT: usize = 256;
+
+/// What kind of memory an address is in, for one device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Own,
+    /// Another rank's, mapped.
+    Peer,
+    /// This rank's, on another device.
+    Foreign,
+    /// The library's pinned memory.
+    Staging,
+    /// The caller's host memory.
+    Host,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Place {
+    pub address: usize,
+    pub kind: Kind,
+}
+
+impl Place {
+    pub fn suits_kernels(self) -> bool {
+        matches!(self.kind, Kind::Own | Kind::Peer | Kind::Staging)
+    }
+
+    pub fn suits_host(self) -> bool {
+        matches!(self.kind, Kind::Staging | Kind::Host)
+    }
+}
+
+/// Room that one round uses and the next uses again.
+#[derive(Default)]
+pub(super) struct Arena {
+    /// Each with the bytes that are taken.
+    loans: Vec<(Loan, usize)>,
+}
+
+impl Arena {
+    pub fn reset(&mut self) {
+        self.loans.iter_mut().for_each(|(_, taken)| *taken = 0);
+    }
+
+    pub fn clear(&mut self) {
+        self.loans.clear();
+    }
+}
+
+/// What one start of a call draws on.
+pub(super) struct Supplies {
+    pub fleet: Arc<Fleet>,
+    pub station: Arc<Station>,
+    /// Whether freeing, which waits for the whole device, is safe on this thread now.
+    pub may_block: bool,
+    /// The allocations met so far.
+    pub known: Vec<Allocation>,
+    pub staging: Staging,
+    scratch: Option<Loan>,
+}
+
+impl Supplies {
+    pub fn new(fleet: Arc<Fleet>, station: Arc<Station>, may_block: bool) -> Self {
+        Self {
+            fleet,
+            station,
+            may_block,
+            known: Vec::new(),
+            staging: Staging::default(),
+            scratch: None,
+        }
+    }
+
+    /// Borrows the plan's scratch, and gives its address.
+    pub fn lend_scratch(&mut self, bytes: usize) -> Result<*mut u8> {
+        if bytes == 0 {
+            return Ok(std::ptr::null_mut());
+        }
+        let loan =
+            self.scratch.insert(self.station.borrow(Space::Device, bytes, self.may_block)?);
+        self.known.push(loan.allocation);
+        Ok(loan.address() as *mut u8)
+    }
+
+    pub fn allocation(&mut self, address: usize) -> Option<Allocation> {
+        self.known
+            .iter()
+            .find(|known| known.contains(address))
+            .copied()
+            .or_else(|| self.fleet.driver.locate(address).inspect(|found| self.known.push(*found)))
+    }
+
+    pub fn place(&mut self, address: usize, bytes: usize) -> Result<Place> {
+        let kind = match self.allocation(address) {
+            Some(found) if found.space == Space::Device => {
+                check_bounds(&found, address, bytes)?;
+                if found.device == self.station.id { Kind::Own } else { Kind::Foreign }
+            }
+            _ => Kind::Host,
+        };
+        Ok(Place { address, kind })
+    }
+
+    /// Takes room for `bytes`, aligned as `like` is.
+    pub fn room(
+        &mut self,
+        arena: &mut Arena,
+        space: Space,
+        bytes: usize,
+        like: usize,
+    ) -> Result<Place> {
+        let skew = like % ALIGNMENT;
+        let size = (skew + bytes).next_multiple_of(ALIGNMENT);
+        let fits = |(loan, taken): &(Loan, usize)| {
+            loan.allocation.space == space && loan.allocation.bytes - taken >= size
+        };
+        let index = arena.loans.iter().position(fits).unwrap_or(arena.loans.len());
+        if index == arena.loans.len() {
+            let loan = self.station.borrow(space, size, self.may_block)?;
+            self.known.push(loan.allocation);
+            arena.loans.push((loan, 0));
+        }
+        let (loan, taken) = &mut arena.loans[index];
+        let address = loan.address() + *taken + skew;
+        *taken += size;
+        self.staging.on_device |= space == Space::Device;
+        self.staging.through_host |= space == Space::Pinned;
+        Ok(Place { address, kind: if space == Space::Device { Kind::Own } else { Kind::Staging } })
+    }
+
+    /// Maps what `rank` has described, unless it has to come through the host.
+    pub fn import(&self, descriptor: &Descriptor, bytes: usize, rank: usize) -> Option<Region> {
+        let region = self.station.import(descriptor, bytes, self.may_block);
+        region
+            .inspect_err(|error| log::debug!("rank {rank}'s device memory is staged: {error}"))
+            .ok()
+    }
+
+    /// Describes bytes for a peer to read. If they cannot be shared, it describes a copy of them,
+    /// which it adds to `copies`, and says so.
+    pub fn share(
+        &mut self,
+        arena: &mut Arena,
+        (address, bytes): (usize, usize),
+        same_process: bool,
+        copies: &mut Vec<Transfer>,
+    ) -> Option<(Descriptor, bool)> {
+        let export = |this: &mut Self, address| {
+            let allocation = this.allocation(address)?;
+            this.station.device.export(&allocation, address, same_process)
+        };
+        if let Some(descriptor) = export(self, address) {
+            return Some((descriptor, false));
+        }
+        if let Some(copy) = copies.iter().find(|copy| (copy.from, copy.bytes) == (address, bytes)) {
+            return Some((export(self, copy.to)?, true));
+        }
+        let to = self.room(arena, Space::Device, bytes, address).ok()?.address;
+        let descriptor = export(self, to)?;
+        copies.push(Transfer { to, from: address, bytes, local: true });
+        Some((descriptor, true))
+    }
+}
+
+/// An overrun would fault the device, and every other user of it with this call.
+fn check_bounds(allocation: &Allocation, address: usize, bytes: usize) -> Result<()> {
+    let room = allocation.bytes.saturating_sub(address.wrapping_sub(allocation.start));
+    // Other kinds of memory can be made of several allocations side by side.
+    if allocation.shareable && bytes > room {
+        let message = format!(
+            "{bytes} bytes at {address:#x} overrun their allocation, which has {room} from there"
+        );
+        return Err(Error::new(ErrorKind::InvalidArgument, message));
+    }
+    Ok(())
+}

@@ -1,0 +1,175 @@
+//! Messages whose bytes the engine moves itself, because they are not in host memory.
+//!
+//! On the wire they are ordinary offers, so the other end may be an ordinary send or receive.
+
+use super::recv::Incoming;
+use super::send::{Manner, Outgoing};
+use super::wire::Head;
+use super::{Envelope, Exchange, Kind, Outcomes, Owner, Peer, Sink};
+use crate::Error;
+use crate::transport::PeerId;
+
+/// What is added to [`Owner::resume`] when a described offer is answered by `Push`, not by `Done`.
+pub(crate) const PUSH_WANTED: u32 = 1;
+
+/// A message that has been offered.
+#[derive(Clone, Copy)]
+pub(crate) struct Ticket {
+    to: PeerId,
+    head: Head,
+}
+
+impl Exchange {
+    /// Offers a message with the engine's own description of it, and reports `owner` at the answer.
+    /// One that is not ready keeps its place in line until [`mark_ready`](Self::mark_ready).
+    ///
+    /// # Safety
+    /// `description` stays in place until the answer, or until the team is cancelled.
+    pub unsafe fn describe(
+        &mut self,
+        to: PeerId,
+        (envelope, bytes): (Envelope, usize),
+        description: &[u8],
+        is_ready: bool,
+        owner: Owner,
+    ) -> Ticket {
+        let peer = &mut self.peers[to.0];
+        peer.next_ticket = peer.next_ticket.wrapping_add(1);
+        let ticket = Ticket { to, head: Head::new(Kind::Offer, envelope, peer.next_ticket, bytes) };
+        let manner = if is_ready { Manner::Described } else { Manner::Withheld };
+        let (data, bytes_left) = (description.as_ptr(), description.len());
+        self.enqueue(
+            to,
+            Outgoing {
+                head: ticket.head,
+                owner,
+                offer: None,
+                manner,
+                data,
+                bytes_left,
+                version: 0,
+            },
+        );
+        ticket
+    }
+
+    pub fn mark_ready(&mut self, ticket: Ticket) {
+        let mut channel = self.channel(ticket.to);
+        let mut outbox = channel.peer.outbox.iter_mut();
+        if let Some(send) = outbox.find(|send| send.head.ticket == ticket.head.ticket) {
+            send.manner = Manner::Described;
+        }
+        channel.flush();
+    }
+
+    /// Sends the next piece of a message whose receiver wants packets, and then reports `owner`.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send). All pieces but the last are multiples of 64 bytes.
+    pub unsafe fn push(&mut self, ticket: Ticket, data: *const u8, bytes: usize, owner: Owner) {
+        self.channel(ticket.to).link.counters.bytes_sent += bytes as u64;
+        let (head, manner) = (ticket.head.with_kind(Kind::More), Manner::Plain);
+        self.enqueue(
+            ticket.to,
+            Outgoing { head, owner, offer: None, manner, data, bytes_left: bytes, version: 0 },
+        );
+    }
+
+    fn enqueue(&mut self, to: PeerId, send: Outgoing) {
+        let mut channel = self.channel(to);
+        channel.peer.outbox.push_back(send);
+        channel.flush();
+        self.activate(to);
+    }
+
+    /// Posts a receive that reports `owner` as soon as a message matches, and then waits to be told
+    /// to [`land`](Self::land) it or to [`answer_held`](Self::answer_held).
+    pub fn hold(&mut self, from: PeerId, envelope: Envelope, bytes: usize, owner: Owner) {
+        let counters = self.channel(from).link.counters;
+        // SAFETY: this sink has no pointer.
+        unsafe { self.recv(from, envelope, Sink::Held { is_offer: false }, bytes, owner) };
+        // The bytes may never pass through the link.
+        self.channel(from).link.counters = counters;
+    }
+
+    /// What came with the offer that a held receive has matched. It is empty for plain data.
+    pub fn description(&self, from: PeerId, owner: Owner) -> &[u8] {
+        match self.peers[from.0].find_step(owner) {
+            Some((_, recv @ Incoming { sink: Sink::Held { is_offer: true }, .. })) => &recv.partial,
+            _ => &[],
+        }
+    }
+
+    /// Turns a held receive that has matched into an ordinary one.
+    ///
+    /// # Safety
+    /// As for [`recv`](Self::recv), with `to` as the sink.
+    pub unsafe fn land(&mut self, from: PeerId, to: *mut u8, owner: Owner) {
+        let mut channel = self.channel(from);
+        let Some((index, _)) = channel.peer.find_step(owner) else { return };
+        let recv = &mut channel.peer.posted[index];
+        channel.link.counters.messages_received += 1;
+        channel.link.counters.bytes_received += recv.bytes as u64;
+        let is_offer = matches!(recv.sink, Sink::Held { is_offer: true });
+        let (head, held) = (recv.head(), std::mem::take(&mut recv.partial));
+        (recv.sink, recv.owner) = (Sink::Copy { to }, owner);
+        if is_offer {
+            channel.answer(index, &head, bytemuck::try_pod_read_unaligned(&held).ok());
+        } else {
+            channel.peer.accept(from, &head.with_kind(Kind::More), &held, channel.outcomes);
+        }
+        channel.outcomes.recycle(held);
+    }
+
+    /// Ends a held receive by answering its offer, and reports `owner` once the answer has left.
+    pub fn answer_held(&mut self, from: PeerId, answer: Kind, owner: Owner) {
+        let mut channel = self.channel(from);
+        let index = channel.peer.find_step(owner).map(|(index, _)| index);
+        if let Some(recv) = index.and_then(|index| channel.peer.posted.remove(index)) {
+            channel.reply(&recv.head(), answer, Some(owner));
+            channel.outcomes.recycle(recv.partial);
+        }
+    }
+
+    /// How many bytes a receive that is not done has stored.
+    pub fn landed_bytes(&self, from: PeerId, owner: Owner) -> usize {
+        self.peers[from.0].find_step(owner).map_or(0, |(_, recv)| recv.received)
+    }
+
+    /// Why `peer` is taken to have gone, if it is.
+    pub fn loss(&self, peer: PeerId) -> Option<&Error> {
+        self.peers[peer.0].lost.as_ref()
+    }
+}
+
+impl Peer {
+    fn find_step(&self, owner: Owner) -> Option<(usize, &Incoming)> {
+        let step = |owner: Owner| (owner.operation, owner.lane, owner.reduce);
+        self.posted.iter().enumerate().find(|(_, recv)| step(recv.owner) == step(owner))
+    }
+}
+
+impl Incoming {
+    fn head(&self) -> Head {
+        Head::new(Kind::Offer, self.envelope, self.ticket.unwrap_or(0), self.bytes)
+    }
+
+    /// Keeps a packet for a held receive.
+    #[cold]
+    pub(super) fn keep(&mut self, kind: Kind, payload: &[u8], outcomes: &mut Outcomes) {
+        if kind != Kind::More {
+            self.sink = Sink::Held { is_offer: kind == Kind::Offer };
+            self.partial = outcomes.spare_payloads.pop().unwrap_or_default();
+            self.partial.clear();
+            outcomes.done.push(self.owner);
+        }
+        self.partial.extend_from_slice(payload);
+    }
+
+    /// Whether the sender has nothing more to do for it.
+    pub(super) fn is_held_whole(&self) -> bool {
+        matches!(self.sink, Sink::Held { is_offer: false })
+            && self.ticket.is_some()
+            && self.partial.len() >= self.bytes
+    }
+}
