@@ -58,6 +58,10 @@ impl DeviceDriver for Cuda {
         "cuda"
     }
 
+    fn is_present(&self) -> bool {
+        driver::is_installed()
+    }
+
     fn policy(&self) -> Policy {
         self.policy
     }
@@ -168,7 +172,7 @@ impl Device for CudaDevice {
     unsafe fn register(&self, host: usize, bytes: usize) -> Result<Region> {
         // SAFETY: the caller keeps the pages mapped.
         let (registration, address) = unsafe { Registration::new(&self.gpu, host, bytes) }?;
-        Ok(Region { address, owner: Some(Arc::new(registration)) })
+        Ok(Region { address, owner: registration.map(|it| Arc::new(it) as Owner) })
     }
 
     fn create_stream(&self) -> Result<(Target, Owner)> {

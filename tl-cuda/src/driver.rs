@@ -224,6 +224,17 @@ pub(crate) fn already_loaded() -> Option<&'static Driver> {
     }
 }
 
+/// Whether this process could use a GPU, as far as that shows without loading the driver.
+pub(crate) fn is_installed() -> bool {
+    let is_hidden = std::env::var_os("CUDA_VISIBLE_DEVICES")
+        .is_some_and(|list| list.is_empty() || list == "-1");
+    let folders = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let libraries = std::env::split_paths(&folders).map(|folder| folder.join("libcuda.so.1"));
+    // The second is the GPU under WSL.
+    let mut signs = ["/dev/nvidiactl", "/dev/dxg"].map(Into::into).into_iter().chain(libraries);
+    !is_hidden && signs.any(|path| path.exists())
+}
+
 /// Whether libcuda is among the loaded libraries, which are searched only when they have changed.
 fn is_mapped() -> bool {
     static SEARCHED: AtomicU64 = AtomicU64::new(0);

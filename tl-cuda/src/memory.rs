@@ -244,16 +244,19 @@ pub(crate) struct Registration {
 }
 
 impl Registration {
-    /// Registers the pages, and gives their address for the device.
+    /// Registers the pages, unless that was done for another GPU, and gives their address for this
+    /// one.
     ///
     /// # Safety
     /// The pages stay mapped while the registration lives.
-    pub unsafe fn new(gpu: &Gpu, host: usize, bytes: usize) -> Result<(Self, usize)> {
+    pub unsafe fn new(gpu: &Gpu, host: usize, bytes: usize) -> Result<(Option<Self>, usize)> {
         let _current = gpu.enter_beside_capture()?;
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the caller vouches for the pages.
-        unsafe { gpu.driver.cuMemHostRegister_v2(host, bytes, flags) }.check()?;
-        let registration = Self { gpu: *gpu, host };
+        let registration = match unsafe { gpu.driver.cuMemHostRegister_v2(host, bytes, flags) } {
+            status if status.is(sys::CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) => None,
+            status => Some(status.check().map(|()| Self { gpu: *gpu, host })?),
+        };
         // SAFETY: the call writes one address.
         let address = unsafe { fetch!(gpu.driver, cuMemHostGetDevicePointer_v2(_, host, 0)) }?;
         Ok((registration, address))

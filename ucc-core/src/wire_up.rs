@@ -32,7 +32,9 @@ struct Hello {
     node: u64,
     process: u64,
     cache_bytes: u64,
-    has_device: u64,
+    /// Whether the rank may read device memory in place, and whether it seems to have a device.
+    shares_device: u32,
+    has_device: u32,
     /// A digest of the names of the rank's transports.
     transports: u64,
     cores: CoreSet,
@@ -62,8 +64,8 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     };
     let processes = hellos.iter().map(|hello| hello.process).collect();
     let mut roster = Roster { rank, peers, processes, topology, routes: Routes::default() };
-    let all_have_device = hellos.iter().all(|hello| hello.has_device != 0);
-    roster.routes.device = shared.components.device_name.filter(|_| all_have_device);
+    let all_share = hellos.iter().all(|hello| hello.shares_device != 0);
+    roster.routes.device = shared.components.device_name.filter(|_| all_share);
     route(shared, oob, &mut roster).await?;
     Ok((hellos[0].nonce, roster))
 }
@@ -79,7 +81,8 @@ async fn greet(shared: &Shared, oob: &mut dyn Oob) -> Result<Vec<Hello>> {
         node: shared.node,
         process: host::digest((host::node_id(), std::process::id())),
         cache_bytes: host::private_cache_bytes() as u64,
-        has_device: components.device_name.is_some().into(),
+        shares_device: components.device_name.is_some().into(),
+        has_device: components.device.as_ref().is_some_and(|driver| driver.is_present()).into(),
         transports: host::digest(
             components.transports.iter().map(|entry| entry.name).collect::<Vec<_>>(),
         ),

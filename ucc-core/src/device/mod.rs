@@ -162,6 +162,10 @@ pub trait DeviceDriver: Send + Sync {
     /// What `UCC_TLS` calls reading a peer's device memory in place.
     fn name(&self) -> &'static str;
 
+    /// Whether the machine seems to have such a device, so that plans should suit one. It loads
+    /// nothing.
+    fn is_present(&self) -> bool;
+
     /// The user's choices.
     fn policy(&self) -> Policy;
 
