@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
 use ucc::config::{Bytes, Value};
-use ucc::{Datatype, Op};
+use ucc::{Collective, Datatype, Op};
 
 use crate::error::{Error, Result};
 
@@ -24,6 +24,8 @@ pub struct Cli {
 /// What runs in place of the sweep.
 #[derive(Subcommand)]
 pub enum Command {
+    /// Time a GPU collective beside a kernel that fills the GPU
+    Overlap(crate::overlap::Overlap),
     /// Measure the algorithms on this machine, and write the fastest to a ucc.conf
     Tune(crate::tune::Tune),
 }
@@ -61,6 +63,11 @@ pub fn count(text: &str) -> Result<usize, String> {
 pub fn at_least<const LEAST: usize>(text: &str) -> Result<usize, String> {
     let count = count(text)?;
     if count < LEAST { Err(format!("it must be at least {LEAST}")) } else { Ok(count) }
+}
+
+/// Reads the name of a collective.
+pub fn collective(text: &str) -> Result<Collective, String> {
+    Collective::from_name(text).ok_or_else(|| one_of(Collective::ALL.map(Collective::name)))
 }
 
 /// Reads the name of a datatype.

@@ -75,6 +75,13 @@ pub struct Case {
     pub inputs: usize,
 }
 
+impl Case {
+    /// Out of place, with sum as its reduction and 0 as its root.
+    pub fn plain(operation: Operation, datatype: Datatype) -> Self {
+        Self { operation, datatype, op: Op::Sum, in_place: false, roots: vec![0], inputs: 1 }
+    }
+}
+
 /// The size of a call, in elements.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Size {

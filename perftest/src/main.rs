@@ -13,6 +13,7 @@ mod launch;
 mod layout;
 mod memory;
 mod output;
+mod overlap;
 mod random;
 mod rank;
 mod stats;
@@ -28,6 +29,7 @@ use cli::{Cli, Command};
 fn main() -> ExitCode {
     let outcome = Cli::read().and_then(|cli| match cli.command {
         None => cli.sweep.run(),
+        Some(Command::Overlap(overlap)) => overlap.run(),
         Some(Command::Tune(tune)) => tune.run(),
     });
     outcome.unwrap_or_else(verdict::refuse_to_start).into()

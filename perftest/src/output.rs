@@ -94,3 +94,8 @@ pub fn ensure_writable(path: &Path) -> Result {
     };
     probe.map_err(|error| Error::Refused(format!("cannot write {}: {error}", path.display())))
 }
+
+/// Columns of UCC's width. A value that fills one still gets a space before it.
+pub fn cells(values: impl IntoIterator<Item: Display>) -> String {
+    values.into_iter().map(|value| format!(" {value:>11}")).collect()
+}

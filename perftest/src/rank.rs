@@ -86,6 +86,16 @@ impl Rank {
         self.index() == 0
     }
 
+    /// Whether this is the first of the ranks that use its GPU.
+    pub fn is_first_on_gpu(&self) -> bool {
+        self.gpu_mates.first() == Some(&self.index())
+    }
+
+    /// Whether something is true on every rank.
+    pub fn all(&self, is_true: bool) -> Result<bool> {
+        Ok(!self.gather(u8::from(is_true))?.contains(&0))
+    }
+
     /// Makes one more context of all ranks, in which these settings replace the environment's.
     pub fn connect(&self, settings: &[(&str, &str)]) -> Result<Context> {
         // A rank that has failed uses the meeting to say so, and must not be taken for a guest.

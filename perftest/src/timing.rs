@@ -121,8 +121,8 @@ pub fn race(
     Ok(times)
 }
 
-/// Makes one call for each root on fresh data, and checks it. It fails on all ranks or on none.
-pub fn check(
+/// Makes one call for each root on fresh data, and checks it. No rank goes on if any fails.
+fn check(
     rank: &Rank,
     entrant: &mut Entrant,
     (case, layouts): (&Case, &[Layout]),

@@ -5,14 +5,14 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
-use ucc::{Collective, Datatype, Op};
+use ucc::{Collective, Datatype};
 
 use crate::check::Buffers;
 use crate::contender::{Contender, Entrant, Library, Posting};
 use crate::error::{Error, Result, refuse};
 use crate::launch::LaunchFlags;
 use crate::layout::{Case, Layout, Operation, Side, Size};
-use crate::memory::{self, MemoryKind, amount};
+use crate::memory::{MemoryKind, amount};
 use crate::output::{self, Machine};
 use crate::rank::Rank;
 use crate::timing::{self, IterationMode, Schedule};
@@ -29,7 +29,7 @@ const BYTES_PER_RACE: usize = 64 << 20;
 #[derive(Args, Debug)]
 pub struct Tune {
     /// The collectives, with commas between them [default: all]
-    #[arg(short = 'c', value_name = "NAMES", value_delimiter = ',', value_parser = collective)]
+    #[arg(short = 'c', value_name = "NAMES", value_delimiter = ',', value_parser = cli::collective)]
     collectives: Vec<Collective>,
 
     /// The first count of float32 elements, per peer for alltoall
@@ -59,10 +59,6 @@ pub struct Tune {
 
     #[command(flatten)]
     launch: LaunchFlags,
-}
-
-fn collective(text: &str) -> Result<Collective, String> {
-    Collective::from_name(text).ok_or_else(|| cli::one_of(Collective::ALL.map(Collective::name)))
 }
 
 /// The outcome of a race at one size.
@@ -143,15 +139,10 @@ impl Tune {
 
     /// Races a collective's algorithms against the default, each in a context that forces it.
     fn race(&self, rank: &Rank, collective: Collective, step: impl Fn()) -> Result<Vec<Heat>> {
-        let (operation, datatype) = (Operation::Collective(collective), Datatype::Float32);
-        let case =
-            Case { operation, datatype, op: Op::Sum, in_place: false, roots: vec![0], inputs: 1 };
+        let datatype = Datatype::Float32;
+        let case = Case::plain(Operation::Collective(collective), datatype);
         let sizes = self.sizes(collective);
-        sizes.iter().try_for_each(|size| size.ensure_countable(&case, rank.size()))?;
-        let layouts = sizes.iter().flat_map(|size| Layout::for_each_root(&case, size, rank));
-        let lengths = Buffers::lengths(&case, layouts);
-        memory::ensure_room(rank, lengths[0] + lengths[1], "use a smaller -e")?;
-        let mut buffers = Buffers::new(rank, lengths)?;
+        let mut buffers = Buffers::for_sizes(rank, &case, &sizes, 0)?;
 
         let mut contexts = vec![(None, rank.connect(&[("TUNE", "")])?)];
         let layers = ucc::components::layers();

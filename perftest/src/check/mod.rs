@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use self::values::{PERIOD, Values};
 use crate::error::{Error, Result};
-use crate::layout::{Case, Content, Layout, Piece, Side};
-use crate::memory::Array;
+use crate::layout::{Case, Content, Layout, Piece, Side, Size};
+use crate::memory::{Array, ensure_room};
 use crate::rank::Rank;
 
 /// The elements after the destination that no call may write.
@@ -23,16 +23,16 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    /// The bytes of a source and a destination that serve all these layouts.
-    pub fn lengths(case: &Case, layouts: impl Iterator<Item = Layout>) -> [usize; 2] {
-        let counts = layouts.fold([0, GUARD], |[src, dst], layout| {
+    /// Allocates buffers that serve all these sizes, if they fit beside `other_bytes` that the rank
+    /// will need. All ranks call it.
+    pub fn for_sizes(rank: &Rank, case: &Case, sizes: &[Size], other_bytes: usize) -> Result<Self> {
+        sizes.iter().try_for_each(|size| size.ensure_countable(case, rank.size()))?;
+        let layouts = sizes.iter().flat_map(|size| Layout::for_each_root(case, size, rank));
+        let counts = layouts.fold([1, GUARD], |[src, dst], layout| {
             [layout.extent(Side::Src).max(src), (layout.extent(Side::Dst) + GUARD).max(dst)]
         });
-        counts.map(|count| count.max(1) * case.datatype.bytes())
-    }
-
-    /// Allocates buffers of these [`lengths`](Self::lengths).
-    pub fn new(rank: &Rank, [src, dst]: [usize; 2]) -> Result<Self> {
+        let [src, dst] = counts.map(|count| count * case.datatype.bytes());
+        ensure_room(rank, src + dst + other_bytes, "use smaller counts")?;
         Ok(Self { arrays: [Array::zeroed(rank, src)?, Array::zeroed(rank, dst)?], salt: 0 })
     }
 
@@ -107,12 +107,12 @@ fn stretches(values: &Values, piece: &Piece) -> (Vec<u8>, impl Iterator<Item = R
 
 #[cfg(test)]
 mod tests {
+    use ucc::Datatype;
     use ucc::bootstrap::ThreadOob;
-    use ucc::{Datatype, Op};
 
     use super::*;
     use crate::launch::RankKind;
-    use crate::layout::{Operation, Size};
+    use crate::layout::Operation;
     use crate::memory::MemoryKind;
     use crate::verdict::Meeting;
 
@@ -121,13 +121,10 @@ mod tests {
         let meeting: Meeting = Box::new(ThreadOob::group(1).remove(0));
         let meeting = std::rc::Rc::new(meeting.into());
         let rank = Rank::new(meeting, RankKind::Threads, MemoryKind::Host).unwrap();
-        let (operation, datatype) = (Operation::Memcpy, Datatype::Int16);
-        let case =
-            Case { operation, datatype, op: Op::Sum, in_place: false, roots: vec![0], inputs: 2 };
+        let case = Case { inputs: 2, ..Case::plain(Operation::Memcpy, Datatype::Int16) };
         let count = PERIOD * PERIODS_PER_COPY + 5;
         let layout = Layout::new(&case, &Size::Even(count), 0, 0, 1);
-        let lengths = Buffers::lengths(&case, [layout.clone()].into_iter());
-        let mut buffers = Buffers::new(&rank, lengths).unwrap();
+        let mut buffers = Buffers::for_sizes(&rank, &case, &[Size::Even(count)], 0).unwrap();
         let verdict = |buffers: &Buffers| buffers.verify(&case, &layout, "copy");
 
         buffers.fill(&case, &layout).unwrap();

@@ -26,7 +26,7 @@ impl<'a> PlainCopy<'a> {
     pub fn bytes(rank: &Rank, case: &Case, layout: &Layout) -> Result<Option<usize>> {
         let traffic = rank.gather(layout.traffic() * case.datatype.bytes())?;
         let on_this_gpu: usize = rank.gpu_mates.iter().map(|&mate| traffic[mate]).sum();
-        Ok((rank.gpu_mates.first() == Some(&rank.index())).then_some(on_this_gpu / 2))
+        Ok(rank.is_first_on_gpu().then_some(on_this_gpu / 2))
     }
 
     /// Copies the first `bytes` of one array to the other, or watches if there are none.
@@ -114,10 +114,10 @@ impl<'a> UccScheme<'a> {
             let mut from = match peer == me {
                 true => Region { address: src.addr(), owner: None },
                 false => device
-                    .import(&bytemuck::cast(descriptors[peer]), skipped + bytes, true)
+                    .import(&bytemuck::cast(descriptors[peer]), skipped + bytes, &mut Vec::new())
                     .map_err(|why| {
-                    Error::Refused(format!("--baselines: cannot map rank {peer}: {why}"))
-                })?,
+                        Error::Refused(format!("--baselines: cannot map rank {peer}: {why}"))
+                    })?,
             };
             from.address += skipped;
             let owner = if are_threads { peer } else { me };

@@ -1,5 +1,9 @@
 //! The library's collectives.
 
+use clap::Args;
+use serde::Serialize;
+use ucc::cuda::Stream;
+use ucc::raw::device::RawStream;
 use ucc::raw::{self, Buffer, Call, Counts, Elements};
 use ucc::{Collective, Memory};
 
@@ -9,10 +13,16 @@ use crate::layout::{Case, Layout, Side};
 use crate::rank::Rank;
 
 /// How calls are started.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Args, Clone, Copy, Debug, Default, Serialize)]
+#[command(about = None, long_about = None)]
 pub struct Posting {
-    /// Whether requests are made once, outside the timing.
+    /// Use persistent requests
+    #[arg(short = 'p')]
     pub persistent: bool,
+
+    /// Post each call on a CUDA stream (UCC's triggered post)
+    #[arg(short = 'T')]
+    pub stream_ordered: bool,
 }
 
 /// Calls a collective of the library.
@@ -23,6 +33,10 @@ pub struct Library<'a> {
     /// As many again, if they are persistent.
     requests: Vec<raw::Request>,
     next: usize,
+    /// Where calls go, if they are stream-ordered.
+    stream: Option<Stream>,
+    /// The requests on it that are not persistent.
+    queued: Vec<raw::Request>,
 }
 
 impl<'a> Library<'a> {
@@ -46,7 +60,8 @@ impl<'a> Library<'a> {
         // SAFETY: the caller's contract, and `run` awaits each request that it posts.
         let requests =
             persistent.map(|call| unsafe { team.init(call) }).collect::<Result<_, _>>()?;
-        Ok(Self { team, calls, requests, next: 0 })
+        let stream = rank.gpu.as_ref().filter(|_| posting.stream_ordered).map(Stream::urgent);
+        Ok(Self { team, calls, requests, next: 0, stream: stream.transpose()?, queued: Vec::new() })
     }
 
     #[inline]
@@ -55,10 +70,32 @@ impl<'a> Library<'a> {
         self.next = if index + 1 == self.calls.len() { 0 } else { index + 1 };
         index
     }
+
+    /// Puts all calls on the stream, and only then waits.
+    fn run_on_stream(&mut self, stream: RawStream, calls: usize) -> ucc::Result<()> {
+        let posted = (0..calls).try_for_each(|_| {
+            let index = self.advance();
+            // SAFETY: the contract of `new`, and the stream is ours and keeps the calls apart.
+            unsafe {
+                if self.requests.is_empty() {
+                    self.queued.push(self.team.init(&self.calls[index])?);
+                }
+                let request = self.requests.get_mut(index).or(self.queued.last_mut());
+                request.expect("there is one or the other").post_on(stream)
+            }
+        });
+        let running = self.requests.iter().chain(&self.queued);
+        let ended = running.map(raw::Request::wait).fold(posted, ucc::Result::and);
+        self.queued.clear();
+        ended
+    }
 }
 
 impl Contender for Library<'_> {
     fn run(&mut self, calls: usize) -> Result {
+        if let Some(stream) = &self.stream {
+            return Ok(self.run_on_stream(stream.raw(), calls)?);
+        }
         for _ in 0..calls {
             let index = self.advance();
             match self.requests.get_mut(index) {
@@ -75,10 +112,23 @@ impl Contender for Library<'_> {
     }
 
     fn route(&mut self) -> Result<Route> {
-        // SAFETY: the request is never posted.
-        let route = unsafe { self.team.init(&self.calls[0]) }?.route();
-        let transport = Some(route.transports.join("+")).filter(|names| !names.is_empty());
-        Ok(Route { transport, algorithm: Some(route.algorithm), flow: None })
+        // Only a call that has run knows what it had to stage.
+        // SAFETY: the contract of `new`, and the request is awaited.
+        let route = unsafe {
+            let mut request = self.team.init(&self.calls[0])?;
+            match &self.stream {
+                Some(stream) => request.post_on(stream.raw())?,
+                None => request.post()?,
+            }
+            request.wait()?;
+            request.route()
+        };
+        Ok(Route {
+            transport: Some(route.transports.join("+")).filter(|names| !names.is_empty()),
+            algorithm: Some(route.algorithm),
+            flow: route.flow.map(|flow| flow.to_string()),
+            staged: route.staging != raw::Staging::default(),
+        })
     }
 }
 

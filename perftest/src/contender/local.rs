@@ -125,6 +125,7 @@ impl Contender for Local {
 
     fn route(&mut self) -> Result<Route> {
         let flow = |gpu: &OnGpu| if self.reducer.is_some() { Flow::Executor } else { gpu.flow };
-        Ok(Route { flow: self.gpu.as_ref().map(flow).map(super::flow_name), ..Route::default() })
+        let flow = self.gpu.as_ref().map(|gpu| flow(gpu).to_string());
+        Ok(Route { flow, ..Route::default() })
     }
 }

@@ -6,6 +6,7 @@ mod local;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 
+use clap::ValueEnum;
 use serde::Serialize;
 use ucc::raw::device::{Allocation, Device, DeviceDriver, Flow};
 use ucc::{Config, cuda};
@@ -58,7 +59,9 @@ impl<'a> Entrant<'a> {
 pub struct Route {
     pub transport: Option<String>,
     pub algorithm: Option<&'static str>,
-    pub flow: Option<&'static str>,
+    pub flow: Option<String>,
+    /// Whether device data took a detour through the library's own memory, on rank 0.
+    pub staged: bool,
 }
 
 /// The library's handle for the GPU that holds `address`, and the allocation there.
@@ -72,17 +75,27 @@ fn open_device(
     Ok((driver, driver.open(allocation.device)?, allocation))
 }
 
-/// A flow's name in flags and reports.
-pub fn flow_name(flow: Flow) -> &'static str {
-    match flow {
-        Flow::CopyEngine => "copy-engine",
-        Flow::Executor => "executor",
-    }
+/// Which GPU flows to time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Flows {
+    CopyEngine,
+    Executor,
+    Both,
 }
 
-/// Makes a context of all ranks in which every copy takes `flow`.
-pub fn connect_with_flow(rank: &Rank, flow: Flow) -> Result<ucc::Context> {
-    let answer = if flow == Flow::CopyEngine { "y" } else { "n" };
-    let names = ["TL_CUDA_ALLTOALL_USE_COPY_ENGINE", "TL_CUDA_USE_COPY_ENGINE"];
-    rank.connect(&names.map(|name| (name, answer)))
+impl Flows {
+    /// Makes a context of all ranks for each flow, in which every copy takes it, and names it.
+    pub fn connect(self, rank: &Rank) -> Result<Vec<(String, ucc::Context)>> {
+        let flows: &[Flow] = match self {
+            Self::CopyEngine => &[Flow::CopyEngine],
+            Self::Executor => &[Flow::Executor],
+            Self::Both => &[Flow::CopyEngine, Flow::Executor],
+        };
+        let connect = |flow: &Flow| {
+            let answer = if *flow == Flow::CopyEngine { "y" } else { "n" };
+            let names = ["TL_CUDA_ALLTOALL_USE_COPY_ENGINE", "TL_CUDA_USE_COPY_ENGINE"];
+            Ok((flow.to_string(), rank.connect(&names.map(|name| (name, answer)))?))
+        };
+        flows.iter().map(connect).collect()
+    }
 }

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use ucc::raw::Reducer;
-use ucc::raw::device::Flow;
 use ucc::{Collective, Datatype, Op};
 
 use crate::cli;
+use crate::contender::{Flows, Posting};
 use crate::error::{Result, refuse};
 use crate::generate::Generator;
 use crate::launch::LaunchFlags;
@@ -66,9 +66,8 @@ pub struct Sweep {
     #[arg(short = 'i')]
     in_place: bool,
 
-    /// Use persistent requests
-    #[arg(short = 'p')]
-    pub persistent: bool,
+    #[command(flatten)]
+    pub posting: Posting,
 
     /// The root
     #[arg(short = 'r', value_name = "RANK", default_value = "0")]
@@ -148,24 +147,6 @@ pub enum Format {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Flows {
-    CopyEngine,
-    Executor,
-    Both,
-}
-
-impl Flows {
-    /// The flows that it stands for.
-    pub fn list(self) -> &'static [Flow] {
-        match self {
-            Self::CopyEngine => &[Flow::CopyEngine],
-            Self::Executor => &[Flow::Executor],
-            Self::Both => &[Flow::CopyEngine, Flow::Executor],
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Rival {
     Mpi,
 }
@@ -195,7 +176,9 @@ impl Sweep {
         if collective.is_none() && !(fewest..=MOST_INPUTS).contains(&self.inputs()) {
             refuse!("-N must be from {fewest} to {MOST_INPUTS} for {name}");
         }
-        for (flag, is_given) in [("--flows", self.flows.is_some()), ("--baselines", self.baselines)]
+        let (flows, on_stream) = (self.flows.is_some(), self.posting.stream_ordered);
+        for (flag, is_given) in
+            [("--flows", flows), ("--baselines", self.baselines), ("-T", on_stream)]
         {
             if is_given && !self.memory.is_device() {
                 refuse!("{flag} needs -m cuda or -m cuda-mng");

@@ -11,10 +11,10 @@ pub use self::flags::Sweep;
 use self::report::Report;
 use self::row::{Row, Volume};
 use crate::check::Buffers;
-use crate::contender::{self, Entrant, Library, Local, PlainCopy, Posting, UccScheme};
+use crate::contender::{Entrant, Library, Local, PlainCopy, UccScheme};
 use crate::error::{Result, refuse};
 use crate::layout::{Case, Layout, Size};
-use crate::memory::{self, Array, MemoryKind};
+use crate::memory::{Array, MemoryKind};
 use crate::rank::Rank;
 use crate::timing;
 
@@ -25,7 +25,9 @@ impl Sweep {
         let ranks = self.operation.collective().is_none().then_some(1);
         #[cfg(feature = "mpi")]
         if self.vs.is_some() {
-            return contender::mpi::join(&self.launch, self.memory(), |rank| self.run_rank(rank));
+            return crate::contender::mpi::join(&self.launch, self.memory(), |rank| {
+                self.run_rank(rank)
+            });
         }
         self.launch.run_with_default(ranks, self.memory(), |rank| self.run_rank(rank))
     }
@@ -71,7 +73,7 @@ struct Bench<'a> {
     rank: &'a Rank,
     case: &'a Case,
     /// A context for each of `--flows`, with its name.
-    flows: Vec<(&'static str, ucc::Context)>,
+    flows: Vec<(String, ucc::Context)>,
     buffers: Buffers,
     /// The two ends of the plain copy.
     copy_arrays: Option<[Array<u8>; 2]>,
@@ -79,20 +81,16 @@ struct Bench<'a> {
 
 impl<'a> Bench<'a> {
     fn new(flags: &'a Sweep, rank: &'a Rank, case: &'a Case, sizes: &[Size]) -> Result<Self> {
-        let layouts = || sizes.iter().flat_map(|size| Layout::for_each_root(case, size, rank));
-        let lengths = Buffers::lengths(case, layouts());
+        let layouts = sizes.iter().flat_map(|size| Layout::for_each_root(case, size, rank));
         let mut copy_bytes = 0;
-        for layout in layouts().filter(|_| flags.baselines) {
+        for layout in layouts.filter(|_| flags.baselines) {
             copy_bytes = PlainCopy::bytes(rank, case, &layout)?.unwrap_or(0).max(copy_bytes);
         }
-        memory::ensure_room(rank, lengths[0] + lengths[1] + 2 * copy_bytes, "use smaller counts")?;
+        let buffers = Buffers::for_sizes(rank, case, sizes, 2 * copy_bytes)?;
         let array = || Array::zeroed(rank, copy_bytes.max(1));
         let copy_arrays = if flags.baselines { Some([array()?, array()?]) } else { None };
-        let connect =
-            |&flow| Ok((contender::flow_name(flow), contender::connect_with_flow(rank, flow)?));
-        let flows = flags.flows.iter().flat_map(|flows| flows.list());
-        let flows = flows.map(connect).collect::<Result<_>>()?;
-        Ok(Self { flags, rank, case, flows, buffers: Buffers::new(rank, lengths)?, copy_arrays })
+        let flows = flags.flows.map_or(Ok(Vec::new()), |flows| flows.connect(rank))?;
+        Ok(Self { flags, rank, case, flows, buffers, copy_arrays })
     }
 
     /// Times and checks every contender at one of the sizes that the bench was made for.
@@ -101,10 +99,10 @@ impl<'a> Bench<'a> {
         let layouts = Layout::for_each_root(case, size, rank);
         let (call, addresses) = ((case, &layouts[..]), self.buffers.addresses());
         let collective = case.operation.collective();
-        let posting = Posting { persistent: flags.persistent };
+        let posting = flags.posting;
 
         let mut entrants = Vec::new();
-        let flows = self.flows.iter().map(|(name, context)| (*name, context));
+        let flows = self.flows.iter().map(|(name, context)| (name.as_str(), context));
         for (name, context) in flows.chain(self.flows.is_empty().then(|| ("ucc", rank.context()))) {
             // SAFETY: the buffers were made for this size and outlive the entrants. The race fills
             // and reads them only between calls.
@@ -141,7 +139,7 @@ impl<'a> Bench<'a> {
         if flags.vs.is_some() {
             // SAFETY: as for the library.
             entrants.push(Entrant::new("mpi", unsafe {
-                contender::mpi::Mpi::new(rank, call, addresses)
+                crate::contender::mpi::Mpi::new(rank, call, addresses)
             }?));
         }
 

@@ -8,9 +8,10 @@ use ucc::Collective::{Gather, Gatherv, Scatter, Scatterv};
 use super::flags::{BufferKind, Format, Sweep};
 use super::plot;
 use super::row::Row;
+use crate::contender::Posting;
 use crate::error::Result;
 use crate::layout::{Case, Operation};
-use crate::output::{Machine, print};
+use crate::output::{Machine, cells, print};
 use crate::rank::Rank;
 use crate::timing::IterationMode;
 
@@ -33,7 +34,8 @@ struct Json<'a> {
     datatype: &'a str,
     reduction: Option<&'a str>,
     in_place: bool,
-    persistent: bool,
+    #[serde(flatten)]
+    posting: Posting,
     buffers: Option<BufferKind>,
     iteration_mode: IterationMode,
     results: &'a [Row],
@@ -97,7 +99,7 @@ impl<'a> Report<'a> {
                     datatype: case.datatype.name(),
                     reduction: case.operation.reduces().then(|| case.op.name()),
                     in_place: case.in_place,
-                    persistent: flags.persistent,
+                    posting: flags.posting,
                     buffers: machine.devices.is_empty().then_some(flags.buffers),
                     iteration_mode: flags.iteration_mode,
                     results: rows,
@@ -189,7 +191,7 @@ impl<'a> Report<'a> {
         let numbers = times.map(Some).into_iter().chain(bus).chain([Some(row.ratio)]);
         let numbers =
             Vec::from_iter(numbers.map(|number| number.map(six_digits).unwrap_or_default()));
-        let route = [route.transport.as_deref(), route.algorithm, route.flow];
+        let route = [route.transport.as_deref(), route.algorithm, route.flow.as_deref()];
         let (numbers, route) = (numbers.join(","), route.map(Option::unwrap_or_default).join(","));
         let device = devices.join(" + ").replace([',', '"'], " ");
         format!(
@@ -197,11 +199,6 @@ impl<'a> Report<'a> {
              {route},{device}"
         )
     }
-}
-
-/// Columns of UCC's width. A value that fills one still gets a space before it.
-fn cells(values: impl IntoIterator<Item: Display>) -> String {
-    values.into_iter().map(|value| format!(" {value:>11}")).collect()
 }
 
 fn or_na(value: Option<impl ToString>) -> String {

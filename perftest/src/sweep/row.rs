@@ -87,8 +87,7 @@ impl Row {
 fn volumes_are_those_of_ucc() {
     let volume = |name, size: &Size, ranks| {
         let (operation, datatype) = (Operation::parse(name).unwrap(), ucc::Datatype::Float32);
-        let (op, roots) = (ucc::Op::Sum, vec![0]);
-        let case = Case { operation, datatype, op, in_place: false, roots, inputs: 3 };
+        let case = Case { inputs: 3, ..Case::plain(operation, datatype) };
         let volume = Volume::new(&case, size, ranks);
         (volume.count, volume.bus_bytes.unwrap() as usize, volume.is_large)
     };

@@ -1,8 +1,11 @@
 //! Runs `ucc_perftest` as its users do.
 
+mod device;
 mod generators;
 mod launching;
 mod refusals;
 mod run;
 mod sweep;
 mod tune;
+#[cfg(feature = "mpi")]
+mod versus_mpi;

@@ -21,6 +21,8 @@ fn bad_flags_are_named() {
         ("-c reducedt -N 1", "-N must be from 2"),
         ("--gen exp:min=4@max=2", "min (4) is above max (2)"),
         ("--gen matrix:kind=1", "need -c alltoallv"),
+        ("-T", "-T needs -m cuda"),
+        ("overlap -c barrier", "moves data"),
         ("--baselines", "needs -m cuda"),
         ("--flows both", "needs -m cuda"),
         ("-m cuda --buffers shared", "needs -m host"),
@@ -48,4 +50,5 @@ fn what_the_ranks_find_is_said_once() {
 #[test]
 fn without_a_gpu_the_refusal_points_to_the_host() {
     perftest("-m cuda").env("CUDA_VISIBLE_DEVICES", "").is_refused("use -m host");
+    perftest("overlap").env("CUDA_VISIBLE_DEVICES", "").is_refused("needs a GPU");
 }
