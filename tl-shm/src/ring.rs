@@ -62,7 +62,12 @@ impl Ring {
             }
         };
         // SAFETY: as above.
-        unsafe { *slot.header.get() = *header };
+        unsafe {
+            // Word by word, as the caller stored them: wider loads would stall.
+            for (index, word) in header.iter().enumerate() {
+                slot.header.get().cast::<u64>().add(index).write_volatile(*word);
+            }
+        }
         let stamp = number.wrapping_add(1) as u16;
         slot.state.store(u64::from(stamp) | u64::from(cell) << 16 | (bytes as u64) << 32, Release);
     }
@@ -95,10 +100,10 @@ impl Ring {
         let start = std::ptr::from_ref(self.slot(number)).cast::<i8>();
         let end = SLOT_BYTES - INLINE_BYTES + inline_bytes;
         #[cfg(target_arch = "x86_64")]
-        for offset in (64..end).step_by(64) {
+        for line in 1..end.div_ceil(64) {
             use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
             // SAFETY: a prefetch reads nothing, and SSE is part of x86-64.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(offset)) };
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(line * 64)) };
         }
         let _ = (start, end);
     }

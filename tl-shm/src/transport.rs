@@ -161,6 +161,11 @@ impl Shm {
         })
     }
 
+    #[cold]
+    fn send_short_when_full(&mut self, id: PeerId, header: &Header, payload: &[u8]) -> bool {
+        matches!(self.send(id, header, payload, 0), Ok(Sent::Taken(_)))
+    }
+
     #[inline(never)]
     fn send_in_cell(&mut self, id: PeerId, header: &Header, payload: &[u8], version: u64) -> Sent {
         let peer = peer_in(&mut self.peers, id);
@@ -339,6 +344,46 @@ impl Transport for Shm {
             peer.received = peer.received.wrapping_add(1);
             peer.segment.ring(inbound).release(peer.received);
         }
+    }
+
+    fn send_short(&mut self, id: PeerId, header: &Header, payload: &[u8]) -> bool {
+        let peer = peer_in(&mut self.peers, id);
+        if peer.in_flight() == SLOTS {
+            return self.send_short_when_full(id, header, payload);
+        }
+        peer.publish(&self.own, header, Payload::Inline(payload));
+        true
+    }
+
+    unsafe fn receive_short(
+        &mut self,
+        id: PeerId,
+        header: &Header,
+        to: *mut u8,
+        bytes: usize,
+        mut spins: u32,
+    ) -> bool {
+        let peer = peer_in(&mut self.peers, id);
+        let Some(inbound) = peer.inbound else { return false };
+        let (ring, number) = (peer.segment.ring(inbound), peer.received);
+        let packet = loop {
+            ring.prefetch(number, bytes);
+            // SAFETY: this context alone reads the ring, in order, and is done before it releases.
+            match unsafe { ring.read(number) } {
+                Some(packet) => break packet,
+                None if spins == 0 => return false,
+                None => spins -= 1,
+            }
+        };
+        let (theirs, Payload::Inline(payload)) = packet else { return false };
+        if payload.len() != bytes || (0..header.len()).any(|word| theirs[word] != header[word]) {
+            return false;
+        }
+        peer.received = number.wrapping_add(1);
+        // SAFETY: the caller's contract.
+        unsafe { copy(payload.as_ptr(), to, bytes, Stores::Cached) };
+        ring.release(number.wrapping_add(1));
+        true
     }
 
     fn progress(&mut self, events: &mut Vec<Event>) -> bool {

@@ -11,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::config::{self, AnySetting, Config};
 use crate::device::DeviceDriver;
-use crate::engine::{Devices, Engine, Notify, serve_streams};
+use crate::engine::{Devices, Engine, serve_streams};
 use crate::pace::{Pace, Rest};
 use crate::progress_thread::ProgressThread;
 use crate::roster::Roster;
@@ -276,15 +276,16 @@ impl Locked<'_> {
 
     #[inline(always)]
     fn announce(&mut self) {
-        loop {
-            self.shared.is_busy.store(self.engine.is_busy(), Relaxed);
-            let Some((notify, outcome)) = self.engine.fired.pop_front() else { return };
-            MutexGuard::unlocked(&mut self.engine, || match notify {
-                Notify::Callback(callback) => callback.call(outcome),
-                Notify::Waker(waker) => waker.wake(),
-                Notify::Release(kept) => drop(kept),
-                Notify::DropReducer(reducer) => drop(reducer),
-            });
+        self.shared.is_busy.store(self.engine.is_busy(), Relaxed);
+        if !self.engine.fired.is_empty() {
+            self.fire_all();
+        }
+    }
+
+    #[inline(never)]
+    fn fire_all(&mut self) {
+        while let Some((notify, outcome)) = self.engine.fired.pop_front() {
+            MutexGuard::unlocked(&mut self.engine, || notify.fire(outcome));
         }
     }
 }

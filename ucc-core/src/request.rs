@@ -20,6 +20,8 @@ const POLLS_PER_TURN: u32 = 64;
 pub struct Request {
     context: Context,
     id: OperationId,
+    /// Whether the last post is known to have succeeded, so that asking takes no lock.
+    has_succeeded: bool,
     /// What to keep alive if the request is dropped while it runs.
     kept: Option<Box<dyn Send>>,
 }
@@ -98,20 +100,23 @@ impl Callback {
 impl Request {
     #[inline]
     pub(crate) fn new(context: Context, id: OperationId) -> Self {
-        Self { context, id, kept: None }
+        Self { context, id, has_succeeded: false, kept: None }
     }
 
     /// Starts the call, and runs it until it must wait for a peer.
     #[inline]
     pub fn post(&mut self) -> Result<()> {
-        start(&self.context, self.id, None)
+        self.has_succeeded = false;
+        self.has_succeeded = start(&self.context, self.id, None)?;
+        Ok(())
     }
 
     /// As [`post`](Self::post), and calls `callback` at the end unless this returns an error.
     ///
     /// # Safety
     /// `request` is valid until the callback runs, and `context` is its context and outlives this
-    /// call. These are apart so that the callback may free the request.
+    /// call. These are apart so that the callback may free the request. A request is posted either
+    /// always in this way or never.
     #[inline]
     pub unsafe fn post_with(
         request: *const Self,
@@ -119,7 +124,8 @@ impl Request {
         callback: Callback,
     ) -> Result<()> {
         // SAFETY: the caller's contract.
-        start(context, unsafe { (*request).id }, Some(Notify::Callback(callback)))
+        let id = unsafe { (*request).id };
+        start(context, id, Some(Notify::Callback(callback))).map(drop)
     }
 
     /// Puts the whole call on a stream. It follows the stream's earlier work, and later work may use
@@ -135,6 +141,7 @@ impl Request {
     /// The stream is live. In stream order, the buffers are as [`Team::init`](crate::Team::init)
     /// demands. For a graph that holds at each replay, and the context outlives the replays.
     pub unsafe fn post_on(&mut self, stream: RawStream) -> Result<()> {
+        self.has_succeeded = false;
         // SAFETY: the caller's contract.
         unsafe { start_on(&self.context, self.id, stream, None) }
     }
@@ -166,12 +173,18 @@ impl Request {
     /// How the last post ended, or `None` while it runs. It makes no progress.
     #[inline]
     pub fn outcome(&self) -> Option<Result<()>> {
+        if self.has_succeeded {
+            return Some(Ok(()));
+        }
         self.context.shared().lock().outcome(self.id)
     }
 
     /// Makes progress until the call ends. Afterwards nothing uses its buffers, also on an error.
     #[inline]
     pub fn wait(&self) -> Result<()> {
+        if self.has_succeeded {
+            return Ok(());
+        }
         wait(&self.context, &mut self.context.shared().lock(), self.id)
     }
 
@@ -219,12 +232,18 @@ impl Drop for Request {
     }
 }
 
-#[inline]
-fn start(context: &Context, id: OperationId, notify: Option<Notify>) -> Result<()> {
+/// Posts an operation, and says whether it is known to have succeeded.
+#[inline(always)]
+fn start(context: &Context, id: OperationId, notify: Option<Notify>) -> Result<bool> {
     let mut engine = context.shared().lock();
-    engine.post(id)?;
-    follow(context, engine, id, notify);
-    Ok(())
+    let has_succeeded = engine.post(id)?;
+    if !has_succeeded {
+        follow(context, engine, id, notify);
+    } else if let Some(notify) = notify {
+        drop(engine);
+        notify.fire(Ok(()));
+    }
+    Ok(has_succeeded)
 }
 
 /// # Safety
@@ -242,18 +261,18 @@ unsafe fn start_on(
 }
 
 /// Sees to it that the end of a posted operation is noticed.
-#[inline(always)]
 fn follow(context: &Context, mut engine: Locked, id: OperationId, notify: Option<Notify>) {
-    let outcome = engine.outcome(id);
-    let goes_on = outcome.is_none();
-    match (notify, outcome) {
-        (Some(notify), None) => engine.set_notify(id, notify),
-        (Some(notify), Some(outcome)) => engine.fired.push_back((notify, outcome)),
-        (None, _) => {}
-    }
-    drop(engine);
-    if goes_on {
-        context.wake_progress_thread();
+    match (engine.outcome(id), notify) {
+        (Some(outcome), Some(notify)) => {
+            drop(engine);
+            notify.fire(outcome);
+        }
+        (Some(_), None) => {}
+        (None, notify) => {
+            notify.into_iter().for_each(|notify| engine.set_notify(id, notify));
+            drop(engine);
+            context.wake_progress_thread();
+        }
     }
 }
 
@@ -315,7 +334,10 @@ pub(crate) fn run_to_end(
 
     let mut engine = context.shared().lock();
     let id = init(&mut engine)?;
-    let mut running = Running(engine, id);
-    running.0.post(id)?;
-    wait(context, &mut running.0, id)
+    let outcome = engine.post(id);
+    if let Ok(false) = outcome {
+        return wait(context, &mut Running(engine, id).0, id);
+    }
+    engine.release(id);
+    outcome.map(drop)
 }

@@ -11,13 +11,15 @@ use crate::{Datatype, Op};
 #[repr(C)]
 pub(crate) struct Signature {
     /// From the low end: kind (5 bits), in place (1), operation (4), datatype (5), algorithm (10),
-    /// on a stream (1), captured (1), and from bit 32 the root.
+    /// on a stream (1), captured (1), whether each message states its own length (1), and from bit
+    /// 32 the root.
     what: u64,
     /// The bytes of a block. Where blocks differ, those of the message's own.
     pub bytes: u64,
 }
 
-const TRANSFER: u64 = 16;
+const PER_MESSAGE: u64 = 1 << 27;
+const TRANSFER: u64 = 16 | PER_MESSAGE;
 const REFUSED: u64 = 17;
 const ON_STREAM: u64 = 1 << 25;
 const CAPTURED: u64 = 1 << 26;
@@ -35,6 +37,7 @@ impl Signature {
         let what = shape.collective as u64
             | u64::from(in_place) << 5
             | u64::from(algorithm) << 15
+            | (u64::from(shape.collective.is_vector()) * PER_MESSAGE)
             | (shape.root as u64) << 32;
         Self { what, bytes: (shape.count * shape.element_bytes) as u64 }
     }
@@ -71,9 +74,15 @@ impl Signature {
     }
 
     /// Whether each message states its own length.
-    #[inline]
+    #[inline(always)]
     pub fn is_per_message(self) -> bool {
-        self.collective().is_none_or(Collective::is_vector)
+        self.what & PER_MESSAGE != 0
+    }
+
+    /// The signature of one of the call's messages, given the length of its block.
+    #[inline(always)]
+    pub fn for_message(self, block_bytes: usize) -> Self {
+        Self { bytes: if self.is_per_message() { block_bytes as u64 } else { self.bytes }, ..self }
     }
 
     /// Whether both may belong to one call, whichever of its messages they came with.

@@ -104,6 +104,28 @@ pub trait Transport: Send {
     /// Drops the packet that [`receive`](Self::receive) returned.
     fn release(&mut self, peer: PeerId);
 
+    /// A faster [`send`](Self::send) for at most [`MIN_PACKET_BYTES`]. `true` means [`Sent::Taken`],
+    /// and `false` that nothing happened.
+    fn send_short(&mut self, _peer: PeerId, _header: &Header, _payload: &[u8]) -> bool {
+        false
+    }
+
+    /// A faster [`receive`](Self::receive) and [`release`](Self::release), if the next packet has
+    /// this header and length. It looks up to `spins` more times. `false` means that nothing happened.
+    ///
+    /// # Safety
+    /// `to` is writable for `bytes`.
+    unsafe fn receive_short(
+        &mut self,
+        _peer: PeerId,
+        _header: &Header,
+        _to: *mut u8,
+        _bytes: usize,
+        _spins: u32,
+    ) -> bool {
+        false
+    }
+
     /// Something that the user should know after connecting. One rank logs it for all.
     fn take_warning(&mut self) -> Option<String> {
         None
@@ -247,4 +269,18 @@ pub struct Counters {
     pub messages_received: u64,
     /// Their bytes, without headers.
     pub bytes_received: u64,
+}
+
+impl Counters {
+    #[inline(always)]
+    pub(crate) fn count_sent(&mut self, bytes: usize) {
+        self.messages_sent += 1;
+        self.bytes_sent += bytes as u64;
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_received(&mut self, bytes: usize) {
+        self.messages_received += 1;
+        self.bytes_received += bytes as u64;
+    }
 }

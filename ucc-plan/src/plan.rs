@@ -169,8 +169,9 @@ pub struct BlockTable {
 }
 
 impl BlockTable {
+    /// A block of the source or the destination.
     #[inline]
-    fn block(&self, area: Area, index: usize) -> Extent {
+    pub fn block(&self, area: Area, index: usize) -> Extent {
         let blocks = if area == Area::Src { &self.src } else { &self.dst };
         blocks[if blocks.len() == 1 { 0 } else { index }]
     }

@@ -137,6 +137,7 @@ impl Engine {
         }
         team.failure = Some(error.clone());
         let (id, roster) = (team.id, team.roster.clone());
+        self.failed_teams += 1;
         log::info!("rank {}: the team has failed: {error}", roster.rank);
         roster.peers.iter().for_each(|&peer| self.exchange.cancel(id, peer));
         let operations = &self.operations;

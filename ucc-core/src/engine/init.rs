@@ -5,101 +5,71 @@ use std::time::Duration;
 
 use ucc_plan::{Area, Lane, Length, Message, Repeat, Round, Span, Stage, Start};
 
-use super::operation::Planned;
-use super::teams::PlanKey;
-use super::{Engine, OperationId, TeamSlot};
-use crate::call::{Call, Direction, Memory, Transfer};
-use crate::select::Query;
+use super::operation::{Operation, Planned};
+use super::program::Program;
+use super::recipes::{Arguments, Recipe};
+use super::sprint::Sprint;
+use super::teams::{PlanKey, TeamState};
+use super::{Devices, Engine, OperationId, TeamSlot};
+use crate::call::{Buffer, Call, Direction, Elements, Memory, Transfer};
+use crate::select::{Query, Selector};
 use crate::signature::Signature;
-use crate::{Error, ErrorKind, Reducer, Result, Route, validate};
+use crate::{Error, ErrorKind, Op, Reducer, Result, Route, validate};
 
-/// Call numbers from here up carry a user's tag. Those below count the team's calls.
-const TAGGED_CALLS: u32 = 1 << 31;
 /// The call number of all sends and receives.
 pub(super) const TRANSFER_CALL: u32 = u32::MAX;
 /// The call number of the chunks that a stream has the host send.
 pub(super) const STAGED_CALL: u32 = u32::MAX - 1;
 /// A team that goes through more shapes than this starts its cache afresh.
 const CACHED_PLANS: usize = 512;
+/// About half a microsecond: the time in which ranks that call together hear from each other.
+const EXPRESS_SPINS: u32 = 128;
 
 impl Engine {
-    #[inline]
+    #[inline(always)]
     pub fn init(&mut self, slot: TeamSlot, call: &Call) -> Result<OperationId> {
         let id = self.next_free();
-        let team = self.team_mut(slot);
-        // A refused call takes its number too. If other ranks accept theirs, they then get an
-        // error, and not the data of this rank's next call.
-        let number = call.tag.map_or(team.next_call, |tag| TAGGED_CALLS | u32::from(tag));
-        if call.tag.is_none() {
-            team.next_call = (number + 1) % TAGGED_CALLS;
+        let team = self.teams[slot.0].as_mut().expect("a team outlives its users");
+        let operation = &mut *self.operations[id.0 as usize];
+        let job = &mut operation.job;
+        (job.team_id, job.call) = (team.id, team.number_call(call.tag));
+        job.bases[Area::Src as usize] = call.src.base;
+        job.bases[Area::Dst as usize] = call.dst.base;
+        operation.is_blocking = call.is_blocking;
+        operation.timeout = call.timeout.or(self.default_timeout);
+        operation.spins = if team.roster.topology.crowded { 0 } else { EXPRESS_SPINS };
+
+        let is_on_host = |buffer: &Buffer, bytes: usize| {
+            buffer.memory == Memory::Host
+                || buffer.memory == Memory::Unknown
+                    && (bytes == 0
+                        || matches!(self.devices.holder_at(buffer.base, buffer.memory), Ok(None)))
+        };
+        let prepared = match team.recipes.find(call) {
+            Some(recipe)
+                if is_on_host(&call.src, recipe.bytes[0])
+                    && is_on_host(&call.dst, recipe.bytes[1]) =>
+            {
+                job.set_plan(&recipe.planned);
+                job.signature = recipe.signature;
+                job.reducer.clone_from(&recipe.reducer);
+                (operation.device, operation.may_sprint) = (None, recipe.may_sprint);
+                operation.lend_scratch()
+            }
+            _ => prepare(team, operation, &self.devices, &self.selector, call),
+        };
+        if let Err(error) = prepared {
+            // A refused call keeps its number. If other ranks accept theirs, they then get an
+            // error, and not the data of this rank's next call.
+            team.remember(operation.job.call, Signature::REFUSED);
+            return Err(error);
         }
-        let prepared = self.prepare(id, slot, number, call);
-        if call.tag.is_none() {
-            self.team_mut(slot).remember(number, *prepared.as_ref().unwrap_or(&Signature::REFUSED));
-        }
-        prepared?;
+        team.remember(operation.job.call, operation.job.signature);
         self.claim(id, slot);
         if self.traces {
             self.trace(id);
         }
         Ok(id)
-    }
-
-    #[inline(always)]
-    fn prepare(
-        &mut self,
-        id: OperationId,
-        slot: TeamSlot,
-        number: u32,
-        call: &Call,
-    ) -> Result<Signature> {
-        let team = self.teams[slot.0].as_mut().expect("a team outlives its users");
-        let operation = &mut *self.operations[id.0 as usize];
-        let job = &mut operation.job;
-        let roster = &*team.roster;
-        let checked = validate::check(call, roster.rank, roster.peers.len(), &mut job.blocks)?;
-        let is_vector = call.collective.is_vector();
-        let holder = |is_used, buffer, blocks| match is_used {
-            true => self.devices.holder(buffer, is_vector.then_some(blocks)),
-            false => Ok(None),
-        };
-        let device = holder(checked.uses_dst, &call.dst, &job.blocks.dst[..])?.or(holder(
-            checked.uses_src,
-            &call.src,
-            &job.blocks.src[..],
-        )?);
-        let on_device = device.is_some()
-            || checked.uses_src && call.src.memory == Memory::Device
-            || checked.uses_dst && call.dst.memory == Memory::Device;
-        let reduces = call.collective.reduces();
-        job.reducer = if reduces { Some(Reducer::new(checked.datatype, &call.op)?) } else { None };
-
-        let key =
-            PlanKey { shape: checked.shape, selection_bytes: checked.selection_bytes, on_device };
-        let planned = match &team.last_plan {
-            Some((last, planned)) if *last == key => planned,
-            _ => team.plan_for(key, &self.selector)?,
-        };
-        if !Rc::ptr_eq(&job.planned, planned) {
-            let previous = std::mem::replace(&mut job.planned, Rc::clone(planned));
-            if previous.signature == Signature::TRANSFER {
-                job.spare_transfers = Some(previous);
-            }
-        }
-        job.signature = job.planned.signature;
-        if reduces {
-            job.signature = job.signature.with_reduction(&call.op, checked.datatype);
-        }
-        (job.team_id, job.call) = (team.id, number);
-        job.bases[Area::Src as usize] = call.src.base;
-        job.bases[Area::Dst as usize] = call.dst.base;
-        operation.is_blocking = call.is_blocking;
-        operation.timeout = call.timeout.or(self.default_timeout);
-        operation.device = device;
-        if device.is_none() {
-            operation.lend_scratch()?;
-        }
-        Ok(operation.job.signature)
     }
 
     /// Makes one operation, of one round, from a group of sends and receives.
@@ -110,7 +80,7 @@ impl Engine {
         timeout: Option<Duration>,
     ) -> Result<OperationId> {
         let id = self.next_free();
-        let team = self.team(slot);
+        let team = self.teams[slot.0].as_ref().expect("a team outlives its users");
         let team_id = team.id;
         let mut device = None;
         for transfer in transfers {
@@ -120,12 +90,15 @@ impl Engine {
             }
         }
         let timeout = timeout.or(self.default_timeout);
-        let operation = self.operation_mut(id);
+        let operation = &mut *self.operations[id.0 as usize];
         let job = &mut operation.job;
         if let Some(spare) = job.spare_transfers.take() {
             job.planned = spare;
         }
-        let round = own_round(&mut job.planned);
+        let planned = own_plan(&mut job.planned);
+        let round = &mut planned.plan.lanes[0].stages[0].rounds[0];
+        round.sends.clear();
+        round.recvs.clear();
         for transfer in transfers {
             let is_send = transfer.direction == Direction::Send;
             // The bases are null, so an offset is an address.
@@ -135,10 +108,13 @@ impl Engine {
             let steps = if is_send { &mut round.sends } else { &mut round.recvs };
             steps.push(Message { peer: transfer.peer, tag: transfer.tag, span });
         }
+        planned.program.compile(&planned.plan, &team.roster.peers);
         (job.team_id, job.call, job.signature) = (team_id, TRANSFER_CALL, Signature::TRANSFER);
         job.bases = [std::ptr::null_mut(); 3];
         operation.device = device;
         operation.is_blocking = false;
+        // Receives are often posted long before their sends.
+        (operation.spins, operation.may_sprint) = (0, false);
         operation.timeout = timeout;
         self.claim(id, slot);
         Ok(id)
@@ -166,13 +142,68 @@ impl Engine {
     }
 }
 
-impl super::teams::TeamState {
+/// Validates a call that no recipe covers, and finds its device, reducer and plan.
+#[inline(never)]
+fn prepare(
+    team: &mut TeamState,
+    operation: &mut Operation,
+    devices: &Devices,
+    selector: &Selector,
+    call: &Call,
+) -> Result<()> {
+    let job = &mut operation.job;
+    let checked =
+        validate::check(call, team.roster.rank, team.roster.peers.len(), &mut job.blocks)?;
+    let is_vector = call.collective.is_vector();
+    let holder = |is_used, buffer, blocks| match is_used {
+        true => devices.holder(buffer, is_vector.then_some(blocks)),
+        false => Ok(None),
+    };
+    let dst_device = holder(checked.uses_dst, &call.dst, &job.blocks.dst[..])?;
+    operation.device = dst_device.or(holder(checked.uses_src, &call.src, &job.blocks.src[..])?);
+    let on_device = operation.device.is_some()
+        || checked.uses_src && call.src.memory == Memory::Device
+        || checked.uses_dst && call.dst.memory == Memory::Device;
+    let reduces = call.collective.reduces();
+    let reducer = if reduces { Some(Reducer::new(checked.datatype, &call.op)?) } else { None };
+
+    let key = PlanKey { shape: checked.shape, selection_bytes: checked.selection_bytes, on_device };
+    job.set_plan(match &team.last_plan {
+        Some((last, planned)) if *last == key => planned,
+        _ => team.plan_for(key, selector)?,
+    });
+    (job.signature, job.reducer) = (job.planned.signature, reducer);
+    if reduces {
+        job.signature = job.signature.with_reduction(&call.op, checked.datatype);
+    }
+    let is_plain = !reduces || !matches!(call.op, Op::Avg | Op::Custom(_));
+    operation.may_sprint = operation.device.is_none() && is_plain && !job.planned.sprint.is_empty();
+
+    // A call that is in place only because its pointers are equal says nothing about others.
+    let is_typical = !on_device && (call.in_place || !checked.shape.in_place);
+    if let Some(arguments) = Arguments::of(call).filter(|_| is_typical && !is_vector) {
+        let bytes = |is_used, buffer: &Buffer| match buffer.elements {
+            Elements::Count(count) if is_used => count * buffer.datatype.bytes(),
+            _ => 0,
+        };
+        let recipe = Recipe {
+            arguments,
+            bytes: [bytes(checked.uses_src, &call.src), bytes(checked.uses_dst, &call.dst)],
+            planned: Rc::clone(&job.planned),
+            signature: job.signature,
+            reducer: job.reducer.clone(),
+            may_sprint: operation.may_sprint,
+        };
+        if recipe.admits(call) {
+            team.recipes.add(recipe);
+        }
+    }
+    if operation.device.is_none() { operation.lend_scratch() } else { Ok(()) }
+}
+
+impl TeamState {
     #[inline(never)]
-    fn plan_for(
-        &mut self,
-        key: PlanKey,
-        selector: &crate::select::Selector,
-    ) -> Result<&Rc<Planned>> {
+    fn plan_for(&mut self, key: PlanKey, selector: &Selector) -> Result<&Rc<Planned>> {
         let planned = match self.plans.get(&key) {
             Some(planned) => Rc::clone(planned),
             None => {
@@ -184,13 +215,14 @@ impl super::teams::TeamState {
                     topology: &roster.topology,
                     transports: &roster.transports(),
                 })?;
+                let plan =
+                    choice.algorithm.plan(&key.shape, &roster.topology, roster.rank, &choice.knobs);
+                let mut program = Program::default();
+                program.compile(&plan, &roster.peers);
                 let planned = Rc::new(Planned {
-                    plan: choice.algorithm.plan(
-                        &key.shape,
-                        &roster.topology,
-                        roster.rank,
-                        &choice.knobs,
-                    ),
+                    sprint: Sprint::new(&program),
+                    plan,
+                    program,
                     signature: Signature::new(&key.shape, choice.id),
                     layer: choice.layer,
                     algorithm: choice.algorithm.name,
@@ -206,19 +238,22 @@ impl super::teams::TeamState {
     }
 }
 
-/// Empties the plan of the slot's last group of transfers, or makes one.
-fn own_round(planned: &mut Rc<Planned>) -> &mut Round {
+/// The plan of the slot's last group of transfers, or a new one of one round.
+fn own_plan(planned: &mut Rc<Planned>) -> &mut Planned {
     if Rc::get_mut(planned).is_none_or(|planned| planned.signature != Signature::TRANSFER) {
         let stage = Stage { rounds: vec![Round::default()], repeat: Repeat::Once };
         let plan = ucc_plan::Plan { lanes: vec![Lane { stages: vec![stage] }], scratch_bytes: 0 };
         let signature = Signature::TRANSFER;
-        *planned = Rc::new(Planned { plan, signature, layer: "basic", algorithm: "direct" });
+        *planned = Rc::new(Planned {
+            plan,
+            program: Program::default(),
+            sprint: Sprint::default(),
+            signature,
+            layer: "basic",
+            algorithm: "direct",
+        });
     }
-    let plan = &mut Rc::get_mut(planned).expect("it has just been made unique").plan;
-    let round = &mut plan.lanes[0].stages[0].rounds[0];
-    round.sends.clear();
-    round.recvs.clear();
-    round
+    Rc::get_mut(planned).expect("it has just been made unique")
 }
 
 fn check_transfer(transfer: &Transfer, size: usize) -> Result<()> {

@@ -4,9 +4,13 @@
 
 mod device;
 mod failure;
+mod host;
 mod init;
 mod operation;
+mod program;
+mod recipes;
 mod run;
+mod sprint;
 mod teams;
 mod watch;
 
@@ -40,6 +44,8 @@ pub(crate) struct Engine {
     operations: Vec<Box<Operation>>,
     free_operations: Vec<OperationId>,
     running: usize,
+    /// How many of the teams have failed.
+    failed_teams: usize,
     teams: Vec<Option<TeamState>>,
     teams_by_id: FxHashMap<u64, TeamSlot>,
     /// How many teams were made from the context with each list of ranks and id.
@@ -67,6 +73,7 @@ impl Engine {
             operations: Vec::new(),
             free_operations: Vec::new(),
             running: 0,
+            failed_teams: 0,
             teams: Vec::new(),
             teams_by_id: FxHashMap::default(),
             generations: FxHashMap::default(),

@@ -26,6 +26,19 @@ pub(crate) enum Notify {
     DropReducer(Reducer),
 }
 
+impl Notify {
+    /// It runs the user's code, so no lock may be held.
+    #[inline]
+    pub fn fire(self, outcome: Result<()>) {
+        match self {
+            Self::Callback(callback) => callback.call(outcome),
+            Self::Waker(waker) => waker.wake(),
+            Self::Release(kept) => drop(kept),
+            Self::DropReducer(reducer) => drop(reducer),
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) enum State {
     #[default]
@@ -40,6 +53,8 @@ pub(super) enum State {
 #[derive(Default)]
 pub(super) struct Planned {
     pub plan: Plan,
+    pub program: super::program::Program,
+    pub sprint: super::sprint::Sprint,
     pub signature: Signature,
     pub layer: &'static str,
     pub algorithm: &'static str,
@@ -61,6 +76,16 @@ pub(super) struct Job {
 }
 
 impl Job {
+    #[inline(always)]
+    pub fn set_plan(&mut self, planned: &Rc<Planned>) {
+        if !Rc::ptr_eq(&self.planned, planned) {
+            let previous = std::mem::replace(&mut self.planned, Rc::clone(planned));
+            if previous.signature == Signature::TRANSFER {
+                self.spare_transfers = Some(previous);
+            }
+        }
+    }
+
     /// Where a span is in one pass, or `None` if its step is skipped.
     #[inline(always)]
     pub fn locate(&self, span: &Span, repeat: Repeat, pass: usize) -> Option<(*mut u8, usize)> {
@@ -71,10 +96,7 @@ impl Job {
     /// The envelope of a message that carries `span`.
     #[inline(always)]
     pub fn envelope(&self, tag: u32, span: &Span) -> Envelope {
-        let mut signature = self.signature;
-        if signature.is_per_message() {
-            signature.bytes = span.whole_bytes(&self.blocks) as u64;
-        }
+        let signature = self.signature.for_message(span.whole_bytes(&self.blocks));
         Envelope { key: Key { team: self.team_id, call: self.call, tag }, signature }
     }
 }
@@ -86,8 +108,6 @@ pub(super) struct Cursor {
     pub pass: usize,
     pub passes: usize,
     pub round: usize,
-    /// Steps of the round that are not done.
-    pub pending: usize,
 }
 
 impl Cursor {
@@ -128,10 +148,14 @@ pub(super) struct Operation {
     /// The device that holds its buffers, or some of them.
     pub device: Option<DeviceId>,
     pub device_state: Option<Box<DeviceState>>,
-    pub cursors: Vec<Cursor>,
+    pub positions: Vec<super::host::Position>,
+    /// Whether the plan starts with short steps, and the call may take them.
+    pub may_sprint: bool,
     pub lanes_left: usize,
     pub notify: Option<Notify>,
     pub is_blocking: bool,
+    /// How often a lane may look for messages on the spot, each time that it is driven.
+    pub spins: u32,
     pub timeout: Option<Duration>,
     pub deadline: Option<Instant>,
     /// Cleared whenever a step is done.
@@ -157,10 +181,12 @@ impl Operation {
             job,
             device: None,
             device_state: None,
-            cursors: Vec::new(),
+            positions: Vec::new(),
+            may_sprint: false,
             lanes_left: 0,
             notify: None,
             is_blocking: false,
+            spins: 0,
             timeout: None,
             deadline: None,
             stall: None,
@@ -262,7 +288,7 @@ impl Engine {
     }
 
     /// Frees the slot of an operation that is not running.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, id: OperationId) {
         if self.operation(id).device_state.is_some() {
             self.release_device_state(id);
@@ -271,8 +297,8 @@ impl Engine {
         operation.state = State::Free;
         let team = operation.team;
         // A custom operation's destructor is the user's code, so it runs outside the lock.
-        if let Some(reducer) = operation.job.reducer.take()
-            && matches!(reducer.op(), crate::Op::Custom(_))
+        if let Some(reducer) =
+            operation.job.reducer.take_if(|reducer| matches!(reducer.op(), crate::Op::Custom(_)))
         {
             self.fired.push_back((Notify::DropReducer(reducer), Ok(())));
         }

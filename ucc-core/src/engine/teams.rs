@@ -14,6 +14,8 @@ use crate::{Error, host};
 
 /// How many of the latest calls a late message or a probe can be compared with.
 const HISTORY: usize = 64;
+/// Call numbers from here up carry a user's tag. Those below count the team's calls.
+const TAGGED_CALLS: u32 = 1 << 31;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TeamSlot(pub(super) usize);
@@ -32,8 +34,9 @@ pub(super) struct TeamState {
     /// The handle and the requests that keep this record.
     pub users: usize,
     pub failure: Option<Error>,
-    pub next_call: u32,
+    next_call: u32,
     pub plans: FxHashMap<PlanKey, Rc<Planned>>,
+    pub recipes: super::recipes::Recipes,
     pub last_plan: Option<(PlanKey, Rc<Planned>)>,
     history: Box<[Option<(u32, Signature)>; HISTORY]>,
     /// How many teams were made from this one with each list of ranks.
@@ -41,9 +44,25 @@ pub(super) struct TeamState {
 }
 
 impl TeamState {
-    #[inline]
+    /// The number of a new call.
+    #[inline(always)]
+    pub fn number_call(&mut self, tag: Option<u16>) -> u32 {
+        match tag {
+            Some(tag) => TAGGED_CALLS | u32::from(tag),
+            None => {
+                let number = self.next_call;
+                self.next_call = (number + 1) % TAGGED_CALLS;
+                number
+            }
+        }
+    }
+
+    /// A tag may come back with another call, so only counted calls are kept.
+    #[inline(always)]
     pub fn remember(&mut self, call: u32, signature: Signature) {
-        self.history[call as usize % HISTORY] = Some((call, signature));
+        if call < TAGGED_CALLS {
+            self.history[call as usize % HISTORY] = Some((call, signature));
+        }
     }
 
     pub fn recall(&self, call: u32) -> Option<Signature> {
@@ -70,6 +89,7 @@ impl Engine {
     pub fn add_team(&mut self, id: u64, roster: Arc<Roster>) -> TeamSlot {
         let failed_early = self.early_failures.iter().position(|(team, _)| *team == id);
         let failure = failed_early.and_then(|index| self.early_failures.remove(index));
+        self.failed_teams += usize::from(failure.is_some());
         let team = TeamState {
             id,
             roster,
@@ -78,6 +98,7 @@ impl Engine {
             next_call: 0,
             plans: FxHashMap::default(),
             last_plan: None,
+            recipes: Default::default(),
             history: Box::new([None; HISTORY]),
             generations: FxHashMap::default(),
         };
@@ -117,6 +138,7 @@ impl Engine {
     fn remove_team(&mut self, slot: TeamSlot) {
         if let Some(team) = self.teams[slot.0].take() {
             self.teams_by_id.remove(&team.id);
+            self.failed_teams -= usize::from(team.failure.is_some());
             team.roster.peers.iter().for_each(|&peer| self.exchange.cancel(team.id, peer));
         }
     }

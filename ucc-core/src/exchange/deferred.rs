@@ -112,7 +112,7 @@ impl Exchange {
         channel.link.counters.bytes_received += recv.bytes as u64;
         let is_offer = matches!(recv.sink, Sink::Held { is_offer: true });
         let (head, held) = (recv.head(), std::mem::take(&mut recv.partial));
-        (recv.sink, recv.owner) = (Sink::Copy { to }, owner);
+        (recv.sink, recv.owner) = (Sink::cached(to), owner);
         if is_offer {
             channel.answer(index, &head, bytemuck::try_pod_read_unaligned(&held).ok());
         } else {

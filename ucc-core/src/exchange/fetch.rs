@@ -106,7 +106,7 @@ impl Channel<'_> {
             while fetch.started < pieces.min(fetch.finished + DEPTH) {
                 let piece = fetch.started;
                 let to = match recv.sink {
-                    Sink::Copy { to } => to.wrapping_add(piece * step),
+                    Sink::Copy { to, .. } => to.wrapping_add(piece * step),
                     _ => fetch.room_for(piece),
                 };
                 // SAFETY: the room is reserved, and `Exchange::recv` vouches for the sink. Every

@@ -5,6 +5,7 @@
 //! that comes early usually stays in the transport until its receive is posted.
 
 mod deferred;
+mod express;
 mod fetch;
 mod loopback;
 mod recv;
@@ -15,7 +16,7 @@ mod wire;
 use std::collections::VecDeque;
 
 pub(crate) use deferred::{PUSH_WANTED, Ticket};
-pub(crate) use sink::{Sink, copy_bytes};
+pub(crate) use sink::Sink;
 pub(crate) use wire::{Envelope, Key, Kind};
 
 use crate::signature::Signature;
@@ -32,9 +33,9 @@ pub(crate) const SELF: PeerId = PeerId(0);
 pub(crate) struct Owner {
     pub operation: u32,
     pub lane: u32,
-    /// For an input of a reduction: the reduction's index in its round.
+    /// For a device's step: its index in its round.
     pub reduce: u32,
-    /// For an input of a reduction: the input to go on with. Otherwise 0.
+    /// For an input of a reduction: the step to go on with. Otherwise 0.
     pub resume: u32,
 }
 
@@ -171,6 +172,12 @@ impl Exchange {
     #[inline]
     pub fn is_busy(&self) -> bool {
         !self.active.is_empty()
+    }
+
+    /// Whether a peer is busy, or something is reported.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.is_busy() || !self.outcomes.done.is_empty() || !self.outcomes.notices.is_empty()
     }
 
     /// Moves what it can with the busy peers, and says whether anything moved.

@@ -45,7 +45,7 @@ impl Exchange {
     ///
     /// # Safety
     /// The sink's pointers are valid for `bytes` until the receive is done or cancelled.
-    #[inline]
+    #[inline(never)]
     pub unsafe fn recv(
         &mut self,
         from: PeerId,
@@ -55,8 +55,7 @@ impl Exchange {
         owner: Owner,
     ) {
         let mut channel = self.channel(from);
-        channel.link.counters.messages_received += 1;
-        channel.link.counters.bytes_received += bytes as u64;
+        channel.link.counters.count_received(bytes);
         let partial = Vec::new();
         let recv = Incoming { envelope, owner, sink, bytes, received: 0, ticket: None, partial };
         channel.peer.posted.push_back(recv);
@@ -114,7 +113,11 @@ impl Channel<'_> {
                 return;
             }
             let mut later = self.peer.early.range(index..);
-            next = later.position(|early| early.head.ticket == head.ticket).map(|n| index + n);
+            next = later
+                .position(|early| {
+                    early.head.kind() == Kind::More && early.head.ticket == head.ticket
+                })
+                .map(|n| index + n);
         }
     }
 
@@ -153,7 +156,7 @@ impl Channel<'_> {
             // SAFETY: the transport has mapped that many bytes, and `Exchange::recv` vouches for
             // the sink.
             (Access::Mapped(from), sink) => unsafe { sink.put(0, from, recv.bytes) }.map(|()| true),
-            (Access::Read, Sink::Copy { to }) => {
+            (Access::Read, Sink::Copy { to, .. }) => {
                 // SAFETY: the contract of `Exchange::recv`.
                 Ok(unsafe { transport.read(self.id, offer, 0, to, recv.bytes) }.is_ok())
             }

@@ -1,6 +1,6 @@
 //! The sending half of the protocol.
 
-use super::wire::Head;
+use super::wire::{Head, SHORT_TICKET};
 use super::{Channel, Envelope, Exchange, Kind, Notice, Owner, PUSH_WANTED};
 use crate::Error;
 use crate::transport::{MIN_PACKET_BYTES, Offer, PeerId, Sent};
@@ -54,11 +54,15 @@ impl Exchange {
         self.last_version
     }
 
+    pub fn last_version(&self) -> u64 {
+        self.last_version
+    }
+
     /// Starts a send. If it is not finished on return, its owner is reported when it is.
     ///
     /// # Safety
     /// `data` is host memory of that length, unchanged until the send is done or cancelled.
-    #[inline]
+    #[inline(never)]
     pub unsafe fn send(
         &mut self,
         to: PeerId,
@@ -69,13 +73,13 @@ impl Exchange {
     ) -> bool {
         let mut channel = self.channel(to);
         let Channel { peer, link, .. } = &mut channel;
-        link.counters.messages_sent += 1;
-        link.counters.bytes_sent += bytes as u64;
+        link.counters.count_sent(bytes);
         peer.next_ticket = peer.next_ticket.wrapping_add(1);
         let waits = bytes > MIN_PACKET_BYTES && link.transport.awaits_receiver(to, data, bytes);
         let kind = if waits { Kind::Offer } else { Kind::Data };
+        let ticket = if bytes > MIN_PACKET_BYTES { peer.next_ticket } else { SHORT_TICKET };
         let mut send = Outgoing {
-            head: Head::new(kind, envelope, peer.next_ticket, bytes),
+            head: Head::new(kind, envelope, ticket, bytes),
             owner,
             offer: if waits { link.transport.offer(to, data, bytes) } else { None },
             manner: Manner::Plain,
@@ -256,7 +260,7 @@ impl Channel<'_> {
 /// # Safety
 /// `data` is readable for `bytes`, and may be null if that is 0.
 #[inline]
-unsafe fn bytes_at<'a>(data: *const u8, bytes: usize) -> &'a [u8] {
+pub(super) unsafe fn bytes_at<'a>(data: *const u8, bytes: usize) -> &'a [u8] {
     // SAFETY: the caller's contract.
     if bytes == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, bytes) } }
 }

@@ -1,5 +1,6 @@
 //! Where arriving bytes go.
 
+use crate::copy::{Stores, copy};
 use crate::{Reducer, Result};
 
 /// What a receive does with its bytes.
@@ -7,6 +8,7 @@ use crate::{Reducer, Result};
 pub(crate) enum Sink {
     Copy {
         to: *mut u8,
+        stores: Stores,
     },
     /// Reduces them with local bytes as they arrive, so they are never stored.
     Fold {
@@ -22,6 +24,18 @@ pub(crate) enum Sink {
 }
 
 impl Sink {
+    /// A copy whose bytes are used soon.
+    #[inline(always)]
+    pub fn cached(to: *mut u8) -> Self {
+        Self::Copy { to, stores: Stores::Cached }
+    }
+
+    /// The sink of a receive of `bytes` into host memory.
+    #[inline(always)]
+    pub fn copy(to: *mut u8, bytes: usize) -> Self {
+        Self::Copy { to, stores: Stores::for_block(bytes) }
+    }
+
     /// The size that each piece given to [`put`](Self::put) must be a multiple of.
     ///
     /// # Safety
@@ -39,13 +53,13 @@ impl Sink {
     ///
     /// # Safety
     /// `from` is readable for `bytes`, and the sink's pointers are valid up to `offset + bytes`.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn put(&self, offset: usize, from: *const u8, bytes: usize) -> Result<()> {
         match *self {
             Self::Held { .. } => unreachable!("a held receive keeps its packets"),
-            Self::Copy { to } => {
+            Self::Copy { to, stores } => {
                 // SAFETY: the caller's contract.
-                unsafe { copy_bytes(from, to.wrapping_add(offset), bytes) };
+                unsafe { copy(from, to.wrapping_add(offset), bytes, stores) };
                 Ok(())
             }
             Self::Fold { output, local, peer_is_left, reducer } => {
@@ -55,17 +69,5 @@ impl Sink {
                 unsafe { (*reducer).combine(output.wrapping_add(offset), left, right, bytes) }
             }
         }
-    }
-}
-
-/// Copies bytes. The ranges may be the same one, and the pointers null if they are empty.
-///
-/// # Safety
-/// `from` is readable and `to` writable for `bytes`.
-#[inline]
-pub(crate) unsafe fn copy_bytes(from: *const u8, to: *mut u8, bytes: usize) {
-    if bytes > 0 && from != to {
-        // SAFETY: the caller's contract.
-        unsafe { std::ptr::copy(from, to, bytes) };
     }
 }

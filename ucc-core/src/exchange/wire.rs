@@ -3,9 +3,11 @@
 use crate::signature::Signature;
 use crate::transport::Header;
 
+/// The ticket of a message too short to be cut, so that its receiver knows the whole header.
+pub(super) const SHORT_TICKET: u32 = 0;
+
 /// What a message and its receive have in common. Equal keys match in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Key {
     pub team: u64,
     /// The call's number in its team.
@@ -15,8 +17,7 @@ pub(crate) struct Key {
 }
 
 /// A message's key, and the signature that its receiver checks.
-#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Envelope {
     pub key: Key,
     pub signature: Signature,
@@ -42,8 +43,7 @@ pub(crate) enum Kind {
     Unknown,
 }
 
-#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Head {
     pub envelope: Envelope,
     /// Tells the packets of one message from others between the same two contexts.
@@ -86,11 +86,25 @@ impl Head {
 
     #[inline]
     pub fn as_header(&self) -> Header {
-        bytemuck::cast(*self)
+        // Whole words are stored, so that a transport's loads of them need not wait for the cache.
+        let Envelope { key, signature } = self.envelope;
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let [what, bytes] = bytemuck::cast(signature);
+        [key.team, pair(key.call, key.tag), what, bytes, pair(self.ticket, self.kind_and_length)]
+    }
+
+    /// Whether `header` is this one, whatever its ticket.
+    #[inline(always)]
+    pub fn is_apart_from_ticket(&self, header: &Header) -> bool {
+        let own = self.as_header();
+        (0..4).all(|word| own[word] == header[word]) && own[4] >> 32 == header[4] >> 32
     }
 
     #[inline]
     pub fn from_header(header: &Header) -> Self {
-        bytemuck::cast(*header)
+        let &[team, call_and_tag, what, bytes, rest] = header;
+        let key = Key { team, call: call_and_tag as u32, tag: (call_and_tag >> 32) as u32 };
+        let envelope = Envelope { key, signature: bytemuck::cast([what, bytes]) };
+        Self { envelope, ticket: rest as u32, kind_and_length: (rest >> 32) as u32 }
     }
 }

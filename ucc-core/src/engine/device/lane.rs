@@ -227,10 +227,8 @@ impl LaneRun {
                 None => None,
             };
             self.inbound.push(if let Some(at) = on_host {
-                let (sink, owner) = (
-                    Sink::Copy { to: at.address as *mut u8 },
-                    Event::Landed.at(driver.id, lane, step),
-                );
+                let (sink, owner) =
+                    (Sink::cached(at.address as *mut u8), Event::Landed.at(driver.id, lane, step));
                 // SAFETY: see `Driver`.
                 unsafe { driver.exchange.recv(from, end.envelope, sink, end.bytes, owner) };
                 Inbound::Landing { at, uploaded: end.bytes, is_whole: false }

@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use super::steps::{Operand, Steps};
 use super::supplies::{Arena, Kind, Place, Supplies};
+use crate::copy::{Stores, copy};
 use crate::device::{Device, Flow, Fold, Space, Target, Transfer};
-use crate::exchange::copy_bytes;
 use crate::{Reducer, Result};
 
 /// How a call combines elements.
@@ -162,7 +162,7 @@ impl Work {
                     reducer.combine(output, so_far, input as *const u8, *bytes)?;
                     so_far = output;
                 }
-                copy_bytes(so_far, output, *bytes);
+                copy(so_far, output, *bytes, Stores::Cached);
                 reducer.divide(output, *bytes, *divisor);
             }
         }

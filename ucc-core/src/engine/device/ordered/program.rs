@@ -320,7 +320,7 @@ impl Engine {
                     owner(Event::Sent),
                 )),
                 Chore::Recv { from, envelope, data, bytes } => {
-                    let sink = Sink::Copy { to: data as *mut u8 };
+                    let sink = Sink::cached(data as *mut u8);
                     self.exchange.recv(from, envelope, sink, bytes, owner(Event::Landed));
                     Ok(false)
                 }

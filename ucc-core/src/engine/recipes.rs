@@ -1,0 +1,91 @@
+//! Remembers what validation and selection made of a team's recent host calls, so that a call
+//! which differs from one of them only in its pointers needs neither.
+
+use std::rc::Rc;
+
+use super::operation::Planned;
+use crate::call::{Buffer, Call, Elements};
+use crate::signature::Signature;
+use crate::{Datatype, Op, Reducer};
+
+const PLACES: usize = 32;
+
+/// All of a call but its pointers and options.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Arguments {
+    kinds: u64,
+    root: usize,
+    counts: [usize; 2],
+}
+
+pub(super) struct Recipe {
+    pub arguments: Arguments,
+    /// The bytes of the source and of the destination, or 0 for a side that is not used.
+    pub bytes: [usize; 2],
+    pub planned: Rc<Planned>,
+    pub signature: Signature,
+    pub reducer: Option<Reducer>,
+    pub may_sprint: bool,
+}
+
+/// Each set of arguments has two places, so that two calls made by turns never evict each other.
+#[derive(Default)]
+pub(super) struct Recipes(Box<[[Option<Recipe>; 2]; PLACES]>);
+
+impl Arguments {
+    /// `None` for a call with more to it than these: vector counts, or a type or operation of its own.
+    #[inline(always)]
+    pub fn of(call: &Call) -> Option<Self> {
+        let side = |buffer: &Buffer| match (buffer.elements, buffer.datatype) {
+            (_, Datatype::Opaque(_)) | (Elements::Blocks { .. }, _) => None,
+            (Elements::Count(count), datatype) => Some((count, datatype.code() as u64)),
+        };
+        let ((src_count, src_type), (dst_count, dst_type)) = (side(&call.src)?, side(&call.dst)?);
+        if matches!(call.op, Op::Custom(_)) {
+            return None;
+        }
+        let kinds = call.collective as u64
+            | (call.op.code() as u64) << 8
+            | src_type << 16
+            | dst_type << 24
+            | u64::from(call.in_place) << 32;
+        Some(Self { kinds, root: call.root, counts: [src_count, dst_count] })
+    }
+
+    #[inline(always)]
+    fn place(&self) -> usize {
+        let counts = self.counts[0].wrapping_add(self.counts[1].wrapping_mul(3));
+        let mixed = self.kinds ^ (counts as u64).rotate_left(36) ^ (self.root as u64) << 12;
+        (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - PLACES.ilog2())) as usize
+    }
+}
+
+impl Recipe {
+    /// Whether the call's pointers raise no question: none is null, and they do not overlap.
+    #[inline(always)]
+    pub fn admits(&self, call: &Call) -> bool {
+        let (from, to) = (call.src.base.addr(), call.dst.base.addr());
+        match self.bytes {
+            [0, 0] => true,
+            [_, 0] => from != 0,
+            [0, _] => to != 0,
+            [src, dst] => {
+                from != 0 && to != 0 && to.wrapping_sub(from) >= src && from.wrapping_sub(to) >= dst
+            }
+        }
+    }
+}
+
+impl Recipes {
+    #[inline(always)]
+    pub fn find(&self, call: &Call) -> Option<&Recipe> {
+        let arguments = Arguments::of(call)?;
+        let mut recipes = self.0[arguments.place()].iter().flatten();
+        recipes.find(|recipe| recipe.arguments == arguments).filter(|recipe| recipe.admits(call))
+    }
+
+    pub fn add(&mut self, recipe: Recipe) {
+        let [newer, older] = &mut self.0[recipe.arguments.place()];
+        *older = newer.replace(recipe);
+    }
+}

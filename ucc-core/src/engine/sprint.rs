@@ -1,0 +1,190 @@
+//! The short way through a small call.
+//!
+//! When nothing else is under way, a program's first steps run straight through, with no record
+//! that anything is running. Between ranks that are in step that is the whole call. At the first
+//! step that would have to wait, the general runner takes over.
+
+use std::mem::MaybeUninit;
+
+use ucc_plan::Area;
+
+use super::operation::Job;
+use super::program::{Place, Program, Step};
+use crate::copy::{Stores, copy};
+use crate::exchange::{Envelope, Exchange, Key};
+use crate::transport::{MIN_PACKET_BYTES, PeerId};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Action {
+    Send,
+    Copy,
+    Recv,
+    /// Reduces the peer's bytes with `other`, which is the left input.
+    FoldRight,
+    FoldLeft,
+    Combine,
+}
+
+/// A place that does not move between passes.
+#[derive(Clone, Copy)]
+struct Spot {
+    area: Area,
+    is_block: bool,
+    /// The offset, or the index of the block.
+    start: usize,
+    bytes: usize,
+}
+
+/// A step whose operands are short enough for one packet, unless a vector call says otherwise.
+#[derive(Clone, Copy)]
+pub(super) struct ShortStep {
+    action: Action,
+    tag: u32,
+    /// Its index in the program.
+    index: usize,
+    peer: PeerId,
+    /// What is sent or written.
+    spot: Spot,
+    /// What a copy or reduction reads.
+    other: Spot,
+    right: Spot,
+}
+
+/// The short steps at the start of a program.
+#[derive(Default)]
+pub(super) struct Sprint {
+    steps: Vec<ShortStep>,
+    /// The step that follows them, if they are not the whole program.
+    rest: Option<usize>,
+}
+
+impl Spot {
+    fn of(place: Place) -> Option<Self> {
+        match place {
+            Place::Fixed { area, offset, bytes } if bytes <= MIN_PACKET_BYTES => {
+                Some(Self { area, is_block: false, start: offset, bytes })
+            }
+            Place::Block { area, index } => {
+                Some(Self { area, is_block: true, start: index, bytes: 0 })
+            }
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn locate(&self, job: &Job) -> (*mut u8, usize) {
+        let (offset, bytes) = if self.is_block {
+            let block = job.blocks.block(self.area, self.start);
+            (block.offset, block.bytes)
+        } else {
+            (self.start, self.bytes)
+        };
+        (job.bases[self.area as usize].wrapping_add(offset), bytes)
+    }
+}
+
+impl ShortStep {
+    fn of(index: usize, step: Step) -> Option<Self> {
+        let none = crate::exchange::SELF;
+        let (action, tag, peer, [spot, other, right]) = match step {
+            Step::Send { tag, peer, from, .. } => (Action::Send, tag, peer, [from; 3]),
+            Step::Copy { from, to } => (Action::Copy, 0, none, [to, from, from]),
+            Step::Recv { tag, peer, to } | Step::Fold { tag, peer, to, local: None, .. } => {
+                (Action::Recv, tag, peer, [to; 3])
+            }
+            Step::Fold { peer_is_left, tag, peer, to, local: Some(local), .. } => (
+                if peer_is_left { Action::FoldLeft } else { Action::FoldRight },
+                tag,
+                peer,
+                [to, local, local],
+            ),
+            Step::Combine { left, right, to } => (Action::Combine, 0, none, [to, left, right]),
+            _ => return None,
+        };
+        let (spot, other, right) = (Spot::of(spot)?, Spot::of(other)?, Spot::of(right)?);
+        Some(Self { action, tag, index, peer, spot, other, right })
+    }
+}
+
+impl Sprint {
+    /// Averages and custom reductions must not take it: it neither divides nor fails.
+    pub fn new(program: &Program) -> Self {
+        let mut sprint = Self { steps: Vec::new(), rest: Some(0) };
+        if program.lanes.len() != 1 {
+            return sprint;
+        }
+        for (index, &step) in program.steps.iter().enumerate() {
+            match (step, ShortStep::of(index, step)) {
+                (_, Some(short)) => sprint.steps.push(short),
+                (Step::EndRound | Step::Divide { .. }, _) => {}
+                (Step::EndLane, _) => sprint.rest = None,
+                _ => return Self { rest: Some(index), ..sprint },
+            }
+        }
+        sprint
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.steps.is_empty()
+    }
+
+    /// Returns the step at which the general runner must go on, if the call is not finished.
+    ///
+    /// # Safety
+    /// The job's buffers are valid, and the exchange is not busy.
+    #[inline(always)]
+    pub unsafe fn run(&self, job: &Job, exchange: &mut Exchange, spins: u32) -> Option<usize> {
+        for step in &self.steps {
+            let (data, bytes) = step.spot.locate(job);
+            let key = Key { team: job.team_id, call: job.call, tag: step.tag };
+            let envelope = Envelope { key, signature: job.signature.for_message(bytes) };
+            // SAFETY: the caller's contract, and a verified plan stays inside the buffers.
+            let is_done = bytes <= MIN_PACKET_BYTES
+                && unsafe {
+                    if step.action == Action::Send {
+                        exchange.send_short(step.peer, envelope, data, bytes)
+                    } else if step.action == Action::Recv {
+                        exchange.recv_short(step.peer, envelope, data, bytes, spins)
+                    } else if step.action == Action::Copy {
+                        copy(step.other.locate(job).0, data, bytes, Stores::Cached);
+                        true
+                    } else {
+                        step.reduce(job, exchange, envelope, spins)
+                    }
+                };
+            if !is_done {
+                return Some(step.index);
+            }
+        }
+        self.rest
+    }
+}
+
+impl ShortStep {
+    /// # Safety
+    /// As for [`Sprint::run`], and the step is short.
+    #[inline(never)]
+    unsafe fn reduce(
+        &self,
+        job: &Job,
+        exchange: &mut Exchange,
+        envelope: Envelope,
+        spins: u32,
+    ) -> bool {
+        let mut landing = MaybeUninit::<[u128; MIN_PACKET_BYTES / 16]>::uninit();
+        let theirs = landing.as_mut_ptr().cast::<u8>();
+        let ((output, bytes), (other, _)) = (self.spot.locate(job), self.other.locate(job));
+        let (left, right) = match self.action {
+            Action::FoldLeft => (theirs, other),
+            Action::FoldRight => (other, theirs),
+            _ => (other, self.right.locate(job).0),
+        };
+        let Some(reducer) = &job.reducer else { return false };
+        // SAFETY: the caller's contract, and `landing` holds any short message.
+        unsafe {
+            (self.action == Action::Combine
+                || exchange.recv_short(self.peer, envelope, theirs, bytes, spins))
+                && reducer.combine(output, left, right, bytes).is_ok()
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The common case of the protocol, with no queue involved: a message of one packet, between ranks
+//! that are in step. Anything else goes the general way.
+
+use super::wire::{Head, SHORT_TICKET};
+use super::{Channel, Envelope, Exchange, Kind, Sink};
+use crate::Result;
+use crate::transport::PeerId;
+
+impl Exchange {
+    /// Sends a message of at most [`MIN_PACKET_BYTES`](crate::transport::MIN_PACKET_BYTES) at once,
+    /// or returns `false`.
+    ///
+    /// # Safety
+    /// `data` is readable for `bytes`, and no other send is under way.
+    #[inline(always)]
+    pub unsafe fn send_short(
+        &mut self,
+        to: PeerId,
+        envelope: Envelope,
+        data: *const u8,
+        bytes: usize,
+    ) -> bool {
+        let link = self.channel(to).link;
+        let header = Head::new(Kind::Data, envelope, SHORT_TICKET, bytes).as_header();
+        // SAFETY: the caller's contract.
+        let is_sent =
+            link.transport.send_short(to, &header, unsafe { super::send::bytes_at(data, bytes) });
+        if is_sent {
+            link.counters.count_sent(bytes);
+        }
+        is_sent
+    }
+
+    /// Receives a short message if it is the peer's next packet, within `spins` looks.
+    ///
+    /// # Safety
+    /// `to` is writable for `bytes`, and no other receive is posted.
+    #[inline(always)]
+    pub unsafe fn recv_short(
+        &mut self,
+        from: PeerId,
+        envelope: Envelope,
+        to: *mut u8,
+        bytes: usize,
+        spins: u32,
+    ) -> bool {
+        let Channel { peer, link, .. } = self.channel(from);
+        let header = Head::new(Kind::Data, envelope, SHORT_TICKET, bytes).as_header();
+        // SAFETY: the caller's contract.
+        let is_received = peer.early.is_empty()
+            && unsafe { link.transport.receive_short(from, &header, to, bytes, spins) };
+        if is_received {
+            link.counters.count_received(bytes);
+        }
+        is_received
+    }
+
+    /// Receives a message on the spot if it is the peer's next packet, and says whether it did.
+    /// Each look that finds nothing uses up one of `spins`.
+    ///
+    /// # Safety
+    /// The sink's pointers are valid for `bytes`.
+    #[inline(always)]
+    pub unsafe fn recv_express(
+        &mut self,
+        from: PeerId,
+        envelope: Envelope,
+        sink: Sink,
+        bytes: usize,
+        spins: &mut u32,
+    ) -> Result<bool> {
+        let Channel { peer, link, .. } = self.channel(from);
+        if !peer.posted.is_empty() || !peer.early.is_empty() {
+            return Ok(false);
+        }
+        let packet = loop {
+            match link.transport.receive(from) {
+                Some(packet) => break packet,
+                None if *spins == 0 => return Ok(false),
+                None => *spins -= 1,
+            }
+        };
+        if !Head::new(Kind::Data, envelope, SHORT_TICKET, bytes).is_apart_from_ticket(packet.header)
+            || packet.payload.len() != bytes
+        {
+            return Ok(false);
+        }
+        // SAFETY: the caller's contract.
+        unsafe { sink.put(0, packet.payload.as_ptr(), bytes)? };
+        link.transport.release(from);
+        link.counters.count_received(bytes);
+        Ok(true)
+    }
+}
