@@ -62,6 +62,10 @@ impl Cells {
         }
     }
 
+    pub fn has_small(&self) -> bool {
+        !self.free[0].is_empty()
+    }
+
     /// A free cell, now held by one packet.
     #[inline]
     pub fn take(&mut self, large: bool) -> Option<u16> {

@@ -11,7 +11,7 @@ use ucc_core::transport::Doorbell;
 
 use crate::cells;
 use crate::mapping::{self, Mapping};
-use crate::ring::Ring;
+use crate::ring::{Payload, Ring};
 
 /// The most contexts on its node that one context can talk to.
 pub const MAX_PEERS: usize = 1024;
@@ -82,6 +82,19 @@ impl Segment {
     #[inline(always)]
     pub fn cell_at(&self, offset: usize) -> *mut u8 {
         self.0.base().wrapping_add(CELLS_OFFSET + offset)
+    }
+
+    /// The bytes of a packet that was read from one of this segment's rings.
+    #[inline(always)]
+    pub fn bytes_of<'a>(&'a self, payload: Payload<'a>) -> &'a [u8] {
+        match payload {
+            Payload::Inline(bytes) => bytes,
+            Payload::Cell { cell, bytes } => {
+                let (offset, capacity) = cells::extent(cell).unwrap_or_default();
+                // SAFETY: the range is inside the cell, which stays as it is until the release.
+                unsafe { std::slice::from_raw_parts(self.cell_at(offset), bytes.min(capacity)) }
+            }
+        }
     }
 
     pub fn assign_ring(&self, index: usize, reader: u64) {

@@ -9,7 +9,8 @@ use std::sync::atomic::fence;
 use ucc_core::config::Config;
 use ucc_core::copy::{Stores, copy};
 use ucc_core::transport::{
-    Access, Doorbell, Event, Header, MIN_PACKET_BYTES, Offer, Packet, PeerId, Sent, Transport,
+    Access, Doorbell, Event, Header, MIN_PACKET_BYTES, Offer, Packet, PeerId, SHORT_BYTES, Sent,
+    Transport,
 };
 use ucc_core::{Error, ErrorKind, Result, host};
 
@@ -25,6 +26,7 @@ use crate::shared_memory::{self, Imports, Location};
 const WINDOW: usize = 8;
 /// Below this, the round trip of an offer costs more than the copy that a mapped read saves.
 const MAPPED_MIN_BYTES: usize = 8 << 10;
+const HAS_TIME: u16 = 1 << 15;
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -45,6 +47,7 @@ struct Grant {
     inode: u64,
     offset: u64,
     fd: u32,
+    /// With [`HAS_TIME`] if the sender would as soon send packets.
     lease: u16,
     lease_number: u16,
 }
@@ -161,9 +164,13 @@ impl Shm {
         })
     }
 
-    #[cold]
-    fn send_short_when_full(&mut self, id: PeerId, header: &Header, payload: &[u8]) -> bool {
-        matches!(self.send(id, header, payload, 0), Ok(Sent::Taken(_)))
+    /// Sends a short message as one packet, or not at all.
+    #[inline(never)]
+    fn send_whole(&mut self, id: PeerId, header: &Header, payload: &[u8]) -> bool {
+        const { assert!(SHORT_BYTES <= cells::SMALL_BYTES) };
+        let is_sure = payload.len() <= INLINE_BYTES
+            || self.cells.has_small() && payload.len() <= self.eager_max;
+        is_sure && matches!(self.send(id, header, payload, 0), Ok(Sent::Taken(_)))
     }
 
     #[inline(never)]
@@ -322,20 +329,10 @@ impl Transport for Shm {
         ring.prefetch(peer.received, peer.last_inline_bytes);
         // SAFETY: this context alone reads the ring, in order, and `release` needs `&mut self`.
         let (header, payload) = unsafe { ring.read(peer.received)? };
-        let payload = match payload {
-            Payload::Inline(bytes) => {
-                peer.last_inline_bytes = bytes.len();
-                bytes
-            }
-            Payload::Cell { cell, bytes } => {
-                let (offset, capacity) = cells::extent(cell).unwrap_or_default();
-                // SAFETY: the range is inside the cell, which stays as it is until the release.
-                unsafe {
-                    std::slice::from_raw_parts(peer.segment.cell_at(offset), bytes.min(capacity))
-                }
-            }
-        };
-        Some(Packet { header, payload })
+        if let Payload::Inline(bytes) = payload {
+            peer.last_inline_bytes = bytes.len();
+        }
+        Some(Packet { header, payload: peer.segment.bytes_of(payload) })
     }
 
     fn release(&mut self, id: PeerId) {
@@ -348,8 +345,8 @@ impl Transport for Shm {
 
     fn send_short(&mut self, id: PeerId, header: &Header, payload: &[u8]) -> bool {
         let peer = peer_in(&mut self.peers, id);
-        if peer.in_flight() == SLOTS {
-            return self.send_short_when_full(id, header, payload);
+        if peer.in_flight() == SLOTS || payload.len() > INLINE_BYTES {
+            return self.send_whole(id, header, payload);
         }
         peer.publish(&self.own, header, Payload::Inline(payload));
         true
@@ -367,7 +364,7 @@ impl Transport for Shm {
         let Some(inbound) = peer.inbound else { return false };
         let (ring, number) = (peer.segment.ring(inbound), peer.received);
         let packet = loop {
-            ring.prefetch(number, bytes);
+            ring.prefetch(number, if bytes > INLINE_BYTES { 0 } else { bytes });
             // SAFETY: this context alone reads the ring, in order, and is done before it releases.
             match unsafe { ring.read(number) } {
                 Some(packet) => break packet,
@@ -375,7 +372,7 @@ impl Transport for Shm {
                 None => spins -= 1,
             }
         };
-        let (theirs, Payload::Inline(payload)) = packet else { return false };
+        let (theirs, payload) = (packet.0, peer.segment.bytes_of(packet.1));
         if payload.len() != bytes || (0..header.len()).any(|word| theirs[word] != header[word]) {
             return false;
         }
@@ -417,7 +414,7 @@ impl Transport for Shm {
             || bytes >= MAPPED_MIN_BYTES && shared_memory::locate(data, bytes).is_some()
     }
 
-    fn offer(&mut self, _: PeerId, data: *const u8, bytes: usize) -> Option<Offer> {
+    fn offer(&mut self, _: PeerId, data: *const u8, bytes: usize, has_time: bool) -> Option<Offer> {
         let lease = self.free_leases.pop()?;
         let location =
             shared_memory::locate(data, bytes).unwrap_or(Location { inode: 0, fd: 0, offset: 0 });
@@ -426,13 +423,14 @@ impl Transport for Shm {
             inode: location.inode,
             offset: location.offset as u64,
             fd: location.fd,
-            lease,
+            lease: if has_time { lease | HAS_TIME } else { lease },
             lease_number: self.own.front().leases[usize::from(lease)].load(Relaxed) as u16,
         }))
     }
 
     fn withdraw(&mut self, offer: &Offer, revoke: bool) {
         let Grant { lease, .. } = bytemuck::cast(*offer);
+        let lease = lease & !HAS_TIME;
         if revoke {
             self.own.front().leases[usize::from(lease)].fetch_add(1, Relaxed);
             // A reader that sees any later write to the buffer must also see this.
@@ -443,12 +441,12 @@ impl Transport for Shm {
 
     fn access(&mut self, id: PeerId, offer: &Offer, bytes: usize, reduces: bool) -> Access {
         let peer = peer_in(&mut self.peers, id);
-        let Grant { inode, offset, fd, .. } = bytemuck::cast(*offer);
+        let Grant { inode, offset, fd, lease, .. } = bytemuck::cast(*offer);
         let location = Location { inode, fd, offset: offset as usize };
         match (inode != 0).then(|| peer.imports.map(peer.process.pid(), location, bytes)).flatten()
         {
             Some(address) => Access::Mapped(address),
-            None if peer.is_readable && !reduces => Access::Read,
+            None if peer.is_readable && !reduces && lease & HAS_TIME == 0 => Access::Read,
             None => Access::Push,
         }
     }
@@ -475,7 +473,7 @@ impl Transport for Shm {
         fence(Acquire);
         let leases = &peer_in(&mut self.peers, id).segment.front().leases;
         leases
-            .get(usize::from(lease))
+            .get(usize::from(lease & !HAS_TIME))
             .is_none_or(|number| number.load(Relaxed) as u16 != lease_number)
     }
 

@@ -93,17 +93,18 @@ impl Arguments {
             _ => ((!call.in_place).then_some(src), Some(dst)),
         };
         if let Some(src) = src {
-            call.src = match collective {
-                Alltoallv | Scatterv => self.blocks(src, team.size(), true)?,
-                _ => self.flat(src)?,
-            };
+            match collective {
+                Alltoallv | Scatterv => self.blocks(src, team.size(), true, &mut call.src)?,
+                _ => self.flat(src, &mut call.src)?,
+            }
         }
         if let Some(dst) = dst {
-            call.dst = match collective {
-                Allgatherv | Alltoallv | Gatherv => self.blocks(dst, team.size(), true)?,
-                ReduceScatterv => self.blocks(dst, team.size(), false)?,
-                _ => self.flat(dst)?,
-            };
+            match collective {
+                Allgatherv | Alltoallv | Gatherv | ReduceScatterv => {
+                    self.blocks(dst, team.size(), collective != ReduceScatterv, &mut call.dst)?
+                }
+                _ => self.flat(dst, &mut call.dst)?,
+            }
         }
         if let (true, Some(side)) = (collective.reduces(), dst.or(src)) {
             // SAFETY: see the type.
@@ -152,14 +153,18 @@ impl Arguments {
         }
     }
 
+    /// Fills `buffer` field by field: copying a freshly written one stalls the CPU.
     #[inline(always)]
-    fn flat<'a>(&self, side: *const ucc_coll_side_t) -> Result<Buffer<'a>> {
+    fn flat(&self, side: *const ucc_coll_side_t, buffer: &mut Buffer) -> Result<()> {
         // SAFETY: see the type; the call uses this side.
         unsafe {
-            let info = (*side).info;
-            let (datatype, memory) = (datatype(info.datatype)?, memory(info.mem_type)?);
-            Ok(Buffer::new(info.buffer.cast(), info.count as usize, datatype, memory))
+            let info = &raw const (*side).info;
+            buffer.base = (*info).buffer.cast();
+            buffer.datatype = datatype((*info).datatype)?;
+            buffer.memory = memory((*info).mem_type)?;
+            buffer.elements = Elements::Count((*info).count as usize);
         }
+        Ok(())
     }
 
     #[inline(always)]
@@ -168,7 +173,8 @@ impl Arguments {
         side: *const ucc_coll_side_t,
         ranks: usize,
         is_displaced: bool,
-    ) -> Result<Buffer<'a>> {
+        buffer: &mut Buffer<'a>,
+    ) -> Result<()> {
         let numbers = |array: *mut u64, name, wide| -> Result<Counts<'a>> {
             let array = required(array, name)?.as_ptr();
             // SAFETY: see the type; the flag gives the width, and there is one number for each rank.
@@ -186,13 +192,13 @@ impl Arguments {
             let wide = UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT;
             let displacements =
                 is_displaced.then(|| numbers((*info).displacements, "displacements", wide));
-            Ok(Buffer {
-                base: (*info).buffer.cast(),
-                datatype: datatype((*info).datatype)?,
-                memory: memory((*info).mem_type)?,
-                elements: Elements::Blocks { counts, displacements: displacements.transpose()? },
-            })
+            buffer.base = (*info).buffer.cast();
+            buffer.datatype = datatype((*info).datatype)?;
+            buffer.memory = memory((*info).mem_type)?;
+            buffer.elements =
+                Elements::Blocks { counts, displacements: displacements.transpose()? };
         }
+        Ok(())
     }
 
     /// A bcast among some ranks: the root sends to each of the others.
@@ -218,7 +224,9 @@ impl Arguments {
                 return Err(invalid(format!("{who}, {rank}, is not in the active set")));
             }
         }
-        let Buffer { base: data, datatype, memory, .. } = self.flat(side)?;
+        let mut buffer = Buffer::NONE;
+        self.flat(side, &mut buffer)?;
+        let Buffer { base: data, datatype, memory, .. } = buffer;
         let bytes = (count as usize).checked_mul(datatype.bytes());
         let bytes = bytes.filter(|&bytes| isize::try_from(bytes).is_ok());
         let bytes = bytes

@@ -36,12 +36,14 @@ impl Counts<'_> {
         }
     }
 
-    #[inline]
-    pub(crate) fn get(&self, index: usize) -> usize {
-        match self {
-            Self::U32(numbers) => numbers[index] as usize,
-            Self::U64(numbers) => numbers[index] as usize,
-            Self::Usize(numbers) => numbers[index],
+    /// Calls `each` with every number and its item.
+    #[inline(always)]
+    pub(crate) fn apply<T>(&self, items: &mut [T], mut each: impl FnMut(&mut T, usize)) {
+        let items = items.iter_mut();
+        match *self {
+            Self::U32(numbers) => items.zip(numbers).for_each(|(it, &n)| each(it, n as usize)),
+            Self::U64(numbers) => items.zip(numbers).for_each(|(it, &n)| each(it, n as usize)),
+            Self::Usize(numbers) => items.zip(numbers).for_each(|(it, &n)| each(it, n)),
         }
     }
 }

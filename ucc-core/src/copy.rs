@@ -64,7 +64,12 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, bytes: usize, stores: Stores) 
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx") {
         // SAFETY: the caller's contract, and the CPU has AVX.
-        return unsafe { avx::copy(from, to, bytes, stores) };
+        return unsafe {
+            match stores {
+                Stores::Cached => avx::copy::<false>(from, to, bytes),
+                Stores::Streaming => avx::copy::<true>(from, to, bytes),
+            }
+        };
     }
     let _ = stores;
     // SAFETY: the caller's contract.
@@ -74,37 +79,55 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, bytes: usize, stores: Stores) 
 #[cfg(target_arch = "x86_64")]
 mod avx {
     use std::arch::x86_64::{
-        __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_store_si256, _mm256_stream_si256,
+        __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_storeu_si256, _mm256_stream_si256,
     };
 
-    use super::{LINE, Stores};
+    use super::LINE;
 
-    /// Copies at least a line, with all but the ends in stores of whole aligned lines.
+    /// Copies at least a line. The middle goes in whole aligned lines, two at a time.
     #[target_feature(enable = "avx")]
-    pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, stores: Stores) {
-        let head = to.addr().wrapping_neg() % LINE;
-        let tail = head + (bytes - head) / LINE * LINE;
-        // SAFETY: every offset is below `bytes`, and `to + head` is aligned.
+    pub unsafe fn copy<const STREAMS: bool>(from: *const u8, to: *mut u8, bytes: usize) {
+        let (head, last) = (to.addr().wrapping_neg() % LINE, bytes - LINE);
+        // SAFETY: every line ends within `bytes`, and those from `head` on are aligned.
         unsafe {
-            std::ptr::copy_nonoverlapping(from, to, head);
-            let (mut source, mut target) =
-                (from.add(head).cast::<__m256i>(), to.add(head).cast::<__m256i>());
-            while target != to.add(tail).cast() {
-                let (low, high) = (_mm256_loadu_si256(source), _mm256_loadu_si256(source.add(1)));
-                if stores == Stores::Streaming {
-                    _mm256_stream_si256(target, low);
-                    _mm256_stream_si256(target.add(1), high);
-                } else {
-                    _mm256_store_si256(target, low);
-                    _mm256_store_si256(target.add(1), high);
-                }
+            if head > 0 {
+                copy_line::<false>(from, to, 0);
+            }
+            let mut offset = head;
+            while offset + LINE <= last {
+                copy_line::<STREAMS>(from, to, offset);
+                copy_line::<STREAMS>(from, to, offset + LINE);
+                offset += 2 * LINE;
                 // Keeps the compiler from turning the loop back into `memcpy`.
                 std::arch::asm!("", options(nostack, preserves_flags));
-                (source, target) = (source.add(2), target.add(2));
             }
-            std::ptr::copy_nonoverlapping(from.add(tail), to.add(tail), bytes - tail);
-            if stores == Stores::Streaming {
+            if offset <= last {
+                copy_line::<STREAMS>(from, to, offset);
+                offset += LINE;
+            }
+            if offset < bytes {
+                copy_line::<false>(from, to, last);
+            }
+            if STREAMS {
                 _mm_sfence();
+            }
+        }
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx")]
+    unsafe fn copy_line<const STREAMS: bool>(from: *const u8, to: *mut u8, offset: usize) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            let (from, to) = (from.add(offset).cast::<__m256i>(), to.add(offset).cast::<__m256i>());
+            for (half, value) in
+                [_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1))].into_iter().enumerate()
+            {
+                if STREAMS {
+                    _mm256_stream_si256(to.add(half), value)
+                } else {
+                    _mm256_storeu_si256(to.add(half), value)
+                }
             }
         }
     }

@@ -13,6 +13,9 @@ use crate::{Error, ErrorKind, Result};
 /// A transport that takes any of a packet's bytes takes at least this many.
 pub const MIN_PACKET_BYTES: usize = 448;
 
+/// The longest message that the core tries [`Transport::send_short`] for.
+pub const SHORT_BYTES: usize = 4096;
+
 /// A transport that takes only part of the bytes takes a multiple of this, so that no element is
 /// cut in two.
 pub const CHUNK_MULTIPLE: usize = 64;
@@ -104,8 +107,8 @@ pub trait Transport: Send {
     /// Drops the packet that [`receive`](Self::receive) returned.
     fn release(&mut self, peer: PeerId);
 
-    /// A faster [`send`](Self::send) for at most [`MIN_PACKET_BYTES`]. `true` means [`Sent::Taken`],
-    /// and `false` that nothing happened.
+    /// A faster [`send`](Self::send) for at most [`SHORT_BYTES`]. `true` means that all of it is
+    /// [`Sent::Taken`], and `false` that nothing happened.
     fn send_short(&mut self, _peer: PeerId, _header: &Header, _payload: &[u8]) -> bool {
         false
     }
@@ -156,7 +159,15 @@ pub trait Transport: Send {
     }
 
     /// Lets `peer` read a message that awaits it, until [`withdraw`](Self::withdraw).
-    fn offer(&mut self, _peer: PeerId, _data: *const u8, _bytes: usize) -> Option<Offer> {
+    /// `has_time` says that this rank has a core and little else to do, should the peer prefer
+    /// packets.
+    fn offer(
+        &mut self,
+        _peer: PeerId,
+        _data: *const u8,
+        _bytes: usize,
+        _has_time: bool,
+    ) -> Option<Offer> {
         None
     }
 

@@ -2,7 +2,7 @@
 
 use ucc_plan::{BlockTable, Collective::*, Extent, Shape};
 
-use crate::call::{Buffer, Call, Elements};
+use crate::call::{Buffer, Call, Counts, Elements};
 use crate::{Datatype, Error, ErrorKind, Result};
 
 /// A call that may run.
@@ -208,19 +208,62 @@ fn list(
             return Err(format!("the {name} has {given} {what} for {size} ranks"));
         }
     }
-    let mut total = 0usize;
-    for index in 0..size {
-        let bytes = to_bytes(name, counts.get(index), buffer.datatype)?;
-        let scale =
-            |numbers: crate::Counts| numbers.get(index).wrapping_mul(buffer.datatype.bytes());
-        let offset = displacements.map_or(total, scale);
-        if bytes > 0 && buffer.base.wrapping_add(offset).is_null() {
-            return Err(format!("the {name} is null but has elements for rank {index}"));
-        }
-        blocks.push(Extent { offset, bytes });
-        total = total.saturating_add(bytes);
+    let Some(total) = scale(counts, displacements, buffer.datatype, blocks) else {
+        return Err(format!("the {name}'s counts of {} exceed any memory", buffer.datatype));
+    };
+    match null_block(buffer, blocks) {
+        Some(rank) => Err(format!("the {name} is null but has elements for rank {rank}")),
+        None => Ok(total),
     }
-    Ok(total)
+}
+
+/// Lists the blocks of an alltoallv that is not in place, and says whether it is valid.
+/// [`check`] does the same more slowly, and tells why not.
+#[inline]
+pub(crate) fn list_alltoallv(
+    call: &Call,
+    rank: usize,
+    size: usize,
+    table: &mut BlockTable,
+) -> bool {
+    let list = |buffer: &Buffer, blocks: &mut Vec<Extent>| {
+        let Elements::Blocks { counts, displacements } = buffer.elements else { return false };
+        counts.len() == size
+            && displacements.is_none_or(|numbers| numbers.len() == size)
+            && scale(counts, displacements, buffer.datatype, blocks).is_some()
+            && null_block(buffer, blocks).is_none()
+    };
+    list(&call.src, &mut table.src)
+        && list(&call.dst, &mut table.dst)
+        && table.src[rank].bytes == table.dst[rank].bytes
+}
+
+/// Turns elements into bytes. Returns those of all blocks, unless they exceed any memory.
+#[inline(always)]
+fn scale(
+    counts: Counts,
+    displacements: Option<Counts>,
+    datatype: Datatype,
+    blocks: &mut Vec<Extent>,
+) -> Option<usize> {
+    let element = datatype.bytes();
+    blocks.resize(counts.len(), Extent::default());
+    let mut elements = 0usize;
+    counts.apply(blocks, |block, count| {
+        *block =
+            Extent { offset: elements.wrapping_mul(element), bytes: count.wrapping_mul(element) };
+        elements = elements.saturating_add(count);
+    });
+    if let Some(displacements) = displacements {
+        displacements.apply(blocks, |block, start| block.offset = start.wrapping_mul(element));
+    }
+    elements.checked_mul(element).filter(|&bytes| isize::try_from(bytes).is_ok())
+}
+
+#[inline(always)]
+fn null_block(buffer: &Buffer, blocks: &[Extent]) -> Option<usize> {
+    let is_null = |block: &Extent| block.bytes > 0 && block.offset == 0;
+    buffer.base.is_null().then(|| blocks.iter().position(is_null)).flatten()
 }
 
 #[inline(always)]

@@ -14,7 +14,7 @@ use super::{Devices, Engine, OperationId, TeamSlot};
 use crate::call::{Buffer, Call, Direction, Elements, Memory, Transfer};
 use crate::select::{Query, Selector};
 use crate::signature::Signature;
-use crate::{Error, ErrorKind, Op, Reducer, Result, Route, validate};
+use crate::{Collective, Error, ErrorKind, Op, Reducer, Result, Route, validate};
 
 /// The call number of all sends and receives.
 pub(super) const TRANSFER_CALL: u32 = u32::MAX;
@@ -39,17 +39,8 @@ impl Engine {
         operation.timeout = call.timeout.or(self.default_timeout);
         operation.spins = if team.roster.topology.crowded { 0 } else { EXPRESS_SPINS };
 
-        let is_on_host = |buffer: &Buffer, bytes: usize| {
-            buffer.memory == Memory::Host
-                || buffer.memory == Memory::Unknown
-                    && (bytes == 0
-                        || matches!(self.devices.holder_at(buffer.base, buffer.memory), Ok(None)))
-        };
         let prepared = match team.recipes.find(call) {
-            Some(recipe)
-                if is_on_host(&call.src, recipe.bytes[0])
-                    && is_on_host(&call.dst, recipe.bytes[1]) =>
-            {
+            Some(recipe) if recipe.serves(call, &team.roster, &self.devices, &mut job.blocks) => {
                 job.set_plan(&recipe.planned);
                 job.signature = recipe.signature;
                 job.reducer.clone_from(&recipe.reducer);
@@ -108,7 +99,7 @@ impl Engine {
             let steps = if is_send { &mut round.sends } else { &mut round.recvs };
             steps.push(Message { peer: transfer.peer, tag: transfer.tag, span });
         }
-        planned.program.compile(&planned.plan, &team.roster.peers);
+        planned.program.compile(&planned.plan, &team.roster.peers, false);
         (job.team_id, job.call, job.signature) = (team_id, TRANSFER_CALL, Signature::TRANSFER);
         job.bases = [std::ptr::null_mut(); 3];
         operation.device = device;
@@ -181,7 +172,9 @@ fn prepare(
 
     // A call that is in place only because its pointers are equal says nothing about others.
     let is_typical = !on_device && (call.in_place || !checked.shape.in_place);
-    if let Some(arguments) = Arguments::of(call).filter(|_| is_typical && !is_vector) {
+    if let Some(arguments) = Arguments::of(call).filter(|_| {
+        is_typical && (!is_vector || call.collective == Collective::Alltoallv && !call.in_place)
+    }) {
         let bytes = |is_used, buffer: &Buffer| match buffer.elements {
             Elements::Count(count) if is_used => count * buffer.datatype.bytes(),
             _ => 0,
@@ -218,7 +211,7 @@ impl TeamState {
                 let plan =
                     choice.algorithm.plan(&key.shape, &roster.topology, roster.rank, &choice.knobs);
                 let mut program = Program::default();
-                program.compile(&plan, &roster.peers);
+                program.compile(&plan, &roster.peers, !roster.topology.crowded);
                 let planned = Rc::new(Planned {
                     sprint: Sprint::new(&program),
                     plan,

@@ -28,11 +28,23 @@ pub(super) enum Sharing {
     Again,
 }
 
+/// When a sender would do better to copy a large message out than to wait while it is read. Two
+/// copies side by side on two cores beat the kernel's one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pushes {
+    Never,
+    /// It receives too, so it only gains where results bypass the cache, as the kernel's cannot.
+    BeyondCache,
+    /// The message is all that its round has to do.
+    Always,
+}
+
 #[derive(Clone, Copy)]
 #[repr(u8)]
 pub(super) enum Step {
     Send {
         sharing: Sharing,
+        pushes: Pushes,
         tag: u32,
         peer: PeerId,
         from: Place,
@@ -85,6 +97,7 @@ pub(super) struct Program {
     /// The first step of each lane.
     pub lanes: Vec<usize>,
     pub ranks: usize,
+    senders_have_cores: bool,
 }
 
 impl Place {
@@ -105,7 +118,9 @@ impl Place {
 
 impl Program {
     /// Replaces the program by that of `plan`, for a team of these peers.
-    pub fn compile(&mut self, plan: &Plan, peers: &[PeerId]) {
+    /// `senders_have_cores` says that a sender can be expected to run while its receiver waits.
+    pub fn compile(&mut self, plan: &Plan, peers: &[PeerId], senders_have_cores: bool) {
+        self.senders_have_cores = senders_have_cores;
         self.steps.clear();
         self.lanes.clear();
         self.ranks = peers.len();
@@ -126,6 +141,14 @@ impl Program {
     /// Sends go first and receives last, so that the local work is done while the messages travel.
     fn add_round(&mut self, round: &Round, repeat: Repeat, peers: &[PeerId]) {
         let place = |span| Place::new(span, repeat);
+        let receives = !round.recvs.is_empty() || !round.reduces.is_empty();
+        let pushes = match (self.senders_have_cores, receives) {
+            (true, true) => Pushes::BeyondCache,
+            (true, false) if round.sends.windows(2).all(|pair| pair[0].span == pair[1].span) => {
+                Pushes::Always
+            }
+            _ => Pushes::Never,
+        };
         for (index, send) in round.sends.iter().enumerate() {
             let is_same =
                 |other: usize| round.sends.get(other).is_some_and(|it| it.span == send.span);
@@ -136,6 +159,7 @@ impl Program {
             };
             self.steps.push(Step::Send {
                 sharing,
+                pushes,
                 tag: send.tag,
                 peer: peers[send.peer],
                 from: place(send.span),

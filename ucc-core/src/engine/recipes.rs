@@ -3,12 +3,18 @@
 
 use std::rc::Rc;
 
+use ucc_plan::{BlockTable, Extent};
+
+use super::Devices;
 use super::operation::Planned;
-use crate::call::{Buffer, Call, Elements};
+use crate::call::{Buffer, Call, Elements, Memory};
+use crate::roster::Roster;
 use crate::signature::Signature;
-use crate::{Datatype, Op, Reducer};
+use crate::{Collective, Datatype, Op, Reducer, validate};
 
 const PLACES: usize = 32;
+/// Beside a datatype's code: the side has a count for each rank.
+const BLOCKS: u64 = 0x80;
 
 /// All of a call but its pointers and options.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,11 +39,12 @@ pub(super) struct Recipe {
 pub(super) struct Recipes(Box<[[Option<Recipe>; 2]; PLACES]>);
 
 impl Arguments {
-    /// `None` for a call with more to it than these: vector counts, or a type or operation of its own.
+    /// `None` for a call with a type or operation of its own.
     #[inline(always)]
     pub fn of(call: &Call) -> Option<Self> {
         let side = |buffer: &Buffer| match (buffer.elements, buffer.datatype) {
-            (_, Datatype::Opaque(_)) | (Elements::Blocks { .. }, _) => None,
+            (_, Datatype::Opaque(_)) => None,
+            (Elements::Blocks { .. }, datatype) => Some((0, datatype.code() as u64 | BLOCKS)),
             (Elements::Count(count), datatype) => Some((count, datatype.code() as u64)),
         };
         let ((src_count, src_type), (dst_count, dst_type)) = (side(&call.src)?, side(&call.dst)?);
@@ -61,6 +68,32 @@ impl Arguments {
 }
 
 impl Recipe {
+    /// Whether a call that [`admits`](Self::admits) it is in host memory and, if it is an
+    /// alltoallv, has valid blocks. Those go to `blocks`.
+    #[inline(always)]
+    pub fn serves(
+        &self,
+        call: &Call,
+        roster: &Roster,
+        devices: &Devices,
+        blocks: &mut BlockTable,
+    ) -> bool {
+        let is_vector = call.collective == Collective::Alltoallv;
+        if is_vector && !validate::list_alltoallv(call, roster.rank, roster.peers.len(), blocks) {
+            return false;
+        }
+        let is_on_host = |buffer: &Buffer, bytes: usize, blocks: &[Extent]| match buffer.memory {
+            Memory::Host => true,
+            Memory::Unknown if bytes == 0 && !is_vector => true,
+            Memory::Unknown => {
+                matches!(devices.holder(buffer, is_vector.then_some(blocks)), Ok(None))
+            }
+            Memory::Device => false,
+        };
+        is_on_host(&call.src, self.bytes[0], &blocks.src)
+            && is_on_host(&call.dst, self.bytes[1], &blocks.dst)
+    }
+
     /// Whether the call's pointers raise no question: none is null, and they do not overlap.
     #[inline(always)]
     pub fn admits(&self, call: &Call) -> bool {

@@ -4,15 +4,13 @@
 //! that anything is running. Between ranks that are in step that is the whole call. At the first
 //! step that would have to wait, the general runner takes over.
 
-use std::mem::MaybeUninit;
-
 use ucc_plan::Area;
 
 use super::operation::Job;
-use super::program::{Place, Program, Step};
+use super::program::{Place, Program, Sharing, Step};
 use crate::copy::{Stores, copy};
-use crate::exchange::{Envelope, Exchange, Key};
-use crate::transport::{MIN_PACKET_BYTES, PeerId};
+use crate::exchange::{Envelope, Exchange, Key, Sink};
+use crate::transport::{MIN_PACKET_BYTES, PeerId, SHORT_BYTES};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Action {
@@ -61,7 +59,7 @@ pub(super) struct Sprint {
 impl Spot {
     fn of(place: Place) -> Option<Self> {
         match place {
-            Place::Fixed { area, offset, bytes } if bytes <= MIN_PACKET_BYTES => {
+            Place::Fixed { area, offset, bytes } if bytes <= SHORT_BYTES => {
                 Some(Self { area, is_block: false, start: offset, bytes })
             }
             Place::Block { area, index } => {
@@ -87,6 +85,12 @@ impl ShortStep {
     fn of(index: usize, step: Step) -> Option<Self> {
         let none = crate::exchange::SELF;
         let (action, tag, peer, [spot, other, right]) = match step {
+            // The general runner writes such bytes once for all their receivers.
+            Step::Send { sharing, from: Place::Fixed { bytes, .. }, .. }
+                if sharing != Sharing::Alone && bytes > MIN_PACKET_BYTES =>
+            {
+                return None;
+            }
             Step::Send { tag, peer, from, .. } => (Action::Send, tag, peer, [from; 3]),
             Step::Copy { from, to } => (Action::Copy, 0, none, [to, from, from]),
             Step::Recv { tag, peer, to } | Step::Fold { tag, peer, to, local: None, .. } => {
@@ -139,7 +143,7 @@ impl Sprint {
             let key = Key { team: job.team_id, call: job.call, tag: step.tag };
             let envelope = Envelope { key, signature: job.signature.for_message(bytes) };
             // SAFETY: the caller's contract, and a verified plan stays inside the buffers.
-            let is_done = bytes <= MIN_PACKET_BYTES
+            let is_done = bytes <= SHORT_BYTES
                 && unsafe {
                     if step.action == Action::Send {
                         exchange.send_short(step.peer, envelope, data, bytes)
@@ -162,29 +166,30 @@ impl Sprint {
 
 impl ShortStep {
     /// # Safety
-    /// As for [`Sprint::run`], and the step is short.
-    #[inline(never)]
+    /// As for [`Sprint::run`].
+    #[inline(always)]
     unsafe fn reduce(
         &self,
         job: &Job,
         exchange: &mut Exchange,
         envelope: Envelope,
-        spins: u32,
+        mut spins: u32,
     ) -> bool {
-        let mut landing = MaybeUninit::<[u128; MIN_PACKET_BYTES / 16]>::uninit();
-        let theirs = landing.as_mut_ptr().cast::<u8>();
-        let ((output, bytes), (other, _)) = (self.spot.locate(job), self.other.locate(job));
-        let (left, right) = match self.action {
-            Action::FoldLeft => (theirs, other),
-            Action::FoldRight => (other, theirs),
-            _ => (other, self.right.locate(job).0),
-        };
+        let ((output, bytes), (local, _)) = (self.spot.locate(job), self.other.locate(job));
         let Some(reducer) = &job.reducer else { return false };
-        // SAFETY: the caller's contract, and `landing` holds any short message.
+        let sink =
+            Sink::Fold { output, local, peer_is_left: self.action == Action::FoldLeft, reducer };
+        // SAFETY: the caller's contract.
         unsafe {
-            (self.action == Action::Combine
-                || exchange.recv_short(self.peer, envelope, theirs, bytes, spins))
-                && reducer.combine(output, left, right, bytes).is_ok()
+            match self.action {
+                Action::Combine => {
+                    reducer.combine(output, local, self.right.locate(job).0, bytes).is_ok()
+                }
+                _ => matches!(
+                    exchange.recv_express(self.peer, envelope, sink, bytes, &mut spins),
+                    Ok(true)
+                ),
+            }
         }
     }
 }

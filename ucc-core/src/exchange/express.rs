@@ -7,7 +7,7 @@ use crate::Result;
 use crate::transport::PeerId;
 
 impl Exchange {
-    /// Sends a message of at most [`MIN_PACKET_BYTES`](crate::transport::MIN_PACKET_BYTES) at once,
+    /// Sends a message of at most [`SHORT_BYTES`](crate::transport::SHORT_BYTES) at once,
     /// or returns `false`.
     ///
     /// # Safety

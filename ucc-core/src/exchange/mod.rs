@@ -16,6 +16,7 @@ mod wire;
 use std::collections::VecDeque;
 
 pub(crate) use deferred::{PUSH_WANTED, Ticket};
+pub(crate) use send::SendHints;
 pub(crate) use sink::Sink;
 pub(crate) use wire::{Envelope, Key, Kind};
 

@@ -28,6 +28,16 @@ pub(super) enum Manner {
     Withheld,
 }
 
+/// What helps a transport to choose: see [`Transport::send`] and [`Transport::offer`].
+///
+/// [`Transport::send`]: crate::transport::Transport::send
+/// [`Transport::offer`]: crate::transport::Transport::offer
+#[derive(Clone, Copy, Default)]
+pub(crate) struct SendHints {
+    pub version: u64,
+    pub has_time: bool,
+}
+
 /// A packet that is not part of a message.
 pub(super) struct Control {
     pub head: Head,
@@ -68,7 +78,7 @@ impl Exchange {
         to: PeerId,
         envelope: Envelope,
         (data, bytes): (*const u8, usize),
-        version: u64,
+        SendHints { version, has_time }: SendHints,
         owner: Owner,
     ) -> bool {
         let mut channel = self.channel(to);
@@ -81,7 +91,7 @@ impl Exchange {
         let mut send = Outgoing {
             head: Head::new(kind, envelope, ticket, bytes),
             owner,
-            offer: if waits { link.transport.offer(to, data, bytes) } else { None },
+            offer: if waits { link.transport.offer(to, data, bytes, has_time) } else { None },
             manner: Manner::Plain,
             data,
             bytes_left: bytes,

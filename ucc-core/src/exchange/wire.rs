@@ -3,7 +3,7 @@
 use crate::signature::Signature;
 use crate::transport::Header;
 
-/// The ticket of a message too short to be cut, so that its receiver knows the whole header.
+/// The ticket of a message that is one packet, so that its receiver knows the whole header.
 pub(super) const SHORT_TICKET: u32 = 0;
 
 /// What a message and its receive have in common. Equal keys match in order.

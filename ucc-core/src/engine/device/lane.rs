@@ -253,7 +253,13 @@ impl LaneRun {
             let owner = Event::Sent.at(driver.id, lane, step);
             // SAFETY: see `Driver`.
             let is_done = unsafe {
-                driver.exchange.send(to, envelope, (address as *const u8, bytes), 0, owner)
+                driver.exchange.send(
+                    to,
+                    envelope,
+                    (address as *const u8, bytes),
+                    Default::default(),
+                    owner,
+                )
             };
             self.pending += usize::from(!is_done);
             self.outbound.push(Outbound { offer: None, ticket: None, state: Sending::Away });

@@ -316,7 +316,7 @@ impl Engine {
                     to,
                     envelope,
                     (data as *const u8, bytes),
-                    0,
+                    Default::default(),
                     owner(Event::Sent),
                 )),
                 Chore::Recv { from, envelope, data, bytes } => {
