@@ -20,14 +20,19 @@ const POLLS_PER_TURN: u32 = 64;
 pub struct Request {
     context: Context,
     id: OperationId,
-    /// Whether the last post is known to have succeeded, so that asking takes no lock.
-    has_succeeded: bool,
-    /// What to keep alive if the request is dropped while it runs.
-    kept: Option<Box<dyn Send>>,
+    known: Known,
 }
 
-// SAFETY: `kept` is never reached through a shared reference.
-unsafe impl Sync for Request {}
+/// What a request knows of its operation without taking the lock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+enum Known {
+    Nothing,
+    /// Its last post has succeeded.
+    Succeeded,
+    /// It is the engine's now.
+    Detached,
+}
 
 /// How a request runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -100,14 +105,16 @@ impl Callback {
 impl Request {
     #[inline]
     pub(crate) fn new(context: Context, id: OperationId) -> Self {
-        Self { context, id, has_succeeded: false, kept: None }
+        Self { context, id, known: Known::Nothing }
     }
 
     /// Starts the call, and runs it until it must wait for a peer.
     #[inline]
     pub fn post(&mut self) -> Result<()> {
-        self.has_succeeded = false;
-        self.has_succeeded = start(&self.context, self.id, None)?;
+        self.known = Known::Nothing;
+        if start(&self.context, self.id, None)? {
+            self.known = Known::Succeeded;
+        }
         Ok(())
     }
 
@@ -141,7 +148,7 @@ impl Request {
     /// The stream is live. In stream order, the buffers are as [`Team::init`](crate::Team::init)
     /// demands. For a graph that holds at each replay, and the context outlives the replays.
     pub unsafe fn post_on(&mut self, stream: RawStream) -> Result<()> {
-        self.has_succeeded = false;
+        self.known = Known::Nothing;
         // SAFETY: the caller's contract.
         unsafe { start_on(&self.context, self.id, stream, None) }
     }
@@ -173,7 +180,7 @@ impl Request {
     /// How the last post ended, or `None` while it runs. It makes no progress.
     #[inline]
     pub fn outcome(&self) -> Option<Result<()>> {
-        if self.has_succeeded {
+        if self.known == Known::Succeeded {
             return Some(Ok(()));
         }
         self.context.shared().lock().outcome(self.id)
@@ -182,7 +189,7 @@ impl Request {
     /// Makes progress until the call ends. Afterwards nothing uses its buffers, also on an error.
     #[inline]
     pub fn wait(&self) -> Result<()> {
-        if self.has_succeeded {
+        if self.known == Known::Succeeded {
             return Ok(());
         }
         wait(&self.context, &mut self.context.shared().lock(), self.id)
@@ -202,7 +209,11 @@ impl Request {
 
     /// Lets the call run to its end on its own, and only then drops `kept`, its buffers' owner.
     pub fn detach(mut self, kept: Box<dyn Send>) {
-        self.kept = Some(kept);
+        let mut engine = self.context.shared().lock();
+        if engine.is_running(self.id) {
+            engine.set_notify(self.id, Notify::Release(kept));
+            self.known = Known::Detached;
+        }
     }
 
     /// The context that the request belongs to.
@@ -220,14 +231,14 @@ impl Request {
 impl Drop for Request {
     #[inline]
     fn drop(&mut self) {
+        if self.known == Known::Detached {
+            return;
+        }
         let mut engine = self.context.shared().lock();
-        if engine.outcome(self.id).is_some() {
-            engine.release(self.id);
+        if engine.is_running(self.id) {
+            engine.set_notify(self.id, Notify::Release(Box::new(())));
         } else {
-            engine.set_notify(
-                self.id,
-                Notify::Release(self.kept.take().unwrap_or_else(|| Box::new(()))),
-            );
+            engine.release(self.id);
         }
     }
 }

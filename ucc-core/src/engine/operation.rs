@@ -210,8 +210,8 @@ impl Operation {
     #[inline]
     pub fn lend_scratch(&mut self) -> Result<()> {
         let bytes = self.job.planned.plan.scratch_bytes;
-        let lines = bytes.div_ceil(size_of::<CacheLine>());
-        if lines > self.scratch.capacity() {
+        if bytes > self.scratch.capacity() * size_of::<CacheLine>() {
+            let lines = bytes.div_ceil(size_of::<CacheLine>());
             self.scratch = Vec::new();
             self.scratch.try_reserve_exact(lines).map_err(|_| {
                 let message = format!("cannot allocate {bytes} bytes of scratch memory");
@@ -261,6 +261,11 @@ impl Engine {
             State::Failed(error) => Some(Err(error.clone())),
             State::Free | State::Ready | State::Succeeded => Some(Ok(())),
         }
+    }
+
+    #[inline]
+    pub fn is_running(&self, id: OperationId) -> bool {
+        self.operation(id).is_running()
     }
 
     pub fn team_of(&self, id: OperationId) -> TeamSlot {

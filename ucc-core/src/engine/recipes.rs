@@ -82,6 +82,9 @@ impl Recipe {
         if is_vector && !validate::list_alltoallv(call, roster.rank, roster.peers.len(), blocks) {
             return false;
         }
+        if call.src.memory == Memory::Host && call.dst.memory == Memory::Host {
+            return true;
+        }
         let is_on_host = |buffer: &Buffer, bytes: usize, blocks: &[Extent]| match buffer.memory {
             Memory::Host => true,
             Memory::Unknown if bytes == 0 && !is_vector => true,
