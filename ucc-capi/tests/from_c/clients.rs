@@ -1,0 +1,113 @@
+//! Runs the scenarios of `tests/c`, which need only a C compiler.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::support::*;
+
+static CLIENT: LazyLock<PathBuf> = LazyLock::new(|| {
+    let files = ["harness", "life_cycle", "teams", "collectives", "requests", "faults", "events"];
+    compile("client", |cc| {
+        cc.arg("-I")
+            .arg(source("include"))
+            .args(files.map(|it| source(&format!("tests/c/{it}.c"))));
+        cc.arg(library()).args(["-pthread", "-ldl"])
+    })
+});
+
+fn with_scenario(mut command: Command, name: &str, ranks: usize) -> Command {
+    command.args([name, &ranks.to_string()]).env("LD_LIBRARY_PATH", &*LIBRARY_FOLDER);
+    command
+}
+
+fn client(name: &str, ranks: usize) -> Command {
+    with_scenario(watched(&*CLIENT), name, ranks)
+}
+
+/// Makes a test of each scenario, with its numbers of ranks and what its log must say.
+macro_rules! scenarios {
+    ($($name:ident $ranks:tt $($phrase:literal)*;)*) => {$(
+        #[test]
+        fn $name() {
+            for ranks in $ranks {
+                let log = succeed(&mut client(stringify!($name), ranks));
+                let phrases: &[&str] = &[$($phrase),*];
+                assert_says(&log, phrases);
+                assert!(!phrases.is_empty() || !log.contains("ERROR"), "{log}");
+                assert!(!log.contains("panicked"), "{log}");
+            }
+        }
+    )*};
+}
+
+scenarios! {
+    attributes [2];
+    settings [1] "UCC_TUEN" "did you mean UCC_TUNE" "UCC_TIMEOUT='soon'" "/no/such/ucc.conf";
+    null_handles [1] "ucc_collective_init: team is NULL" "ucc_context_progress: context is NULL";
+    team_outlives_context [2] "the context has been destroyed";
+    context_closes_during_a_call [2] "closed its context";
+    failing_oob [2] "req_test failed" "allgather failed";
+    contexts_come_and_go [2];
+
+    teams_from_maps [4];
+    team_ids_are_reused [3];
+    teams_with_an_oob_alone [3];
+    team_of_one_without_any_oob [1];
+    teams_from_a_parent [4] "not included";
+    bad_teams [2] "elem_size is 3" "ep is 5" "not ready";
+
+    every_collective [1, 2, 3];
+    absolute_addresses [3];
+    datatypes_may_differ [2];
+    unusual_reductions [2] "band" "is no reduction";
+    generic_datatypes [3] "not contiguous" "has no reduction";
+    bad_arguments [2] "root 7" "is no collective" "counts is NULL" "ROCm" "a timeout cannot be";
+    active_sets [4] "is not in the active set" "distinct ranks";
+
+    finalize_inside_the_callback [1, 2];
+    post_again_inside_the_callback [2];
+    persistent_requests [2] "still in progress";
+    progress_on_another_thread [2];
+    no_allocation_after_warm_up [2];
+
+    timeouts [2] "a collective failed";
+    mismatched_calls [2] "ranks disagree";
+    refusal_on_one_rank [2] "not contiguous";
+    mismatch_is_found_at_teardown [2] "ucc_team_destroy" "ranks disagree";
+    killed_peer [3] "rank 2 is gone";
+    open_mpi_gets_refusals_back [2];
+
+    thread_engines [2] "was destroyed before the event came";
+}
+
+#[test]
+fn errors_abort_under_open_mpi_unless_told_otherwise() {
+    let aborts = |prefix: &str, setting: &str| {
+        let mut command = client("one_error", 2);
+        let (is_ok, log) = run(command.env("CLIENT", prefix).env("UCC_ABORT_ON_ERROR", setting));
+        assert_says(&log, &["ranks disagree"]);
+        assert_eq!(
+            !is_ok,
+            log.contains("UCC_ABORT_ON_ERROR=n") && log.contains("signal 6"),
+            "{log}"
+        );
+        !is_ok
+    };
+    assert!(aborts("OMPI", "auto") && aborts("OSHMEM", "auto") && aborts("TORCH", "y"));
+    assert!(!aborts("OMPI", "n") && !aborts("TORCH", "auto"));
+}
+
+#[test]
+#[ignore = "needs valgrind"]
+fn valgrind_finds_nothing() {
+    let scenarios = "attributes settings null_handles team_outlives_context failing_oob \
+        context_closes_during_a_call contexts_come_and_go team_ids_are_reused teams_from_a_parent \
+        bad_teams every_collective generic_datatypes active_sets finalize_inside_the_callback \
+        post_again_inside_the_callback mismatched_calls timeouts thread_engines";
+    for name in scenarios.split_whitespace() {
+        let mut valgrind = watched("valgrind");
+        valgrind.args(["--quiet", "--error-exitcode=9", "--leak-check=full"]).arg(&*CLIENT);
+        succeed(&mut with_scenario(valgrind, name, 2));
+    }
+}

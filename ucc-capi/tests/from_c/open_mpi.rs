@@ -1,0 +1,46 @@
+//! Stock Open MPI on this library.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::support::*;
+
+static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
+    let (include, lib) = (open_mpi_prefix().join("include"), open_mpi_prefix().join("lib"));
+    compile("mpi", |cc| {
+        cc.arg("-isystem").arg(include).arg(source("tests/c/mpi.c")).arg(lib.join("libmpi.so"));
+        cc.args(["-rdynamic", "-ldl", "-Wl,--allow-shlib-undefined"]);
+        cc.arg(format!("-Wl,-rpath,{}", lib.display()))
+    })
+});
+
+fn mpirun(ranks: usize, scenario: &str) -> Command {
+    let mut mpirun = watched(open_mpi_prefix().join("bin/mpirun"));
+    mpirun.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
+    mpirun.args(["--mca", "pml", "ob1", "--mca", "btl", "self,sm", "-np", &ranks.to_string()]);
+    mpirun.args(["--mca", "coll_ucc_enable", "1", "--mca", "coll_ucc_priority", "100"]);
+    mpirun.arg("-x").arg(format!("LD_PRELOAD={}", library().display()));
+    mpirun.arg(&*PROGRAM).arg(scenario).arg(library()).env_remove("LD_LIBRARY_PATH");
+    mpirun
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn serves_every_collective() {
+    for ranks in [2, 5] {
+        let output = succeed(&mut mpirun(ranks, "correct"));
+        assert_says(&output, &["all is well"]);
+        assert!(!output.contains("[ucc "), "the library complained:\n{output}");
+    }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn erroneous_programs_end_with_the_cause() {
+    for scenario in ["different_counts", "different_operations", "different_collectives"] {
+        let (is_ok, output) = run(&mut mpirun(2, scenario));
+        assert!(!is_ok && !output.contains("all is well"), "{output}");
+        assert_says(&output, &["ranks disagree", "UCC_ABORT_ON_ERROR"]);
+    }
+}
