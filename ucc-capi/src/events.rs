@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use parking_lot::{Condvar, Mutex};
+use ucc::raw::device::RawStream;
 use ucc::{Error, ErrorKind, Result};
 
 use crate::abi::*;
@@ -13,6 +14,8 @@ use crate::team::Team;
 
 struct ExecutionEngine {
     context: &'static Context,
+    /// `None` for a CPU thread.
+    stream: Option<RawStream>,
     queues: Mutex<Queues>,
     has_news: Condvar,
 }
@@ -40,7 +43,7 @@ impl ExecutionEngine {
         self.has_news.notify_one();
     }
 
-    /// Posts a request whose event has come. Its callback may destroy the engine, so that is last.
+    /// Posts a request whose event has come.
     fn launch(&self, request: Started) {
         self.announce(request.handle());
         request.post_deferred();
@@ -64,7 +67,7 @@ unsafe fn check_trigger(event: *const ucc_ev_t) -> Result<()> {
     }
 }
 
-/// Makes an execution engine for a team's requests.
+/// Makes an execution engine for a team's requests. A CUDA stream must outlive its engine.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_ee_create(
     team: ucc_team_h,
@@ -77,15 +80,19 @@ pub unsafe extern "C" fn ucc_ee_create(
         // SAFETY: the C contract.
         let (team, kind) = unsafe { (Team::from_handle(team)?, (*params).ee_type) };
         team.raw()?;
-        match kind {
-            UCC_EE_CPU_THREAD => {}
-            UCC_EE_CUDA_STREAM => return Err(unsupported("CUDA streams are not supported")),
+        let stream = match kind {
+            UCC_EE_CPU_THREAD => None,
+            // SAFETY: the C contract.
+            UCC_EE_CUDA_STREAM => {
+                Some(RawStream(unsafe { (*params).ee_context }.expose_provenance()))
+            }
             UCC_EE_ROCM_STREAM => return Err(unsupported("ROCm streams are not supported")),
             _ => return Err(invalid(format!("{kind} is no type of execution engine"))),
-        }
+        };
         let (queues, has_news) = Default::default();
+        let engine = ExecutionEngine { context: team.context, stream, queues, has_news };
         // SAFETY: the C contract.
-        Ok(unsafe { hand_out(ExecutionEngine { context: team.context, queues, has_news }, handle) })
+        Ok(unsafe { hand_out(engine, handle) })
     })
 }
 
@@ -97,7 +104,8 @@ pub unsafe extern "C" fn ucc_collective_triggered_post(
     ee: ucc_ee_h,
     event: *mut ucc_ev_t,
 ) -> ucc_status_t {
-    guard("ucc_collective_triggered_post", || {
+    const NAME: &str = "ucc_collective_triggered_post";
+    guard(NAME, || {
         // SAFETY: the C contract.
         let (engine, request) = unsafe {
             let engine = ExecutionEngine::from_handle(ee)?;
@@ -105,6 +113,14 @@ pub unsafe extern "C" fn ucc_collective_triggered_post(
             check_trigger(event)?;
             (engine, Started::new((*event).req)?)
         };
+        if engine.stream.is_some() {
+            let handle = request.handle();
+            let status = request.post(NAME, engine.stream);
+            if status == UCC_OK {
+                engine.announce(handle);
+            }
+            return Ok(status);
+        }
         let mut queues = engine.queues.lock();
         if queues.early_events == 0 {
             queues.waiting.push_back(request);
@@ -124,6 +140,11 @@ pub unsafe extern "C" fn ucc_ee_set_event(ee: ucc_ee_h, event: *mut ucc_ev_t) ->
     guard("ucc_ee_set_event", || {
         // SAFETY: the C contract.
         let engine = unsafe { check_trigger(event).and(ExecutionEngine::from_handle(ee)) }?;
+        if engine.stream.is_some() {
+            return Err(invalid(
+                "a CUDA stream's engine takes no events: the stream orders its work",
+            ));
+        }
         let mut queues = engine.queues.lock();
         match queues.waiting.pop_front() {
             None => queues.early_events += 1,

@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use ucc::raw::device::RawStream;
 use ucc::{Result, raw};
 
 use crate::abi::*;
@@ -93,7 +94,7 @@ impl Started {
 
     /// Posts the request. After `Ok` it ends through [`complete`](Self::complete), perhaps at once.
     #[inline(always)]
-    fn try_post(&self) -> Result<()> {
+    fn try_post(&self, stream: Option<RawStream>) -> Result<()> {
         unsafe fn on_end(request: *mut (), outcome: Result<()>) {
             // SAFETY: `try_post` gave this pointer, and its right to end the request with it.
             Started(unsafe { NonNull::new_unchecked(request.cast()) }).complete(outcome);
@@ -101,17 +102,21 @@ impl Started {
         let request = self.0.as_ptr();
         let context = self.context().raw()?;
         // SAFETY: a request in progress is live and not in the pool, until `on_end` has run. Its
-        // context cannot be destroyed during this call.
+        // context cannot be destroyed during this call, and an engine's stream is live.
         unsafe {
             let raw: *const raw::Request = (*request).raw.as_ref().unwrap_unchecked();
-            raw::Request::post_with(raw, context, raw::Callback::new(on_end, request.cast()))
+            let callback = raw::Callback::new(on_end, request.cast());
+            match stream {
+                None => raw::Request::post_with(raw, context, callback),
+                Some(stream) => raw::Request::post_on_with(raw, context, stream, callback),
+            }
         }
     }
 
     /// Posts the request. If that fails, the caller learns of it by the result, and not by callback.
     #[inline(always)]
-    pub fn post(self, function: &str) -> ucc_status_t {
-        let Err(error) = self.try_post() else { return UCC_OK };
+    pub fn post(self, function: &str, stream: Option<RawStream>) -> ucc_status_t {
+        let Err(error) = self.try_post(stream) else { return UCC_OK };
         let status = self.context().fail(function, &error);
         self.set_status(status);
         status
@@ -119,7 +124,7 @@ impl Started {
 
     /// Posts a request whose caller was told of success earlier, so any error goes to its callback.
     pub fn post_deferred(self) {
-        if let Err(error) = self.try_post() {
+        if let Err(error) = self.try_post(None) {
             self.complete(Err(error));
         }
     }
@@ -184,7 +189,7 @@ pub unsafe extern "C" fn ucc_collective_init(
 pub unsafe extern "C" fn ucc_collective_post(request: ucc_coll_req_h) -> ucc_status_t {
     const NAME: &str = "ucc_collective_post";
     // SAFETY: the C contract.
-    guard(NAME, || Ok(unsafe { Started::new(request) }?.post(NAME)))
+    guard(NAME, || Ok(unsafe { Started::new(request) }?.post(NAME, None)))
 }
 
 /// Makes a request and posts it. After an error there is no request to finalize.

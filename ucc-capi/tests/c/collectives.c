@@ -306,12 +306,12 @@ static ucc_coll_args_t among(ucc_active_set_t set, int root, int *number)
     return args;
 }
 
-static ucc_coll_req_h start_message(int from, int to, ucc_coll_id_t tag, int *number)
+ucc_coll_args_t message_of(int from, int to, ucc_coll_id_t tag, int *number)
 {
     ucc_coll_args_t args = among((ucc_active_set_t){from, to - from, 2}, from, number);
     args.mask |= UCC_COLL_ARGS_FIELD_TAG;
     args.tag = tag;
-    return start(args, world);
+    return args;
 }
 
 SCENARIO(active_sets)
@@ -321,8 +321,8 @@ SCENARIO(active_sets)
     if (rank == last || rank == 0) {
         ucc_coll_req_h requests[3];
         for (int i = 0; i < 3; i++)
-            requests[i] = rank == last ? start_message(last, 0, i < 2 ? 7 : 65535, &sent[i])
-                                       : start_message(last, 0, i > 0 ? 7 : 65535, &got[i]);
+            requests[i] = rank == last ? start(message_of(last, 0, i < 2 ? 7 : 65535, &sent[i]), world)
+                                       : start(message_of(last, 0, i > 0 ? 7 : 65535, &got[i]), world);
         for (int i = 0; i < 3; i++)
             OK(finish(requests[i]));
         CHECK(rank == last || (got[0] == 3 && got[1] == 1 && got[2] == 2));

@@ -5,7 +5,7 @@
 
 static ucc_ev_t input_is_ready = {.ev_type = UCC_EVENT_COMPUTE_COMPLETE};
 
-static ucc_coll_req_h trigger(ucc_ee_h engine, ucc_coll_args_t args)
+ucc_coll_req_h trigger(ucc_ee_h engine, ucc_coll_args_t args)
 {
     ucc_ev_t event;
     scramble(&event, sizeof event);
@@ -15,7 +15,7 @@ static ucc_coll_req_h trigger(ucc_ee_h engine, ucc_coll_args_t args)
     return event.req;
 }
 
-static void expect_post(ucc_ee_h engine, ucc_coll_req_h request)
+void expect_post(ucc_ee_h engine, ucc_coll_req_h request)
 {
     ucc_ev_t *event;
     OK(ucc_ee_get_event(engine, &event));

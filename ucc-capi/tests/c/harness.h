@@ -59,3 +59,9 @@ ucc_coll_req_h start(ucc_coll_args_t args, ucc_team_h team);
 /* A call's whole life. It gives the first error. */
 ucc_status_t run(ucc_coll_args_t args, ucc_team_h team);
 int sum_over(ucc_team_h team, int number);
+/* A send or a receive. */
+ucc_coll_args_t message_of(int from, int to, ucc_coll_id_t tag, int *number);
+
+ucc_coll_req_h trigger(ucc_ee_h engine, ucc_coll_args_t args);
+/* Checks that the engine's only event is this request's post. */
+void expect_post(ucc_ee_h engine, ucc_coll_req_h request);

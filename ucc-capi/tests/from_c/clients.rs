@@ -4,20 +4,24 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
+use ucc_fake_cuda::FakeCuda;
+
 use crate::support::*;
 
 static CLIENT: LazyLock<PathBuf> = LazyLock::new(|| {
-    let files = ["harness", "life_cycle", "teams", "collectives", "requests", "faults", "events"];
+    let files = "harness life_cycle teams collectives requests faults events cuda".split(' ');
     compile("client", |cc| {
         cc.arg("-I")
             .arg(source("include"))
             .args(files.map(|it| source(&format!("tests/c/{it}.c"))));
-        cc.arg(library()).args(["-pthread", "-ldl"])
+        cc.arg(library())
+            .arg(format!("-Wl,-rpath,{}", LIBRARY_FOLDER.display()))
+            .args(["-pthread", "-ldl"])
     })
 });
 
 fn with_scenario(mut command: Command, name: &str, ranks: usize) -> Command {
-    command.args([name, &ranks.to_string()]).env("LD_LIBRARY_PATH", &*LIBRARY_FOLDER);
+    command.args([name, &ranks.to_string()]).env_remove("LD_LIBRARY_PATH");
     command
 }
 
@@ -79,6 +83,14 @@ scenarios! {
     open_mpi_gets_refusals_back [2];
 
     thread_engines [2] "was destroyed before the event came";
+}
+
+#[test]
+fn cuda_on_the_stand_in_driver() {
+    for scenario in ["device_memory", "stream_engines", "stream_engines_in_a_graph"] {
+        let log = succeed(client(scenario, 2).envs(FakeCuda::new().devices(2).env()));
+        assert!(!log.contains("[ucc "), "{log}");
+    }
 }
 
 #[test]

@@ -774,7 +774,7 @@ ucc_status_t ucc_collective_init_and_post(ucc_coll_args_t *args, ucc_coll_req_h 
 /* Frees a request. One that is in progress is refused, and goes on. */
 ucc_status_t ucc_collective_finalize(ucc_coll_req_h request);
 
-/* Makes an execution engine for a team's requests. */
+/* Makes an execution engine for a team's requests. A CUDA stream must outlive its engine. */
 ucc_status_t ucc_ee_create(ucc_team_h team, const ucc_ee_params_t *params, ucc_ee_h *ee);
 
 /* Posts event's req in the engine's order; its ev_type is UCC_EVENT_COMPUTE_COMPLETE. A CUDA stream
