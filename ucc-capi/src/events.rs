@@ -82,8 +82,8 @@ pub unsafe extern "C" fn ucc_ee_create(
         team.raw()?;
         let stream = match kind {
             UCC_EE_CPU_THREAD => None,
-            // SAFETY: the C contract.
             UCC_EE_CUDA_STREAM => {
+                // SAFETY: the C contract.
                 Some(RawStream(unsafe { (*params).ee_context }.expose_provenance()))
             }
             UCC_EE_ROCM_STREAM => return Err(unsupported("ROCm streams are not supported")),
