@@ -36,6 +36,7 @@ pub struct Ranks {
     variables: Vec<(Option<usize>, String, String)>,
     doomed: Vec<usize>,
     wrapper: Vec<String>,
+    prefixes: Vec<(usize, String)>,
     watchdog: Duration,
 }
 
@@ -52,8 +53,8 @@ impl Outputs {
 impl Ranks {
     /// A job of `size` ranks.
     pub fn new(size: usize) -> Self {
-        let (variables, doomed, wrapper) = Default::default();
-        Self { size, variables, doomed, wrapper, watchdog: Duration::from_secs(120) }
+        let (variables, doomed, wrapper, prefixes) = Default::default();
+        Self { size, variables, doomed, wrapper, prefixes, watchdog: Duration::from_secs(120) }
     }
 
     /// Sets a variable for all ranks. Later values win.
@@ -66,6 +67,17 @@ impl Ranks {
     pub fn rank_env(mut self, rank: usize, name: &str, value: impl ToString) -> Self {
         self.variables.push((Some(rank), name.into(), value.to_string()));
         self
+    }
+
+    /// Starts one rank through a command that replaces itself with it, such as `nsenter`.
+    pub fn rank_prefix(mut self, rank: usize, words: &[String]) -> Self {
+        self.prefixes.extend(words.iter().map(|word| (rank, word.clone())));
+        self
+    }
+
+    /// Whether this process is a rank, as opposed to the test that starts the ranks.
+    pub fn is_rank() -> bool {
+        std::env::var_os(RANK).is_some()
     }
 
     /// A job with a rank for each entry of `nodes`, which says what node it pretends to be on.
@@ -179,7 +191,9 @@ impl Ranks {
         let thread = std::thread::current();
         let test = thread.name().expect("jobs start on the test's own thread");
         let binary = std::env::current_exe().expect("the test binary has a path");
-        let mut words = self.wrapper.iter().map(Into::into).chain([binary.into_os_string()]);
+        let prefix = self.prefixes.iter().filter(|(of, _)| *of == rank).map(|(_, word)| word);
+        let mut words =
+            prefix.chain(&self.wrapper).map(Into::into).chain([binary.into_os_string()]);
         let mut command = Command::new(words.next().expect("there is the binary at least"));
         command.args(words).args([test, "--exact", "--include-ignored", "--nocapture", "--quiet"]);
         command.env(JOB_NUMBER, job.to_string()).env(RANK, rank.to_string());

@@ -14,6 +14,7 @@
 
 mod buffer;
 mod bulk;
+mod keepalive;
 mod keeper;
 mod network;
 mod packet;

@@ -1,5 +1,6 @@
 //! A worker and its peers: progress, arriving packets, failures and closing.
 
+use std::ptr::null_mut;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -14,6 +15,7 @@ use crate::ucx::{Place, Request, Worker};
 
 /// Any packet, whatever its key, so that strays do not pile up in UCX.
 const ANY_PACKET: (u64, u64) = (0, BULK_TAG);
+const ANY_MESSAGE: (u64, u64) = (0, 0);
 /// Receives that are kept posted. UCX copies a packet once more if it finds none.
 const LANDINGS: usize = 4;
 /// A bound on the rounds of progress that are made in one go.
@@ -227,8 +229,15 @@ impl Drop for Network {
         let worker = &self.local.worker;
         let cause = Error::new(ErrorKind::Aborted, "the context is closed");
         self.peers.iter_mut().flatten().for_each(|peer| peer.disconnect(worker, &cause));
+        self.catch_up();
+        let worker = &self.local.worker;
+        // UCX would warn of the offers that failed teams have left. A receive of nothing ends each.
+        for _ in (0..1 << 16).take_while(|_| worker.has_unexpected(ANY_MESSAGE)) {
+            // SAFETY: there is no byte to write.
+            let discard = unsafe { worker.receive(ANY_MESSAGE, (null_mut(), 0, Place::Host)) };
+            discard.into_iter().for_each(|request| worker.release(request));
+        }
         self.landings.iter().for_each(|(request, _)| worker.cancel(request));
-        (0..MOST_ROUNDS).take_while(|_| worker.progress()).for_each(drop);
         for peer in self.peers.iter_mut().flatten() {
             self.abandoned.extend(peer.abandon(worker));
             peer.bulk.abandon(worker);

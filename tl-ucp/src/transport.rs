@@ -11,7 +11,7 @@ use crate::keeper::Keeper;
 use crate::network::Network;
 use crate::packet::{BULK_TAG, MAX_PAYLOAD_BYTES, Parcel};
 use crate::peer::{Health, Local, Peer};
-use crate::ucx::{Place, Worker};
+use crate::ucx::Place;
 use crate::{settings, tuning};
 
 pub(crate) struct Ucp {
@@ -39,10 +39,10 @@ impl Ucp {
         let context = tuning::open_context(config)?;
         log::debug!("using {context}");
         let place = if context.is_cuda_aware() { Place::Any } else { Place::Host };
-        let worker = Worker::new(context)?;
+        let (worker, address) = tuning::open_worker(config, context)?;
         let key = ucc_core::host::unique_token() & !BULK_TAG;
         Ok(Self {
-            address: [&key.to_le_bytes()[..], &worker.address()?].concat(),
+            address: [&key.to_le_bytes()[..], &address].concat(),
             eager_max: config.get(&settings::EAGER_MAX)?.0,
             place,
             next_tag: ucc_core::host::unique_token(),

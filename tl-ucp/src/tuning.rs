@@ -1,38 +1,75 @@
 //! Loads UCX and configures it. A `UCX_*` variable of the user's wins over each default here.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use ucc_core::config::Config;
 use ucc_core::{Error, ErrorKind, Result};
 use ucc_ucx_sys::Library;
 
+use crate::keepalive::{self, Keepalive};
 use crate::packet::MAX_PACKET_BYTES;
 use crate::settings::{LIBRARY, NET_DEVICES, PEER_TIMEOUT};
-use crate::ucx::Context;
+use crate::ucx::{Context, Worker};
 
 /// Messages of this size and more go by rendezvous, the only protocol that can be stopped.
 pub(crate) const RENDEZVOUS_BYTES: usize = MAX_PACKET_BYTES + 1;
 
 type Options = Vec<(String, String)>;
 
+/// The kinds of transport that a context has, on which its options depend.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Fabric {
+    has_tcp: bool,
+    has_rdma: bool,
+}
+
+impl Fabric {
+    fn guess() -> Self {
+        let adapters = std::fs::read_dir("/sys/class/infiniband");
+        Self { has_tcp: true, has_rdma: adapters.is_ok_and(|mut all| all.next().is_some()) }
+    }
+
+    fn of(context: &Context) -> Self {
+        let resources = context.resources();
+        let has = |start: &str| resources.iter().any(|resource| resource.starts_with(start));
+        Self { has_tcp: has("tcp/"), has_rdma: ["rc_", "dc_", "ud_", "srd/"].into_iter().any(has) }
+    }
+}
+
+fn is_set(name: &str) -> bool {
+    std::env::var_os(format!("UCX_{name}")).is_some()
+}
+
 pub(crate) fn open_context(config: &Config) -> Result<Context> {
     let library = load(config)?;
-    let timeout = config.get(&PEER_TIMEOUT)?;
-    let is_set = |name: &str| std::env::var_os(format!("UCX_{name}")).is_some();
-    let mut options = general_options(timeout, is_set);
+    let keepalive = Keepalive::within(config.get(&PEER_TIMEOUT)?);
     let devices = config.get(&NET_DEVICES)?;
-    if !devices.is_empty() && devices != "all" {
-        options.push(("NET_DEVICES".into(), devices));
+    let open = |fabric: Fabric| {
+        let mut options = general_options(fabric, keepalive, is_set);
+        // UCX warns of options that none of its transports takes.
+        if fabric.has_tcp {
+            options.extend(tcp_options(library.version, keepalive, is_set));
+        }
+        if !devices.is_empty() && devices != "all" {
+            options.push(("NET_DEVICES".into(), devices.clone()));
+        }
+        Context::new(library, &options)
+    };
+    let guess = Fabric::guess();
+    let context = open(guess)?;
+    let fabric = Fabric::of(&context);
+    if fabric == guess { Ok(context) } else { open(fabric) }
+}
+
+/// Makes a worker, and returns it with its address.
+pub(crate) fn open_worker(config: &Config, context: Context) -> Result<(Worker, Vec<u8>)> {
+    let others = keepalive::listeners();
+    let worker = Worker::new(context)?;
+    let address = worker.address()?;
+    if !["KEEPIDLE", "KEEPINTVL", "KEEPCNT"].iter().any(|name| is_set(&format!("TCP_{name}"))) {
+        Keepalive::within(config.get(&PEER_TIMEOUT)?).apply(&address, &others);
     }
-    let with_tcp = [options.clone(), tcp_options(library.version, timeout, is_set)].concat();
-    let context = Context::new(library, &with_tcp)?;
-    if context.resources().iter().any(|resource| resource.starts_with("tcp/")) {
-        return Ok(context);
-    }
-    // UCX would warn of options that none of its transports takes.
-    drop(context);
-    Context::new(library, &options)
+    Ok((worker, address))
 }
 
 fn load(config: &Config) -> Result<&'static Library> {
@@ -57,27 +94,19 @@ fn library_at(path: &Path) -> PathBuf {
     files.find(|file| file.exists()).unwrap_or_else(|| path.join("libucp.so.0"))
 }
 
-/// The seconds between keepalives, and how many may go unanswered after one interval's silence.
-fn keepalives(timeout: Duration) -> (u64, u64) {
-    // The kernel takes no longer interval than 9 hours.
-    let seconds = timeout.as_secs().clamp(2, 100_000);
-    let interval = (seconds / 4).max(1);
-    (interval, seconds / interval - 1)
-}
-
-fn general_options(timeout: Duration, is_set: impl Fn(&str) -> bool) -> Options {
-    let options = [
-        ("KEEPALIVE_INTERVAL", format!("{}s", keepalives(timeout).0)),
-        ("RNDV_THRESH", RENDEZVOUS_BYTES.to_string()),
-    ];
+fn general_options(fabric: Fabric, keepalive: Keepalive, is_set: impl Fn(&str) -> bool) -> Options {
+    // UCP's own probes are data, and TCP sends no keepalive while data is unacknowledged.
+    let needs_probes = fabric.has_rdma || !fabric.has_tcp || is_set("MM_ERROR_HANDLING");
+    let interval = if needs_probes { format!("{}s", keepalive.interval) } else { "inf".into() };
+    let options = [("KEEPALIVE_INTERVAL", interval), ("RNDV_THRESH", RENDEZVOUS_BYTES.to_string())];
     let defaults = options.into_iter().filter(|(name, _)| !is_set(name));
     defaults.map(|(name, value)| (name.to_owned(), value)).collect()
 }
 
-fn tcp_options(version: [u32; 3], timeout: Duration, is_set: impl Fn(&str) -> bool) -> Options {
-    let (interval, count) = keepalives(timeout);
+fn tcp_options(version: [u32; 3], keepalive: Keepalive, is_set: impl Fn(&str) -> bool) -> Options {
+    let Keepalive { interval, count } = keepalive;
     // The kernel gives up a connection attempt after 2^(retries + 1) - 1 seconds.
-    let syn_retries = (interval * (count + 1) + 1).ilog2().max(2) - 1;
+    let syn_retries = (keepalive.seconds() + 1).ilog2().max(2) - 1;
     let mut options = vec![
         ("KEEPIDLE", format!("{interval}s")),
         ("KEEPINTVL", format!("{interval}s")),
@@ -105,19 +134,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn keepalives_end_within_the_timeout() {
-        for (seconds, expected) in [(0, (1, 1)), (4, (1, 3)), (7, (1, 6)), (60, (15, 3))] {
-            assert_eq!(keepalives(Duration::from_secs(seconds)), expected);
-        }
-        assert_eq!(keepalives(Duration::MAX), (25_000, 3));
-    }
-
-    #[test]
     fn a_users_variables_are_left_alone() {
         let is_set = |name: &str| ["TCP_RX_SEG_SIZE", "KEEPCNT", "RNDV_THRESH"].contains(&name);
-        let timeout = Duration::from_secs(4);
-        let options = [general_options(timeout, is_set), tcp_options([1, 22, 0], timeout, is_set)];
-        let names: Vec<_> = options.iter().flatten().map(|(name, _)| name.as_str()).collect();
+        let keepalive = Keepalive { interval: 1, count: 3 };
+        let mut options = general_options(Fabric::guess(), keepalive, is_set);
+        options.extend(tcp_options([1, 22, 0], keepalive, is_set));
+        let names: Vec<_> = options.iter().map(|(name, _)| name.as_str()).collect();
         assert!(names.contains(&"TCP_KEEPIDLE") && names.contains(&"KEEPALIVE_INTERVAL"));
         for word in ["SEG_SIZE", "KEEPCNT", "RNDV"] {
             assert!(!names.iter().any(|name| name.contains(word)), "{word} in {names:?}");

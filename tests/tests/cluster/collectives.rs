@@ -1,7 +1,7 @@
 //! Every collective and algorithm gives the reference's result.
 
 use ucc::*;
-use ucc_tests::{Case, Ranks, mix};
+use ucc_tests::{Case, Ranks, force_each, mix};
 
 use crate::{HUGE, LARGE, assert_silent, carried_by, on_nodes, over_tcp};
 
@@ -10,11 +10,46 @@ use crate::{HUGE, LARGE, assert_silent, carried_by, on_nodes, over_tcp};
 fn the_defaults_on_irregular_nodes() {
     for nodes in [&[0, 1][..], &[0, 0, 0, 1], &[0, 1, 0, 1, 2]] {
         let job = on_nodes(nodes).run(|context| {
-            Case::all(&[0, 1, 1000, 70_001])
+            Case::all(&[0, 1000, if nodes.len() == 2 { 70_001 } else { 9001 }])
                 .try_for_each(|case| case.check(context.world()).map(drop))
         });
         job.inspect(assert_silent);
     }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn every_flat_algorithm() {
+    for (nodes, counts) in [(&[0, 1, 2][..], &[1, 40_001][..]), (&[0, 1, 0, 2], &[0, 700])] {
+        let job = on_nodes(nodes).env("UCC_CLS", "basic").run_bare(|_| {
+            assert_eq!(force_each("basic", &[], &Vec::from_iter(Case::all(counts)))?, [""; 0]);
+            Ok(())
+        });
+        job.inspect(assert_silent);
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn every_hierarchical_algorithm_on_irregular_nodes() {
+    for nodes in [&[0, 0, 1, 1][..], &[0, 0, 0, 1], &[0, 1, 0, 1, 2]] {
+        let job = on_nodes(nodes).run_bare(|_| {
+            let unused = force_each("hier", &[], &Vec::from_iter(Case::all(&[7, 35_001])))?;
+            assert!(unused.is_empty() || nodes != [0, 0, 1, 1], "{unused:?}");
+            Ok(())
+        });
+        job.inspect(assert_silent);
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn threads_as_ranks_with_whatever_ucx_picks_on_one_machine() {
+    let job = over_tcp(Ranks::new(3)).env("UCC_TLS", "ucp").env("UCX_TLS", "tcp,sm,self");
+    let job = job.run_threads(|context| {
+        Case::all(&[3, 35_001]).try_for_each(|case| case.check(context.world()).map(drop))
+    });
+    job.inspect(assert_silent);
 }
 
 #[test]

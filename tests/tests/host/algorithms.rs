@@ -1,46 +1,10 @@
 //! Every algorithm of the registry, on real processes, against the reference.
 
-use std::collections::HashSet;
-
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
-use ucc::raw::Algorithm;
-use ucc::{Allgather, Collective, Datatype, Result};
-use ucc_tests::{Case, Ranks, datagram_transport};
-
-use crate::{algorithms, configured, forcing};
-
-/// Splits a layer into sets with at most one algorithm for each collective, to share a context.
-fn batches(layer: &str) -> Vec<Vec<&'static Algorithm>> {
-    let of = |collective| algorithms(layer).iter().filter(move |it| it.collective == collective);
-    let batch = |index| Vec::from_iter(Collective::ALL.iter().filter_map(|&c| of(c).nth(index)));
-    (0..).map(batch).take_while(|batch| !batch.is_empty()).collect()
-}
-
-/// Runs the cases with each of a layer's algorithms, and returns those that were never selected.
-fn force_each(layer: &str, settings: &[(&str, &str)], cases: &[Case]) -> Result<Vec<String>> {
-    let mut unused: HashSet<_> = algorithms(layer).iter().map(forcing).collect();
-    let variable = format!("UCC_CL_{}_TUNE", layer.to_uppercase());
-    for batch in batches(layer) {
-        let rules = Vec::from_iter(batch.iter().copied().map(forcing)).join("#");
-        let builder = configured(&[settings, &[(&variable, &rules)]].concat())?;
-        let builder =
-            if layer == "hier" { builder.transport(datagram_transport()) } else { builder };
-        let context = builder.build()?;
-        // Only a failed job's output is shown.
-        println!("{rules} with {settings:?}");
-        for algorithm in batch {
-            for case in cases.iter().filter(|case| case.collective == algorithm.collective) {
-                let route = case.check(context.world())?;
-                if (route.layer, route.algorithm) == (layer, algorithm.name) {
-                    unused.remove(&forcing(algorithm));
-                }
-            }
-        }
-    }
-    Ok(unused.into_iter().collect())
-}
+use ucc::{Allgather, Collective, Datatype};
+use ucc_tests::{Case, Ranks, configured, datagram_transport, force_each, force_each_with};
 
 #[test]
 fn every_flat_algorithm_at_every_team_size_and_radix() {
@@ -99,7 +63,8 @@ fn every_hierarchical_algorithm_on_irregular_nodes() {
         Ranks::on_nodes(nodes).env("UCC_CLS", "basic,hier").run_bare(|_| {
             let from = |root| Case { root, ..Case::new(Collective::Bcast, 7) };
             let cases = Case::all(&[1, 7, 65_537]).chain((0..nodes.len()).map(from));
-            let unused = force_each("hier", &[], &Vec::from_iter(cases))?;
+            let joined = |builder: ucc::ContextBuilder| builder.transport(datagram_transport());
+            let unused = force_each_with("hier", &[], &Vec::from_iter(cases), joined)?;
             assert!(unused.is_empty() || nodes != [0, 0, 1, 1], "{unused:?}");
             Ok(())
         });

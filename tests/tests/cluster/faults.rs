@@ -1,0 +1,281 @@
+//! Ranks that die, stop, come late, disagree or leave early.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use ucc::*;
+use ucc_tests::{Case, die};
+
+use crate::{HUGE, LARGE, assert_silent, on_nodes};
+
+const MARKER: u32 = 0xabad_cafe;
+
+fn process_ids(team: &Team) -> Result<Vec<i32>> {
+    let mut ids = vec![0; team.size()];
+    team.run(Allgather::new([std::process::id() as i32], &mut ids)).map(|()| ids)
+}
+
+fn signal(process: i32, signal: i32) {
+    // SAFETY: takes no pointer.
+    assert_eq!(unsafe { libc::kill(process, signal) }, 0);
+}
+
+fn stop_self() {
+    // SAFETY: takes no pointer.
+    unsafe { libc::raise(libc::SIGSTOP) };
+}
+
+fn await_stop(process: i32) {
+    let status = || std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    while !status().contains("(stopped)") {
+        sleep(Duration::from_millis(5));
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_killed_rank_is_named_and_the_others_carry_on() {
+    for moment in ["before any call", "between calls", "in a transfer"] {
+        on_nodes(&[0, 1, 2]).expect_death(2).run(|context| {
+            let world = context.world();
+            if moment != "before any call" {
+                Case::new(Collective::Alltoall, 40_000).check(world)?;
+            }
+            let blocks = || Alltoall::new(vec![1u32; 3 * HUGE], vec![0; 3 * HUGE]);
+            if world.rank() == 2 {
+                let _request = (moment == "in a transfer").then(|| world.post(blocks()));
+                die();
+            }
+            let error = world.run(blocks()).unwrap_err();
+            assert_eq!((error.kind(), error.rank()), (ErrorKind::PeerLost, Some(2)), "{error}");
+            let survivors = world.subset(&[0, 1])?.unwrap();
+            Case::new(Collective::Allreduce, LARGE).check(&survivors).map(drop)
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_rank_that_is_only_received_from_is_missed() {
+    for messages in [0, 1] {
+        on_nodes(&[0, 1]).expect_death(0).run(|context| {
+            let world = context.world();
+            if world.rank() == 0 {
+                (0..messages).try_for_each(|_| world.run(SendTo::new([7], 1, 0)))?;
+                sleep(Duration::from_millis(300));
+                die();
+            }
+            (0..messages).try_for_each(|_| world.run(RecvFrom::new([0], 0, 0)))?;
+            let error = world.run(RecvFrom::new([0], 0, 0)).unwrap_err();
+            assert_eq!((error.kind(), error.rank()), (ErrorKind::PeerLost, Some(0)), "{error}");
+            Ok(())
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_stopped_rank_is_not_taken_for_dead() {
+    let job = on_nodes(&[0, 1, 2]).env("UCC_TL_UCP_PEER_TIMEOUT", "2s").run(|context| {
+        // Rank 2 first connects to rank 1 while that is stopped, and rank 0 fills its socket.
+        let (world, pair) = (context.world(), context.world().subset(&[0, 1])?);
+        let ids = pair.as_ref().map(process_ids).transpose()?;
+        if world.rank() == 1 {
+            stop_self();
+        } else if let Some(ids) = ids {
+            await_stop(ids[1]);
+            world.run(SendTo::new([0], 2, 0))?;
+            std::thread::spawn(move || {
+                sleep(Duration::from_secs(4));
+                signal(ids[1], libc::SIGCONT);
+            });
+        } else {
+            world.run(RecvFrom::new([0], 0, 0))?;
+        }
+        for sender in [0, 2] {
+            for tag in 0..100 {
+                let mut data = vec![tag * u32::from(world.rank() == sender); 10_000];
+                if world.rank() == sender {
+                    world.run(SendTo::new(&data, 1, tag))?;
+                } else if world.rank() == 1 {
+                    world.run(RecvFrom::new(&mut data, sender, tag))?;
+                    assert!(data == [tag; 10_000]);
+                }
+            }
+        }
+        world.barrier()
+    });
+    job.inspect(assert_silent);
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn after_a_timeout_a_late_rank_fails_and_buffers_are_left_alone() {
+    // The second lets the receiver read the sender's memory without its help.
+    for transports in ["tcp", "tcp,sm"] {
+        on_nodes(&[0, 1]).env("UCX_TLS", transports).run(|context| {
+            let (world, side) = (context.world(), context.world().duplicate()?);
+            Case::new(Collective::Alltoall, 40_000).check(world)?;
+            let (mut src, mut dst) = (vec![1; 2 * LARGE], vec![0; 2 * LARGE]);
+            if world.rank() == 0 {
+                let call = Alltoall::new(&src, &mut dst).timeout(Duration::from_millis(300));
+                let error = world.run(call).unwrap_err();
+                assert_eq!((error.kind(), error.rank()), (ErrorKind::TimedOut, Some(1)), "{error}");
+                src.fill(MARKER);
+                dst.fill(MARKER);
+                side.barrier()?;
+                side.barrier()?;
+                assert!(dst.iter().all(|&word| word == MARKER));
+            } else {
+                side.barrier()?;
+                let error = world.run(Alltoall::new(&src, &mut dst)).unwrap_err();
+                assert!(error.to_string().contains("timed out"), "{error}");
+                side.barrier()?;
+                assert!(!dst.contains(&MARKER));
+            }
+            Case::new(Collective::Alltoall, LARGE).check(&side).map(drop)
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_transfer_that_has_begun_is_stopped_and_another_teams_survives() {
+    on_nodes(&[0, 1]).env("UCC_TUNE", "allreduce:inf:@knomial").run(|context| {
+        let (world, side) = (context.world(), context.world().duplicate()?);
+        for round in 0..3 {
+            let doomed = world.duplicate()?;
+            Case::new(Collective::Alltoall, 40_000).check(world)?;
+            let ids = process_ids(world)?;
+            let sum = side.post(Allreduce::in_place(Vec::from_iter(0..HUGE as u32), Op::Sum))?;
+            // Each round, more of the sum has been made by the time that it is interrupted.
+            let mut data = vec![1u32; 4 * HUGE];
+            let pause = Instant::now() + Duration::from_millis(4 * round);
+            while Instant::now() < pause {
+                context.progress();
+            }
+            if world.rank() == 0 {
+                let send = doomed.post(SendTo::new(data, 1, 0))?;
+                stop_self();
+                assert!(send.wait().is_err());
+            } else {
+                await_stop(ids[0]);
+                let call = RecvFrom::new(&mut data, 0, 0).timeout(Duration::from_millis(200));
+                assert_eq!(doomed.run(call).unwrap_err().kind(), ErrorKind::TimedOut);
+                data.fill(MARKER);
+                signal(ids[0], libc::SIGCONT);
+                world.run(RecvFrom::new([0], 0, 0))?;
+                assert!(data.iter().all(|&word| word == MARKER));
+            }
+            if world.rank() == 0 {
+                world.run(SendTo::new([0], 1, 0))?;
+            }
+            assert!(sum.wait()?.dst.iter().zip(0..).all(|(&sum, index)| sum == 2 * index));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn ranks_that_disagree_get_both_calls() {
+    on_nodes(&[0, 1, 1]).run(|context| {
+        let (world, me) = (context.world(), context.world().rank());
+        for count in [4, LARGE] {
+            let mut data = vec![1u32; if me == 0 { 2 * count } else { count }];
+            let error =
+                world.duplicate()?.run(Allreduce::in_place(&mut data, Op::Sum)).unwrap_err();
+            let shows =
+                |bytes: usize| error.to_string().contains(&format!("allreduce of {bytes} bytes"));
+            assert!(
+                error.kind() == ErrorKind::Mismatch && shows(4 * count) && shows(8 * count),
+                "{error}"
+            );
+        }
+        // Both only receive, so nothing but a probe can tell them.
+        if let Some(pair) = world.subset(&[0, 1])? {
+            let error = pair.run(Bcast::new([0], 1 - me)).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+        }
+        world.barrier()
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_rank_may_leave_before_the_others_have_read_its_messages() {
+    for way_out in ["drop", "exit"] {
+        let job = on_nodes(&[0, 1, 2, 3]).run_bare(|me| {
+            let context = Context::from_env()?;
+            sleep(Duration::from_millis(100) * me as u32);
+            for (number, count) in (1..).zip([1, 30_000, 0, 30_000, 500, 30_000, 30_000, 30_000]) {
+                let mut data = vec![if me == 0 { number } else { 0 }; count];
+                context.world().run(Bcast::new(&mut data, 0))?;
+                assert!(data == vec![number; count]);
+            }
+            if way_out == "exit" {
+                std::mem::forget(context);
+            }
+            Ok(())
+        });
+        job.inspect(assert_silent);
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn closing_does_not_wait_for_a_stopped_rank_and_leaves_nothing() {
+    on_nodes(&[0, 1]).expect_death(1).run_bare(|me| {
+        let count = |folder| std::fs::read_dir(format!("/proc/self/{folder}")).unwrap().count();
+        let mut left_by_first = None;
+        for round in 0..4 {
+            let context = Context::from_env()?;
+            Case::new(Collective::Alltoall, 40_000).check(context.world())?;
+            let ids = process_ids(context.world())?;
+            if round == 3 && me == 1 {
+                stop_self();
+            } else if round == 3 {
+                await_stop(ids[1]);
+                context.world().run(SendTo::new([1], 1, 0))?;
+            }
+            drop(context);
+            let left = (count("fd"), count("task"));
+            assert_eq!(left, *left_by_first.get_or_insert(left));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn an_eager_sender_is_held_back_without_holding_back_others() {
+    on_nodes(&[0, 1, 2]).run(|context| {
+        let (world, messages, count) = (context.world(), 1000, 8000);
+        match world.rank() {
+            0 => {
+                let send = |tag| world.post(SendTo::new(vec![tag; count], 1, tag));
+                let mut sends = (0..messages).map(send).collect::<Result<Vec<_>>>()?;
+                let end = Instant::now() + Duration::from_millis(500);
+                while Instant::now() < end {
+                    context.progress();
+                }
+                let left: usize = sends.iter_mut().map(|send| usize::from(send.test())).sum();
+                assert!(left * count * 4 <= 1 << 20, "{left} messages have left");
+                world.run(SendTo::new(vec![0; LARGE], 2, 0))?;
+                sends.into_iter().try_for_each(|send| send.wait().map(drop))
+            }
+            1 => {
+                world.run(RecvFrom::new([0], 2, 0))?;
+                (0..messages).try_for_each(|tag| {
+                    let data = world.post(RecvFrom::new(vec![0; count], 0, tag))?.wait()?.buffer;
+                    assert!(data == vec![tag; count]);
+                    Ok(())
+                })
+            }
+            _ => {
+                world.run(RecvFrom::new(vec![0; LARGE], 0, 0))?;
+                world.run(SendTo::new([0], 1, 0))
+            }
+        }
+    });
+}

@@ -1,0 +1,128 @@
+//! When UCX is loaded, how it is configured, and whom it connects to.
+
+use std::io::Write;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use ucc::*;
+use ucc_tests::{Case, Ranks, configured, mix};
+
+use crate::{LARGE, carried_by, on_nodes, over_tcp};
+
+/// Copies of this process's TCP sockets.
+fn own_sockets() -> impl Iterator<Item = TcpStream> {
+    let entries = Vec::from_iter(std::fs::read_dir("/proc/self/fd").unwrap().flatten());
+    let copy = |entry: std::fs::DirEntry| {
+        entry.path().read_link().ok()?.to_str()?.strip_prefix("socket:")?;
+        // SAFETY: the descriptor was open just now, and is only duplicated.
+        let descriptor =
+            unsafe { BorrowedFd::borrow_raw(entry.file_name().to_str()?.parse().ok()?) };
+        Some(TcpStream::from(descriptor.try_clone_to_owned().ok()?))
+    };
+    let sockets = Vec::from_iter(entries.into_iter().filter_map(copy));
+    sockets
+        .into_iter()
+        .filter(|socket| socket.local_addr().is_ok_and(|address| address.port() != 0))
+}
+
+fn listening_addresses() -> Vec<SocketAddr> {
+    let listeners = own_sockets().filter(|socket| socket.peer_addr().is_err());
+    listeners.map(|socket| TcpListener::from(OwnedFd::from(socket)).local_addr().unwrap()).collect()
+}
+
+#[test]
+fn a_job_on_one_node_neither_loads_ucx_nor_opens_a_port() {
+    over_tcp(Ranks::new(2)).run(|context| {
+        Case::new(Collective::Allreduce, 1000).check(context.world())?;
+        assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libucp"));
+        assert_eq!(own_sockets().count(), 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_absent_ucx_is_explained_to_every_rank() {
+    on_nodes(&[0, 1]).env("UCC_TL_UCP_LIBRARY", "/nowhere/libucp.so.0").run_bare(|_| {
+        let error = Context::from_env().unwrap_err().to_string();
+        for part in ["the 2 nodes", "/nowhere/libucp.so.0", "UCC_TL_UCP_LIBRARY"] {
+            assert!(error.contains(part), "{error}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn ucx_settings_and_net_devices_are_honoured() {
+    on_nodes(&[0, 1]).rank_env(1, "UCX_NET_DEVICES", "no_such_device").run_bare(|_| {
+        let error = Context::from_env().unwrap_err();
+        assert!(error.rank() == Some(1) || error.to_string().contains("rank 1"), "{error}");
+        assert!(error.to_string().contains("UCX_NET_DEVICES"), "{error}");
+        let context = configured(&[("UCC_NET_DEVICES", "lo")])?.build()?;
+        assert!(matches!(listening_addresses()[..], [address] if address.ip().is_loopback()));
+        context.world().barrier()
+    });
+    // Small segments, and no rendezvous.
+    let job = on_nodes(&[0, 1]).env("UCX_TCP_TX_SEG_SIZE", "4k").env("UCX_RNDV_THRESH", "inf");
+    job.run(|context| Case::new(Collective::Allreduce, LARGE).check(context.world()).map(drop));
+    let job = on_nodes(&[0, 1]).env("UCX_RNDV_THRESH", "0");
+    job.run(|context| {
+        Case::all(&[1, 9000]).try_for_each(|case| case.check(context.world()).map(drop))
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn all_ranks_fall_back_from_shared_memory_with_one_warning() {
+    let job = over_tcp(Ranks::new(3)).run_bare(|me| {
+        if me == 1 {
+            // The shared segment is a file, and cannot be given its size.
+            let limit = libc::rlimit { rlim_cur: 16 << 10, rlim_max: 16 << 10 };
+            // SAFETY: the call reads one structure.
+            assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &limit) }, 0);
+        }
+        let context = Context::from_env()?;
+        for count in [2, LARGE] {
+            Case::new(Collective::Allreduce, count).check(context.world())?;
+        }
+        assert!(carried_by(&context, "ucp").unwrap().bytes_sent > 0);
+        assert_eq!(carried_by(&context, "shm").map_or(0, |shm| shm.messages_sent), 0);
+        Ok(())
+    });
+    job.inspect(|outputs| assert_eq!(outputs.concat().matches("fall back to ucp").count(), 1));
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn connections_grow_only_with_the_peers_that_a_rank_talks_to() {
+    on_nodes(&[0, 1, 2, 3, 4, 5]).run(|context| {
+        let (world, peer) = (context.world(), context.world().rank() ^ 1);
+        // No rank but its partner ever connects to this one.
+        for count in [1, LARGE] {
+            let (mine, mut theirs) = (vec![1u32; count], vec![0u32; count]);
+            world.run((SendTo::new(&mine, peer, 0), RecvFrom::new(&mut theirs, peer, 0)))?;
+        }
+        let connections = own_sockets().filter(|socket| socket.peer_addr().is_ok()).count();
+        // Two ranks that connect at the same time have two sockets for a moment.
+        assert!((1..=6).contains(&connections), "{connections} connections");
+        world.run((SendTo::new([0], peer, 0), RecvFrom::new([0], peer, 0)))
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn stray_connections_do_no_harm() {
+    on_nodes(&[0, 1]).run(|context| {
+        let [address] = listening_addresses()[..] else { panic!("UCX listens on loopback alone") };
+        let garbage = Vec::from_iter((0..5000).map(|index| mix(&[index]) as u8));
+        let mut strays = Vec::new();
+        for bytes in [0, 3, 64, 5000] {
+            let mut stray = TcpStream::connect(address).unwrap();
+            stray.write_all(&garbage[..bytes]).unwrap();
+            strays.push(stray);
+            Case::new(Collective::Alltoall, 40_000).check(context.world())?;
+        }
+        drop(strays);
+        Case::new(Collective::Allreduce, 100).check(context.world()).map(drop)
+    });
+}
