@@ -145,6 +145,13 @@ fn fill_blocks(
             Scatterv => single("destination", dst, &mut table.dst)?,
             _ => list("destination", dst, size, collective == ReduceScatterv, &mut table.dst)?,
         };
+        // These counts describe every rank's result, and only in place are they all in the buffer.
+        if collective == ReduceScatterv && dst.base.is_null() {
+            let bytes = if shape.in_place { total } else { table.dst[rank].bytes };
+            if bytes > 0 {
+                return Err(format!("the destination is null but has {bytes} bytes"));
+            }
+        }
     }
     match (src, collective) {
         (None, _) => {}
@@ -211,7 +218,7 @@ fn list(
     let Some(total) = scale(counts, displacements, buffer.datatype, blocks) else {
         return Err(format!("the {name}'s counts of {} exceed any memory", buffer.datatype));
     };
-    match null_block(buffer, blocks) {
+    match null_block(buffer, blocks).filter(|_| !is_packed) {
         Some(rank) => Err(format!("the {name} is null but has elements for rank {rank}")),
         None => Ok(total),
     }
