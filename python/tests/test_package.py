@@ -1,0 +1,75 @@
+"""The installed package, as new interpreters meet it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ranks
+import ucc_rs
+from ucc_rs import _native
+
+HERE = Path(__file__).parent
+
+PROGRAM = """
+import sys, torch, torch.distributed as dist
+assert "ucc_rs._native" not in sys.modules
+dist.init_process_group("ucc_rs")
+total = dist.all_reduce(torch.tensor(dist.get_rank() + 1), async_op=True).get_future().wait()[0]
+if dist.get_rank() == 0:
+    print("total", int(total))
+    dist.isend(torch.ones(1 << 20), 1)  # It is delivered although the program ends here.
+else:
+    dist.recv(torch.empty(1 << 20), 0)
+"""
+
+
+def python(*arguments: object) -> str:
+    # On SIGTERM torchrun ends its ranks, which it cannot do on the SIGKILL of subprocess's timeout.
+    command = ["timeout", "-k", "35", str(ranks.WATCHDOG_SECONDS), sys.executable, *arguments]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    return subprocess.check_output(list(map(str, command)), text=True, env=environment)
+
+
+def test_torchrun_needs_only_the_name(tmp_path: Path) -> None:
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    assert python(*torchrun, "--nproc-per-node=2", program) == "total 3\n"
+
+
+def test_a_broken_native_module_breaks_only_the_backend() -> None:
+    program = """
+import sys
+sys.modules["ucc_rs._native"] = None
+import torch.distributed as dist
+try:
+    dist.init_process_group("ucc_rs", store=dist.HashStore(), rank=0, world_size=1)
+except ImportError as error:
+    print(error.name)
+"""
+    assert python("-c", program) == "ucc_rs._native\n"
+
+
+def test_a_failed_registration_is_only_logged(
+    monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture
+) -> None:
+    monkeypatch.setattr(dist.Backend, "register_backend", None)
+    ucc_rs._autoload()
+    assert "cannot register the ucc_rs backend" in caplog.text
+
+
+def test_the_native_module_is_abi3_and_links_neither_torch_nor_python() -> None:
+    assert _native.__file__.endswith(".abi3.so")
+    libraries = subprocess.check_output(["ldd", _native.__file__], text=True).splitlines()
+    names = [line.split()[0] for line in libraries]
+    assert "libc.so.6" in names
+    assert not [name for name in names if name.startswith(("libtorch", "libc10", "libpython"))]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU")
+def test_cuda_tensors() -> None:
+    assert "passed" in python(HERE / "cuda_check.py")

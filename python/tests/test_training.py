@@ -1,0 +1,102 @@
+"""PyTorch's own parallel training, on top of the backend."""
+
+import os
+import signal
+
+import pytest
+import torch
+import torch._dynamo  # DDP and the optimisers import it; here that is paid once.
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import _functional_collectives as functional
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import ranks
+
+
+class Model(nn.Module):
+    def __init__(self, seed: int, is_sparse: bool = False) -> None:
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embedding = nn.Embedding(50, 16, sparse=is_sparse)
+        self.layers = nn.Sequential(nn.Linear(16, 300), nn.Tanh(), nn.Linear(300, 7))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.layers(self.embedding(tokens)).square().mean()
+
+
+def train(model: nn.Module, steps: int = 4) -> list[Tensor]:
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    random = torch.Generator().manual_seed(dist.get_rank())
+    for _ in range(steps):
+        optimiser.zero_grad()
+        model(torch.randint(50, (8,), generator=random)).backward()
+        optimiser.step()
+    return list(model.parameters())
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("variant", ["dense", "unused parameters", "sparse"])
+def test_ddp_trains_to_gloos_weights(variant: str, size: int) -> None:
+    def weights(group: dist.ProcessGroup | None) -> list[Tensor]:
+        model = Model(seed=dist.get_rank(), is_sparse=variant == "sparse")
+        has_unused = variant == "unused parameters"
+        if has_unused:
+            model.unused = nn.Linear(2, 2)
+        return train(
+            DistributedDataParallel(
+                model, process_group=group, bucket_cap_mb=0.004, find_unused_parameters=has_unused
+            )
+        )
+
+    def body(_rank: int, _size: int) -> None:
+        # With three ranks, the two may add in different orders.
+        tolerance = 0 if size == 2 and variant != "sparse" else 1e-6
+        ours, theirs = weights(None), weights(dist.new_group(backend="gloo"))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+        assert not torch.equal(ours[1], Model(seed=0).layers[0].weight)
+
+    ranks.run(size, body)
+
+
+def test_ddp_raises_when_a_rank_dies() -> None:
+    def body(rank: int, _size: int) -> None:
+        model = DistributedDataParallel(Model(seed=0))
+        loss = model(torch.arange(8))
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(RuntimeError, match="rank 1"):
+            loss.backward()
+
+    ranks.run(2, body, dying=[1])
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_fsdp2_steps_to_ddps_weights(size: int) -> None:
+    def body(_rank: int, _size: int) -> None:
+        mesh, model = DeviceMesh.from_group(dist.group.WORLD, "cpu"), Model(seed=0)
+        for module in [model.layers[0], model.layers[2], model]:
+            fully_shard(module, mesh=mesh)
+        sharded = [weight.full_tensor() for weight in train(model, steps=2)]
+        gloo = dist.new_group(backend="gloo")
+        expected = train(DistributedDataParallel(Model(seed=0), process_group=gloo), steps=2)
+        torch.testing.assert_close(sharded, [weight.detach() for weight in expected])
+
+    ranks.run(size, body)
+
+
+def test_functional_collectives_on_a_mesh() -> None:
+    def body(rank: int, _size: int) -> None:
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "columns"))
+        row, first = mesh["columns"], rank // 2 * 2
+        mine = torch.tensor([rank, 10 * rank])
+        total = functional.all_reduce(mine, "sum", row)
+        dist.all_reduce(total, group=mesh.get_group("rows"))
+        assert total.tolist() == [6, 60]
+        scale = 10 if rank % 2 else 1
+        swapped = functional.all_to_all_single(mine, None, None, row)
+        assert swapped.tolist() == [scale * first, scale * (first + 1)]
+
+    ranks.run(4, body)

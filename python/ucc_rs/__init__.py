@@ -1,0 +1,48 @@
+"""The ``ucc_rs`` backend of ``torch.distributed``.
+
+Installing the package is enough for ``dist.init_process_group("ucc_rs")``.
+"""
+
+# `import torch` runs this file, so it loads the rest of the package only when a group is made.
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._errors import CommunicationError
+
+__all__ = ["NAME", "CommunicationError", "register"]
+
+NAME = "ucc_rs"
+
+
+def register(name: str = NAME) -> None:
+    """Offer the backend under ``name``, such as ``"ucc"`` for a program that insists on it."""
+    import torch.distributed as dist
+
+    dist.Backend.register_backend(name, _create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def _create(options: Any, _backend_options: Any) -> Any:
+    from ._routes import create
+
+    return create(options)
+
+
+def _autoload() -> None:
+    """The entry point. An exception here would break ``import torch``."""
+    try:
+        import torch.distributed as dist
+
+        if dist.is_available():
+            register()
+    except Exception as error:
+        logging.getLogger(NAME).warning("cannot register the %s backend: %r", NAME, error)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "CommunicationError":
+        from ._errors import CommunicationError
+
+        return CommunicationError
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,110 @@
+"""The two ways into torch: as a ``Backend`` where Python can make one, else as a whole group."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import AllreduceCoalescedOptions, Backend, Store
+
+from ._group import Group
+from ._operations import Operations
+from ._work import Work
+
+_ALLREDUCE_OPTIONS = (dist.AllreduceOptions, AllreduceCoalescedOptions)
+
+
+class UccBackend(Operations, Backend):
+    """Serves one or more device types of torch's own process group."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        Backend.__init__(self, rank, size)
+
+
+class UccProcessGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
+    """Takes the place of torch's process group, so it also answers what that would."""
+
+    supports_coalescing = False
+    supports_splitting = False
+
+    def __init__(self, store: Store, rank: int, size: int) -> None:
+        dist.ProcessGroup.__init__(self, rank, size)
+        self._store = store
+        self._name = self._description = ""
+
+    # Programs call these on the group itself, in shorter forms.
+
+    def allreduce(  # type: ignore[override]
+        self, tensors: Any, opts: Any = None, timeout: timedelta | None = None, op: Any = None
+    ) -> Work:
+        if type(opts) not in _ALLREDUCE_OPTIONS:
+            opts = _options(dist.AllreduceOptions(), timeout, reduceOp=op if opts is None else opts)
+        return Operations.allreduce(self, _listed(tensors), opts)
+
+    def broadcast(  # type: ignore[override]
+        self,
+        tensors: Any,
+        opts: Any = None,
+        timeout: timedelta | None = None,
+        root: int | None = None,
+    ) -> Work:
+        if type(opts) is not dist.BroadcastOptions:
+            opts = _options(
+                dist.BroadcastOptions(), timeout, rootRank=root if opts is None else opts
+            )
+        return Operations.broadcast(self, _listed(tensors), opts)
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        if isinstance(inputs, Tensor):
+            outputs, inputs = [outputs], [inputs]
+        return Operations.allgather(self, outputs, inputs, opts)
+
+    def get_group_store(self) -> Store:
+        return self._store
+
+    def _get_backend(self, _device: torch.device) -> Any:
+        return self
+
+    def _start_coalescing(self, _device: torch.device) -> None:
+        self.start_coalescing()
+
+    def _end_coalescing(self, _device: torch.device) -> Work:
+        return self.end_coalescing()
+
+    # torch keeps these in a group's backends, and this group has none.
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+
+def create(options: Any) -> UccBackend | UccProcessGroup:
+    """Join the other ranks of the group that torch describes in ``options``."""
+    store, rank, size = options.store, options.group_rank, options.group_size
+    front: UccBackend | UccProcessGroup
+    try:
+        front = UccBackend(rank, size)
+    except TypeError:  # This release gives Python no constructor.
+        front = UccProcessGroup(store, rank, size)
+    front._group = Group(store, rank, size, options.timeout, options.global_ranks_in_group)
+    return front
+
+
+def _listed(tensors: Any) -> Any:
+    return tensors if type(tensors) is list or not isinstance(tensors, Tensor) else [tensors]
+
+
+def _options(options: Any, timeout: timedelta | None, **fields: object) -> Any:
+    for name, value in {"timeout": timeout, **fields}.items():
+        if value is not None:
+            setattr(options, name, value)
+    return options
