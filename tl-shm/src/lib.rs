@@ -14,6 +14,7 @@ mod cells;
 mod distance;
 mod mapping;
 mod process;
+mod read_cost;
 mod ring;
 mod segment;
 pub mod settings;

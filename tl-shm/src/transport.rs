@@ -5,18 +5,20 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
+use std::time::Instant;
 
 use ucc_core::config::Config;
 use ucc_core::copy::{Stores, copy};
 use ucc_core::transport::{
-    Access, Doorbell, Event, Header, MIN_PACKET_BYTES, Offer, Packet, PeerId, SHORT_BYTES, Sent,
-    Transport,
+    Access, Doorbell, Event, Header, MIN_PACKET_BYTES, Offer, Packet, PeerId, Pushing, SHORT_BYTES,
+    Sent, Transport,
 };
 use ucc_core::{Error, ErrorKind, Result, host};
 
 use crate::cells::{self, Cells, Origin};
 use crate::distance::{Distance, time_load};
 use crate::process::Process;
+use crate::read_cost::ReadCost;
 use crate::ring::{INLINE_BYTES, Payload, SLOTS};
 use crate::segment::{LEASES, MAX_PEERS, Segment};
 use crate::settings;
@@ -26,7 +28,11 @@ use crate::shared_memory::{self, Imports, Location};
 const WINDOW: usize = 8;
 /// Below this, the round trip of an offer costs more than the copy that a mapped read saves.
 const MAPPED_MIN_BYTES: usize = 8 << 10;
-const HAS_TIME: u16 = 1 << 15;
+const LEASE_BITS: u32 = LEASES.ilog2();
+/// How many looks at a ring take as long as one call of `receive`.
+const LOOKS_PER_SPIN: u32 = 16;
+/// One in so many packets has the fill of its cell timed.
+const FILLS_PER_TIMING: u32 = 8;
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -47,7 +53,7 @@ struct Grant {
     inode: u64,
     offset: u64,
     fd: u32,
-    /// With [`HAS_TIME`] if the sender would as soon send packets.
+    /// Under the sender's [`Pushing`], which starts at bit [`LEASE_BITS`].
     lease: u16,
     lease_number: u16,
 }
@@ -71,6 +77,7 @@ struct Peer {
     last_inline_bytes: usize,
     process: Process,
     is_readable: bool,
+    read_cost: ReadCost,
     imports: Imports,
 }
 
@@ -187,11 +194,18 @@ impl Shm {
         let origin = Origin { version, address: piece.as_ptr().addr(), bytes: piece.len() };
         let streams = self.streams.unwrap_or(peer.distance.is_far());
         let stores = if streams { Stores::Streaming } else { Stores::Cached };
+        let is_timed = piece.len() == cells::LARGE_BYTES
+            && version == 0
+            && peer.sent.is_multiple_of(FILLS_PER_TIMING);
+        let start = is_timed.then(Instant::now);
         let shared = if version == 0 { None } else { self.cells.share(origin) };
         let Some(cell) = shared.or_else(|| self.copy_to_cell(piece, large, origin, stores)) else {
             return self.send_without_cell(id, header, payload);
         };
         let peer = peer_in(&mut self.peers, id);
+        if let Some(start) = start {
+            peer.read_cost.note_fill(piece.len(), start.elapsed());
+        }
         peer.cells[peer.sent as usize % SLOTS] = Some(cell);
         peer.large_cells += usize::from(large);
         peer.wants_distance = true;
@@ -298,6 +312,7 @@ impl Transport for Shm {
             last_inline_bytes: 0,
             process,
             is_readable,
+            read_cost: ReadCost::default(),
             imports: Imports::default(),
         }));
         Ok(())
@@ -358,18 +373,19 @@ impl Transport for Shm {
         header: &Header,
         to: *mut u8,
         bytes: usize,
-        mut spins: u32,
+        spins: u32,
     ) -> bool {
         let peer = peer_in(&mut self.peers, id);
         let Some(inbound) = peer.inbound else { return false };
         let (ring, number) = (peer.segment.ring(inbound), peer.received);
+        let mut looks = spins.saturating_mul(LOOKS_PER_SPIN);
         let packet = loop {
             ring.prefetch(number, if bytes > INLINE_BYTES { 0 } else { bytes });
             // SAFETY: this context alone reads the ring, in order, and is done before it releases.
             match unsafe { ring.read(number) } {
                 Some(packet) => break packet,
-                None if spins == 0 => return false,
-                None => spins -= 1,
+                None if looks == 0 => return false,
+                None => looks -= 1,
             }
         };
         let (theirs, payload) = (packet.0, peer.segment.bytes_of(packet.1));
@@ -414,7 +430,13 @@ impl Transport for Shm {
             || bytes >= MAPPED_MIN_BYTES && shared_memory::locate(data, bytes).is_some()
     }
 
-    fn offer(&mut self, _: PeerId, data: *const u8, bytes: usize, has_time: bool) -> Option<Offer> {
+    fn offer(
+        &mut self,
+        _: PeerId,
+        data: *const u8,
+        bytes: usize,
+        pushing: Pushing,
+    ) -> Option<Offer> {
         let lease = self.free_leases.pop()?;
         let location =
             shared_memory::locate(data, bytes).unwrap_or(Location { inode: 0, fd: 0, offset: 0 });
@@ -423,14 +445,14 @@ impl Transport for Shm {
             inode: location.inode,
             offset: location.offset as u64,
             fd: location.fd,
-            lease: if has_time { lease | HAS_TIME } else { lease },
+            lease: lease | (pushing as u16) << LEASE_BITS,
             lease_number: self.own.front().leases[usize::from(lease)].load(Relaxed) as u16,
         }))
     }
 
     fn withdraw(&mut self, offer: &Offer, revoke: bool) {
         let Grant { lease, .. } = bytemuck::cast(*offer);
-        let lease = lease & !HAS_TIME;
+        let lease = lease % LEASES as u16;
         if revoke {
             self.own.front().leases[usize::from(lease)].fetch_add(1, Relaxed);
             // A reader that sees any later write to the buffer must also see this.
@@ -443,12 +465,20 @@ impl Transport for Shm {
         let peer = peer_in(&mut self.peers, id);
         let Grant { inode, offset, fd, lease, .. } = bytemuck::cast(*offer);
         let location = Location { inode, fd, offset: offset as usize };
-        match (inode != 0).then(|| peer.imports.map(peer.process.pid(), location, bytes)).flatten()
+        if let Some(address) =
+            (inode != 0).then(|| peer.imports.map(peer.process.pid(), location, bytes)).flatten()
         {
-            Some(address) => Access::Mapped(address),
-            None if peer.is_readable && !reduces && lease & HAS_TIME == 0 => Access::Read,
-            None => Access::Push,
+            return Access::Mapped(address);
         }
+        let is = |pushing: Pushing| lease >> LEASE_BITS == pushing as u16;
+        // The kernel's copy cannot bypass the cache, as that of a long result should.
+        let wants_cells = !peer.is_readable
+            || reduces
+            || is(Pushing::Welcome)
+            || is(Pushing::Possible)
+                && (Stores::for_block(bytes) == Stores::Streaming
+                    || peer.read_cost.prefers_cells());
+        if wants_cells { Access::Push } else { Access::Read }
     }
 
     unsafe fn read(
@@ -460,11 +490,13 @@ impl Transport for Shm {
         bytes: usize,
     ) -> Result<()> {
         let Grant { address, .. } = bytemuck::cast(*offer);
-        let process = &peer_in(&mut self.peers, id).process;
+        let (peer, start) = (peer_in(&mut self.peers, id), Instant::now());
         // SAFETY: the caller's contract.
-        unsafe { process.read((address as usize).wrapping_add(offset), to, bytes) }.map_err(
-            |error| Error::new(ErrorKind::Transport, format!("cannot read its memory: {error}")),
-        )
+        let read = unsafe { peer.process.read((address as usize).wrapping_add(offset), to, bytes) };
+        peer.read_cost.note_read(bytes, start.elapsed());
+        read.map_err(|error| {
+            Error::new(ErrorKind::Transport, format!("cannot read its memory: {error}"))
+        })
     }
 
     fn is_revoked(&mut self, id: PeerId, offer: &Offer) -> bool {
@@ -473,7 +505,7 @@ impl Transport for Shm {
         fence(Acquire);
         let leases = &peer_in(&mut self.peers, id).segment.front().leases;
         leases
-            .get(usize::from(lease & !HAS_TIME))
+            .get(usize::from(lease % LEASES as u16))
             .is_none_or(|number| number.load(Relaxed) as u16 != lease_number)
     }
 

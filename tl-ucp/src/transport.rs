@@ -157,7 +157,13 @@ impl Transport for Ucp {
         bytes > self.eager_max
     }
 
-    fn offer(&mut self, id: PeerId, data: *const u8, bytes: usize, _: bool) -> Option<Offer> {
+    fn offer(
+        &mut self,
+        id: PeerId,
+        data: *const u8,
+        bytes: usize,
+        _: ucc_core::transport::Pushing,
+    ) -> Option<Offer> {
         let (mut next_tag, message) = (self.next_tag, (data, bytes, self.place));
         // SAFETY: the core leaves offered bytes alone until it withdraws the offer.
         let offer = self.with_peer(id, |peer, local| unsafe {

@@ -50,6 +50,18 @@ pub enum Sent {
     Queued(usize),
 }
 
+/// How well it would suit a sender to be asked for an offered message as packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pushing {
+    /// It may be off its core or out of the library, or has many others to serve.
+    #[default]
+    Slow,
+    /// It is at work on the same round.
+    Possible,
+    /// It has nothing else to do, so its copy would run beside the receiver's.
+    Welcome,
+}
+
 /// How a receiver should get the bytes of an [`Offer`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -159,14 +171,12 @@ pub trait Transport: Send {
     }
 
     /// Lets `peer` read a message that awaits it, until [`withdraw`](Self::withdraw).
-    /// `has_time` says that this rank has a core and little else to do, should the peer prefer
-    /// packets.
     fn offer(
         &mut self,
         _peer: PeerId,
         _data: *const u8,
         _bytes: usize,
-        _has_time: bool,
+        _pushing: Pushing,
     ) -> Option<Offer> {
         None
     }

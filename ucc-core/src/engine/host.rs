@@ -3,11 +3,11 @@
 use ucc_plan::Area;
 
 use super::operation::Job;
-use super::program::{Place, Pushes, Sharing, Step};
+use super::program::{Place, Sharing, Step};
 use crate::copy::{Stores, copy};
 use crate::exchange::{Envelope, Exchange, Key, Owner, SendHints, Sink};
 use crate::signature::Signature;
-use crate::transport::PeerId;
+use crate::transport::{PeerId, Pushing};
 use crate::{Reducer, Result};
 
 /// Where a lane has got to.
@@ -67,9 +67,9 @@ impl HostLane<'_> {
         let steps = &job.planned.program.steps[..];
         while index < end {
             match steps[index] {
-                Step::Send { sharing, pushes, tag, peer, ref from } => {
+                Step::Send { sharing, pushing, tag, peer, ref from } => {
                     if let Some(from) = self.locate(from) {
-                        self.send(peer, tag, &from, sharing, pushes);
+                        self.send(peer, tag, &from, sharing, pushing);
                     }
                 }
                 Step::Copy { ref from, ref to } => {
@@ -163,18 +163,16 @@ impl HostLane<'_> {
     }
 
     #[inline(always)]
-    fn send(&mut self, to: PeerId, tag: u32, from: &Located, sharing: Sharing, pushes: Pushes) {
+    fn send(&mut self, to: PeerId, tag: u32, from: &Located, sharing: Sharing, pushing: Pushing) {
         let (envelope, data) = (self.envelope(tag, from), (from.data.cast_const(), from.bytes));
         let version = match sharing {
             Sharing::Alone => 0,
             Sharing::First => self.exchange.new_version(),
             Sharing::Again => self.exchange.last_version(),
         };
-        let has_time = pushes == Pushes::Always
-            || pushes == Pushes::BeyondCache && Stores::for_block(from.bytes) == Stores::Streaming;
         // SAFETY: see the type.
         if !unsafe {
-            self.exchange.send(to, envelope, data, SendHints { version, has_time }, self.owner)
+            self.exchange.send(to, envelope, data, SendHints { version, pushing }, self.owner)
         } {
             self.position.pending += 1;
         }

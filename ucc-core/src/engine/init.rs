@@ -22,8 +22,8 @@ pub(super) const TRANSFER_CALL: u32 = u32::MAX;
 pub(super) const STAGED_CALL: u32 = u32::MAX - 1;
 /// A team that goes through more shapes than this starts its cache afresh.
 const CACHED_PLANS: usize = 512;
-/// About half a microsecond: the time in which ranks that call together hear from each other.
-const EXPRESS_SPINS: u32 = 128;
+/// About a microsecond: the time in which ranks that call together hear from each other.
+const EXPRESS_SPINS: u32 = 160;
 
 impl Engine {
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use ucc_plan::{Area, Input, Length, Plan, Reduce, Repeat, Round, Span, Start};
 
-use crate::transport::PeerId;
+use crate::transport::{PeerId, Pushing};
 
 /// An operand. Most never move, and finding them is one addition.
 #[derive(Clone, Copy)]
@@ -28,23 +28,12 @@ pub(super) enum Sharing {
     Again,
 }
 
-/// When a sender would do better to copy a large message out than to wait while it is read. Two
-/// copies side by side on two cores beat the kernel's one.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Pushes {
-    Never,
-    /// It receives too, so it only gains where results bypass the cache, as the kernel's cannot.
-    BeyondCache,
-    /// The message is all that its round has to do.
-    Always,
-}
-
 #[derive(Clone, Copy)]
 #[repr(u8)]
 pub(super) enum Step {
     Send {
         sharing: Sharing,
-        pushes: Pushes,
+        pushing: Pushing,
         tag: u32,
         peer: PeerId,
         from: Place,
@@ -142,12 +131,12 @@ impl Program {
     fn add_round(&mut self, round: &Round, repeat: Repeat, peers: &[PeerId]) {
         let place = |span| Place::new(span, repeat);
         let receives = !round.recvs.is_empty() || !round.reduces.is_empty();
-        let pushes = match (self.senders_have_cores, receives) {
-            (true, true) => Pushes::BeyondCache,
+        let pushing = match (self.senders_have_cores, receives) {
+            (true, true) => Pushing::Possible,
             (true, false) if round.sends.windows(2).all(|pair| pair[0].span == pair[1].span) => {
-                Pushes::Always
+                Pushing::Welcome
             }
-            _ => Pushes::Never,
+            _ => Pushing::Slow,
         };
         for (index, send) in round.sends.iter().enumerate() {
             let is_same =
@@ -159,7 +148,7 @@ impl Program {
             };
             self.steps.push(Step::Send {
                 sharing,
-                pushes,
+                pushing,
                 tag: send.tag,
                 peer: peers[send.peer],
                 from: place(send.span),

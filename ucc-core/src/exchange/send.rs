@@ -3,7 +3,7 @@
 use super::wire::{Head, SHORT_TICKET};
 use super::{Channel, Envelope, Exchange, Kind, Notice, Owner, PUSH_WANTED};
 use crate::Error;
-use crate::transport::{MIN_PACKET_BYTES, Offer, PeerId, Sent};
+use crate::transport::{MIN_PACKET_BYTES, Offer, PeerId, Pushing, Sent};
 
 /// A message that has not wholly left.
 pub(super) struct Outgoing {
@@ -35,7 +35,7 @@ pub(super) enum Manner {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct SendHints {
     pub version: u64,
-    pub has_time: bool,
+    pub pushing: Pushing,
 }
 
 /// A packet that is not part of a message.
@@ -78,7 +78,7 @@ impl Exchange {
         to: PeerId,
         envelope: Envelope,
         (data, bytes): (*const u8, usize),
-        SendHints { version, has_time }: SendHints,
+        SendHints { version, pushing }: SendHints,
         owner: Owner,
     ) -> bool {
         let mut channel = self.channel(to);
@@ -91,7 +91,7 @@ impl Exchange {
         let mut send = Outgoing {
             head: Head::new(kind, envelope, ticket, bytes),
             owner,
-            offer: if waits { link.transport.offer(to, data, bytes, has_time) } else { None },
+            offer: if waits { link.transport.offer(to, data, bytes, pushing) } else { None },
             manner: Manner::Plain,
             data,
             bytes_left: bytes,
