@@ -9,8 +9,8 @@ use cudarc::driver::sys::{self, CUstream, CUstreamCaptureStatus};
 use parking_lot::Mutex;
 use ucc_core::config::Config;
 use ucc_core::device::{
-    Allocation, Descriptor, Device, DeviceDriver, DeviceId, Flow, Fold, Owner, Policy, RawStream,
-    Region, Signal, Space, Target, Transfer,
+    Allocation, Descriptor, Device, DeviceDriver, DeviceId, Flow, Fold, Owner, Policy, Presence,
+    RawStream, Region, Signal, Space, Target, Transfer,
 };
 use ucc_core::{Datatype, Error, ErrorKind, Op, Result};
 
@@ -58,8 +58,8 @@ impl DeviceDriver for Cuda {
         "cuda"
     }
 
-    fn is_present(&self) -> bool {
-        driver::is_installed()
+    fn presence(&self) -> Presence {
+        driver::presence()
     }
 
     fn policy(&self) -> Policy {

@@ -12,6 +12,7 @@ use cudarc::driver::sys::{
     self, CUcontext, CUevent, CUfunction, CUgraph, CUgraphExec, CUipcMemHandle, CUmodule, CUstream,
     CUstreamBatchMemOpParams, CUuserObject,
 };
+use ucc_core::device::Presence;
 use ucc_core::{Error, ErrorKind, Result};
 
 use crate::batch::CopyAttributes;
@@ -224,15 +225,21 @@ pub(crate) fn already_loaded() -> Option<&'static Driver> {
     }
 }
 
-/// Whether this process could use a GPU, as far as that shows without loading the driver.
-pub(crate) fn is_installed() -> bool {
-    let is_hidden = std::env::var_os("CUDA_VISIBLE_DEVICES")
-        .is_some_and(|list| list.is_empty() || list == "-1");
+/// Looks for the kernel's driver, also under WSL and on Tegra, or for a library that the user supplies.
+pub(crate) fn presence() -> Presence {
     let folders = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let libraries = std::env::split_paths(&folders).map(|folder| folder.join("libcuda.so.1"));
-    // The second is the GPU under WSL.
-    let mut signs = ["/dev/nvidiactl", "/dev/dxg"].map(Into::into).into_iter().chain(libraries);
-    !is_hidden && signs.any(|path| path.exists())
+    let devices =
+        ["/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg", "/dev/nvmap"].map(Into::into);
+    let visible = std::env::var_os("CUDA_VISIBLE_DEVICES");
+    if !devices.into_iter().chain(libraries).any(|path| path.exists()) && already_loaded().is_none()
+    {
+        Presence::Absent
+    } else if visible.is_some_and(|list| list.is_empty() || list == "-1") {
+        Presence::Hidden
+    } else {
+        Presence::Visible
+    }
 }
 
 /// Whether libcuda is among the loaded libraries, which are searched only when they have changed.

@@ -98,7 +98,7 @@ impl Gpu {
 
     /// The free and the total bytes of memory.
     pub fn memory(&self) -> Result<(usize, usize)> {
-        let _current = self.enter()?;
+        let _current = self.enter_beside_capture()?;
         let (mut free, mut total) = (0, 0);
         // SAFETY: the call writes the two integers.
         unsafe { self.driver.cuMemGetInfo_v2(&mut free, &mut total) }.check()?;

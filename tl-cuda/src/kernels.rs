@@ -170,3 +170,38 @@ fn share_out<const CAPACITY: usize>(transfers: &[Transfer], grid: Grid) -> (Copi
     }
     (copies, workers_end.clamp(1, grid.blocks) as u32)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn workers(sizes: &[usize], grid: Grid) -> (Vec<usize>, u32) {
+        let transfer = |&bytes| Transfer { to: 0, from: 0, bytes, local: false };
+        let (copies, blocks) = share_out::<4>(&Vec::from_iter(sizes.iter().map(transfer)), grid);
+        (copies.segments[..copies.count].iter().map(|it| it.workers_end).collect(), blocks)
+    }
+
+    #[test]
+    fn copies_get_workers_by_their_sizes_and_blocks_up_to_the_cap() {
+        let whole = Grid::new(132, None);
+        assert_eq!(workers(&[1, 1 << 20, 64 << 10], whole), (vec![1, 65, 69], 69));
+        assert_eq!(workers(&[1 << 30, 1 << 30], whole), (vec![4096, 8192], 8192));
+        let capped = Grid::new(132, NonZeroUsize::new(8));
+        assert_eq!(workers(&[1 << 30, 1], capped), (vec![964, 965], 8));
+        assert_eq!(workers(&[1 << 30], Grid::new(4, NonZeroUsize::new(8))).1, 4);
+    }
+
+    #[test]
+    fn the_parameters_have_the_sizes_that_the_ptx_declares() {
+        let declared = |kernel: &str| {
+            let (before, _) = PTX.split_once(&format!("{kernel}_param_0[")).unwrap();
+            let rest = &PTX[before.len()..];
+            rest[rest.find('[').unwrap() + 1..rest.find(']').unwrap()].parse::<usize>().unwrap()
+        };
+        assert_eq!(declared("ucc_copy_few"), size_of::<Copies<FEW_SEGMENTS>>());
+        assert_eq!(declared("ucc_copy_many"), size_of::<Copies<MANY_SEGMENTS>>());
+        for datatype in REDUCIBLE {
+            assert_eq!(declared(&format!("ucc_reduce_{datatype}")), size_of::<Reduction>());
+        }
+    }
+}

@@ -9,6 +9,7 @@ use std::task::Poll;
 use ucc_plan::Topology;
 
 use crate::context::Shared;
+use crate::device::Presence;
 use crate::exchange::{Link, SELF};
 use crate::host::{self, CoreSet};
 use crate::roster::{Roster, Routes};
@@ -82,7 +83,11 @@ async fn greet(shared: &Shared, oob: &mut dyn Oob) -> Result<Vec<Hello>> {
         process: host::digest((host::node_id(), std::process::id())),
         cache_bytes: host::private_cache_bytes() as u64,
         shares_device: components.device_name.is_some().into(),
-        has_device: components.device.as_ref().is_some_and(|driver| driver.is_present()).into(),
+        has_device: components
+            .device
+            .as_ref()
+            .is_some_and(|driver| driver.presence() == Presence::Visible)
+            .into(),
         transports: host::digest(
             components.transports.iter().map(|entry| entry.name).collect::<Vec<_>>(),
         ),

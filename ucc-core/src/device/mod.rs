@@ -157,14 +157,24 @@ pub struct Policy {
     pub chunk_bytes: usize,
 }
 
+/// Whether a process has a device, as far as that shows before the driver is loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// The machine has none, so memory of unknown kind is the host's.
+    Absent,
+    /// The environment hides it, though the program may yet change that.
+    Hidden,
+    /// It has one, so plans should suit it.
+    Visible,
+}
+
 /// A GPU driver. It does nothing to a program that has not used the GPU itself.
 pub trait DeviceDriver: Send + Sync {
     /// What `UCC_TLS` calls reading a peer's device memory in place.
     fn name(&self) -> &'static str;
 
-    /// Whether the machine seems to have such a device, so that plans should suit one. It loads
-    /// nothing.
-    fn is_present(&self) -> bool;
+    /// Whether there seems to be such a device. It loads nothing.
+    fn presence(&self) -> Presence;
 
     /// The user's choices.
     fn policy(&self) -> Policy;

@@ -4,7 +4,6 @@
 //! ([`ordered`]) settles every message with its peer first, and then enqueues the whole plan. Both
 //! read a peer's memory in place where they can, and otherwise stage it.
 
-mod lane;
 mod ordered;
 mod plain;
 mod pool;
@@ -23,7 +22,7 @@ pub(crate) use ordered::{post_on, serve_streams};
 
 use super::operation::Operation;
 use super::{Engine, OperationId};
-use crate::device::{DeviceDriver, DeviceId, Flow, Space};
+use crate::device::{DeviceDriver, DeviceId, Flow, Presence, Space};
 use crate::exchange::{Owner, PUSH_WANTED};
 use crate::roster::Roster;
 use crate::transport::Counters;
@@ -67,6 +66,8 @@ impl Event {
 /// The engine's state for devices.
 pub(crate) struct Devices {
     fleet: Option<Arc<Fleet>>,
+    /// Whether memory of unknown kind could be a device's.
+    may_find_memory: bool,
     /// The running plain posts.
     plain: Vec<OperationId>,
     /// The programs that are on a stream or in a graph.
@@ -80,7 +81,7 @@ pub(crate) struct Devices {
 /// What an operation has once it has run on a device. It stays with the slot.
 #[derive(Default)]
 pub(super) struct DeviceState {
-    lanes: Vec<lane::LaneRun>,
+    lanes: Vec<plain::LaneRun>,
     run: Option<plain::Run>,
     tally: ordered::Tally,
     program: Option<ordered::Program>,
@@ -91,6 +92,7 @@ pub(super) struct DeviceState {
 impl Devices {
     pub fn new(driver: Option<Arc<dyn DeviceDriver>>) -> Self {
         Self {
+            may_find_memory: driver.as_ref().is_some_and(|it| it.presence() != Presence::Absent),
             fleet: driver.map(|driver| Arc::new(Fleet::new(driver))),
             plain: Vec::new(),
             ordered: Vec::new(),
@@ -115,12 +117,22 @@ impl Devices {
         self.fleet.clone().ok_or_else(missing)
     }
 
+    #[inline(always)]
+    fn is_host(&self, declared: Memory) -> bool {
+        declared == Memory::Host || declared == Memory::Unknown && !self.may_find_memory
+    }
+
     /// The device that holds one side of a call, whose blocks are given if it has any.
     #[inline]
     pub fn holder(&self, buffer: &Buffer, blocks: Option<&[Extent]>) -> Result<Option<DeviceId>> {
-        if buffer.memory == Memory::Host {
+        if self.is_host(buffer.memory) {
             return Ok(None);
         }
+        self.find_holder(buffer, blocks)
+    }
+
+    #[inline(never)]
+    fn find_holder(&self, buffer: &Buffer, blocks: Option<&[Extent]>) -> Result<Option<DeviceId>> {
         let Some(blocks) = blocks else {
             let is_empty = matches!(buffer.elements, crate::Elements::Count(0));
             return if is_empty { Ok(None) } else { self.holder_at(buffer.base, buffer.memory) };
@@ -139,7 +151,7 @@ impl Devices {
 
     #[inline]
     pub fn holder_at(&self, data: *mut u8, declared: Memory) -> Result<Option<DeviceId>> {
-        let fleet = self.fleet.as_ref().filter(|_| declared != Memory::Host);
+        let fleet = self.fleet.as_ref().filter(|_| !self.is_host(declared));
         match fleet.and_then(|fleet| fleet.driver.locate(data as usize)) {
             Some(found) => Ok((found.space == Space::Device).then_some(found.device)),
             None if declared == Memory::Device => {

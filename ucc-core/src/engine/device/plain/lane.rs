@@ -4,19 +4,20 @@
 //! with one marker behind them. When the marker is reached it answers "done". A message that cannot
 //! be mapped goes through pinned memory in chunks, as ordinary packets.
 
-use super::Event;
-use super::plain::Run;
-use super::queue::Mark;
-use super::station::ENQUEUING;
-use super::steps::{End, Steps};
-use super::supplies::{Arena, Kind as Memory, Place};
-use super::words::{Words, WordsName};
-use super::work::{Arithmetic, Work, submit_copies};
+use super::Run;
+use super::sends::{Offer, Sends};
 use crate::Error;
-use crate::device::{Descriptor, Flow, Region, Space, Transfer};
+use crate::device::{Flow, Region, Space, Transfer};
 use crate::engine::OperationId;
+use crate::engine::device::Event;
+use crate::engine::device::queue::Mark;
+use crate::engine::device::station::ENQUEUING;
+use crate::engine::device::steps::{End, Steps};
+use crate::engine::device::supplies::{Arena, Kind as Memory, Place};
+use crate::engine::device::words::Words;
+use crate::engine::device::work::{Arithmetic, Work, submit_copies};
 use crate::engine::operation::{Cursor, Job};
-use crate::exchange::{Exchange, Kind, Sink, Ticket};
+use crate::exchange::{Exchange, Kind, Sink};
 use crate::roster::Roster;
 use crate::transport::Counters;
 
@@ -32,11 +33,11 @@ impl From<Error> for Halt {
     }
 }
 
-type Result<T> = std::result::Result<T, Halt>;
+pub(super) type Result<T> = std::result::Result<T, Halt>;
 
 /// What the lanes of an operation work with.
 ///
-/// The `unsafe` calls below all rest on one fact: the request's maker vouches for the buffers, the
+/// Their `unsafe` calls all rest on one fact: the request's maker vouches for the buffers, the
 /// lane holds everything that it has mapped or borrowed, and the operation ends only once its steps
 /// are done or cancelled and its queues have drained.
 pub(super) struct Driver<'a> {
@@ -47,42 +48,6 @@ pub(super) struct Driver<'a> {
     pub counters: &'a mut Counters,
     pub run: &'a mut Run,
     pub moved: bool,
-}
-
-/// What a sender tells its receiver.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-struct Offer {
-    descriptor: Descriptor,
-    lease: WordsName,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Sending {
-    /// It waits for its copy in shareable memory.
-    Withheld,
-    /// It needs nothing from this side.
-    Away,
-    PushWanted,
-    Pushing {
-        download: usize,
-        chunk: usize,
-    },
-}
-
-struct Outbound {
-    offer: Option<Offer>,
-    ticket: Option<Ticket>,
-    state: Sending,
-}
-
-/// Bytes on their way to pinned memory, for any number of receivers.
-struct Download {
-    from: usize,
-    bytes: usize,
-    to: usize,
-    /// The marks of the later chunks follow it.
-    first_mark: Mark,
 }
 
 enum Inbound {
@@ -115,36 +80,33 @@ enum Phase {
 }
 
 #[derive(Default)]
-pub(super) struct LaneRun {
+pub(in crate::engine::device) struct LaneRun {
     cursor: Cursor,
     phase: Phase,
     steps: Steps,
-    outbound: Vec<Outbound>,
+    sends: Sends,
     inbound: Vec<Inbound>,
-    downloads: Vec<Download>,
-    shareable_copies: Vec<Transfer>,
-    shareable_mark: Option<Mark>,
-    /// Sends, pieces and answers that the protocol has yet to report.
-    pending: usize,
+    /// Answers that have yet to leave.
+    answers: usize,
     work: Work,
     arena: Arena,
 }
 
 impl LaneRun {
-    pub fn restart(&mut self) {
-        (self.cursor, self.phase, self.pending) = (Cursor::default(), Phase::Unstarted, 0);
+    pub(super) fn restart(&mut self) {
+        (self.cursor, self.phase, self.answers) = (Cursor::default(), Phase::Unstarted, 0);
     }
 
     /// Gives back the mappings and the borrowed memory.
-    pub fn let_go(&mut self) {
+    pub(super) fn let_go(&mut self) {
         self.inbound.clear();
         self.arena.clear();
     }
 
     pub fn note(&mut self, event: Event, step: usize) {
         match event {
-            Event::Taken | Event::Sent | Event::Answered => self.pending -= 1,
-            Event::PushWanted => self.outbound[step].state = Sending::PushWanted,
+            Event::Taken | Event::Sent | Event::PushWanted => self.sends.note(event, step),
+            Event::Answered => self.answers -= 1,
             Event::Matched => self.inbound[step] = Inbound::Matched,
             Event::Landed => {
                 if let Inbound::Landing { is_whole, .. } = &mut self.inbound[step] {
@@ -155,11 +117,11 @@ impl LaneRun {
     }
 
     /// Goes on until it must wait, and says whether the lane has ended.
-    pub fn advance(&mut self, lane: u32, driver: &mut Driver) -> Result<bool> {
+    pub(super) fn advance(&mut self, lane: u32, driver: &mut Driver) -> Result<bool> {
         let (stages, blocks) = (&driver.job.planned.plan.lanes[lane as usize], &driver.job.blocks);
         loop {
             if !matches!(self.phase, Phase::Unstarted | Phase::Ended) {
-                self.serve_sends(lane, driver)?;
+                self.sends.serve(&self.steps.sends, &mut self.arena, lane, driver)?;
             }
             let next = match self.phase {
                 Phase::Ended => return Ok(true),
@@ -174,7 +136,7 @@ impl LaneRun {
                 Phase::Working(mark) => {
                     driver.has_reached(mark)?.then(|| self.answer(lane, driver)).transpose()?
                 }
-                Phase::Closing if self.pending > 0 => None,
+                Phase::Closing if self.answers > 0 || !self.sends.are_done() => None,
                 Phase::Closing => {
                     let has_round = self.cursor.next_round(stages, blocks);
                     Some(self.start_round(has_round, lane, driver)?)
@@ -197,24 +159,7 @@ impl LaneRun {
             self.cursor.pass,
         );
         self.arena.reset();
-        self.downloads.clear();
-        self.shareable_copies.clear();
-        self.outbound.clear();
-        // The protocol points at the offers, so they must not move.
-        self.outbound.reserve(self.steps.sends.len());
-        for step in 0..self.steps.sends.len() {
-            self.start_send(step, lane, driver)?;
-        }
-        self.shareable_mark = None;
-        if !self.shareable_copies.is_empty() {
-            let station = &driver.run.supplies.station;
-            let queue = &mut station.queues.lock().main;
-            // SAFETY: see `Driver`.
-            unsafe {
-                station.device.copy(&queue.target, &self.shareable_copies, Flow::CopyEngine)
-            }?;
-            self.shareable_mark = Some(queue.mark());
-        }
+        self.sends.start(&self.steps.sends, &mut self.arena, lane, driver)?;
 
         self.inbound.clear();
         for (step, end) in self.steps.arrivals.iter().enumerate() {
@@ -243,147 +188,6 @@ impl LaneRun {
             });
         }
         Ok(Phase::Matching)
-    }
-
-    fn start_send(&mut self, step: usize, lane: u32, driver: &mut Driver) -> Result<()> {
-        let End { rank, envelope, address, bytes } = self.steps.sends[step];
-        let (to, address, supplies) =
-            (driver.roster.peers[rank], address.unwrap_or(0), &mut driver.run.supplies);
-        if bytes == 0 || supplies.place(address, bytes)?.suits_host() {
-            let owner = Event::Sent.at(driver.id, lane, step);
-            // SAFETY: see `Driver`.
-            let is_done = unsafe {
-                driver.exchange.send(
-                    to,
-                    envelope,
-                    (address as *const u8, bytes),
-                    Default::default(),
-                    owner,
-                )
-            };
-            self.pending += usize::from(!is_done);
-            self.outbound.push(Outbound { offer: None, ticket: None, state: Sending::Away });
-            return Ok(());
-        }
-        let same_process = driver.roster.shares_process(rank);
-        let share = || {
-            supplies.share(
-                &mut self.arena,
-                (address, bytes),
-                same_process,
-                &mut self.shareable_copies,
-            )
-        };
-        let shared = driver.roster.is_near(rank).then(share).flatten();
-        let is_ready = shared.is_none_or(|(_, is_copy)| !is_copy);
-        self.outbound.push(Outbound {
-            offer: shared
-                .map(|(descriptor, _)| Offer { descriptor, lease: driver.run.lease.name() }),
-            ticket: None,
-            state: if is_ready { Sending::Away } else { Sending::Withheld },
-        });
-        let outbound = &mut self.outbound[step];
-        let description = outbound.offer.as_ref().map_or(&[][..], bytemuck::bytes_of);
-        let owner = Event::Taken.at(driver.id, lane, step);
-        // SAFETY: the round, and with it the offer, lasts until the answer.
-        let ticket = unsafe {
-            driver.exchange.describe(to, (envelope, bytes), description, is_ready, owner)
-        };
-        outbound.ticket = Some(ticket);
-        self.pending += 1;
-        if shared.is_some() {
-            driver.counters.messages_sent += 1;
-            driver.counters.bytes_sent += bytes as u64;
-        } else {
-            // The receiver can only ask for packets, so they are made ready meanwhile.
-            self.download(address, bytes, driver)?;
-        }
-        Ok(())
-    }
-
-    /// Starts to copy bytes to pinned memory unless that has begun, and returns which download it is.
-    fn download(&mut self, from: usize, bytes: usize, driver: &mut Driver) -> Result<usize> {
-        if let Some(index) =
-            self.downloads.iter().position(|it| (it.from, it.bytes) == (from, bytes))
-        {
-            return Ok(index);
-        }
-        let supplies = &mut driver.run.supplies;
-        let to = supplies.room(&mut self.arena, Space::Pinned, bytes, from)?.address;
-        let (queue, chunk) =
-            (&mut supplies.station.queues.lock().download, supplies.fleet.policy.chunk_bytes);
-        let first_mark = queue.next_mark();
-        for at in (0..bytes).step_by(chunk) {
-            let piece = Transfer {
-                to: to + at,
-                from: from + at,
-                bytes: chunk.min(bytes - at),
-                local: false,
-            };
-            // SAFETY: see `Driver`.
-            unsafe { supplies.station.device.copy(&queue.target, &[piece], Flow::CopyEngine) }?;
-            queue.mark();
-        }
-        self.downloads.push(Download { from, bytes, to, first_mark });
-        Ok(self.downloads.len() - 1)
-    }
-
-    /// Releases offers whose copy is made, and pushes chunks that have reached the host.
-    fn serve_sends(&mut self, lane: u32, driver: &mut Driver) -> Result<()> {
-        let is_copied = self.shareable_mark.map_or(Ok(false), |mark| driver.has_reached(mark))?;
-        if is_copied {
-            self.shareable_mark = None;
-        }
-        for step in 0..self.outbound.len() {
-            let Outbound { ticket: Some(ticket), state, .. } = self.outbound[step] else {
-                continue;
-            };
-            let End { address, bytes, .. } = self.steps.sends[step];
-            self.outbound[step].state = match state {
-                Sending::Withheld if is_copied => {
-                    driver.exchange.mark_ready(ticket);
-                    Sending::Away
-                }
-                Sending::PushWanted => {
-                    if self.outbound[step].offer.is_some() {
-                        driver.counters.messages_sent -= 1;
-                        driver.counters.bytes_sent -= bytes as u64;
-                    }
-                    Sending::Pushing {
-                        download: self.download(address.unwrap_or(0), bytes, driver)?,
-                        chunk: 0,
-                    }
-                }
-                Sending::Pushing { download, chunk } => {
-                    let Download { to, first_mark, .. } = self.downloads[download];
-                    let supplies = &driver.run.supplies;
-                    if !supplies
-                        .station
-                        .queues
-                        .lock()
-                        .download
-                        .has_reached(first_mark.plus(chunk))?
-                    {
-                        continue;
-                    }
-                    let chunk_bytes = supplies.fleet.policy.chunk_bytes;
-                    let (at, owner) = (chunk * chunk_bytes, Event::Sent.at(driver.id, lane, step));
-                    let piece = chunk_bytes.min(bytes - at);
-                    // SAFETY: see `Driver`.
-                    unsafe { driver.exchange.push(ticket, (to + at) as *const u8, piece, owner) };
-                    self.pending += 1;
-                    if at + piece < bytes {
-                        Sending::Pushing { download, chunk: chunk + 1 }
-                    } else {
-                        self.pending -= 1;
-                        Sending::Away
-                    }
-                }
-                Sending::Withheld | Sending::Away => continue,
-            };
-            driver.moved = true;
-        }
-        Ok(())
     }
 
     /// Takes up what has matched or landed, and submits the round once it can.
@@ -549,7 +353,7 @@ impl LaneRun {
             if matches!(inbound, Inbound::Mapped { .. }) {
                 let owner = Event::Answered.at(driver.id, lane, step);
                 driver.exchange.answer_held(driver.roster.peers[end.rank], Kind::Done, owner);
-                self.pending += 1;
+                self.answers += 1;
             }
         }
         Ok(Phase::Closing)
@@ -577,7 +381,7 @@ impl Inbound {
 }
 
 impl Driver<'_> {
-    fn has_reached(&self, mark: Mark) -> Result<bool> {
+    pub fn has_reached(&self, mark: Mark) -> Result<bool> {
         Ok(self.run.supplies.station.queues.lock().main.has_reached(mark)?)
     }
 }

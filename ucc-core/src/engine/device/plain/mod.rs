@@ -2,7 +2,13 @@
 //!
 //! No stream ever waits for a peer, so ranks that share a GPU cannot hold each other up.
 
-use super::lane::{Driver, Halt};
+mod lane;
+mod sends;
+
+use ucc_plan::Area;
+
+pub(super) use lane::LaneRun;
+
 use super::ordered::holds_any_stream;
 use super::queue::Mark;
 use super::station::revoke;
@@ -11,7 +17,7 @@ use super::words::Words;
 use crate::device::{DeviceId, Flow};
 use crate::engine::{Engine, Notify, OperationId};
 use crate::{Error, Result};
-use ucc_plan::Area;
+use lane::{Driver, Halt};
 
 /// One start of an operation.
 pub(super) struct Run {

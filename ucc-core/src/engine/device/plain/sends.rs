@@ -1,0 +1,248 @@
+//! The sends of one round of a plain post.
+
+use super::lane::{Driver, Result};
+use crate::device::{Descriptor, Flow, Space, Transfer};
+use crate::engine::device::Event;
+use crate::engine::device::queue::Mark;
+use crate::engine::device::steps::End;
+use crate::engine::device::supplies::Arena;
+use crate::engine::device::words::WordsName;
+use crate::exchange::{Owner, Ticket};
+
+/// What a sender tells its receiver.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(super) struct Offer {
+    pub descriptor: Descriptor,
+    pub lease: WordsName,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sending {
+    /// It waits for its copy in shareable memory.
+    Withheld,
+    /// It needs nothing from this side.
+    Away,
+    PushWanted,
+    Pushing {
+        download: usize,
+        chunk: usize,
+    },
+}
+
+struct Outbound {
+    offer: Option<Offer>,
+    ticket: Option<Ticket>,
+    state: Sending,
+}
+
+/// Bytes on their way to pinned memory, for any number of receivers.
+struct Download {
+    from: usize,
+    bytes: usize,
+    to: usize,
+    /// The marks of the later chunks follow it.
+    first_mark: Mark,
+}
+
+#[derive(Default)]
+pub(super) struct Sends {
+    outbound: Vec<Outbound>,
+    downloads: Vec<Download>,
+    shareable_copies: Vec<Transfer>,
+    shareable_mark: Option<Mark>,
+    /// Messages and pieces that the protocol has yet to report.
+    pending: usize,
+}
+
+impl Sends {
+    pub fn are_done(&self) -> bool {
+        self.pending == 0
+    }
+
+    pub fn note(&mut self, event: Event, step: usize) {
+        match event {
+            Event::PushWanted => self.outbound[step].state = Sending::PushWanted,
+            _ => self.pending -= 1,
+        }
+    }
+
+    pub fn start(
+        &mut self,
+        ends: &[End],
+        arena: &mut Arena,
+        lane: u32,
+        driver: &mut Driver,
+    ) -> Result<()> {
+        self.pending = 0;
+        self.downloads.clear();
+        self.shareable_copies.clear();
+        self.outbound.clear();
+        // The protocol points at the offers, so they must not move.
+        self.outbound.reserve(ends.len());
+        for (step, end) in ends.iter().enumerate() {
+            self.start_one(*end, Event::Taken.at(driver.id, lane, step), arena, driver)?;
+        }
+        self.shareable_mark = None;
+        if !self.shareable_copies.is_empty() {
+            let station = &driver.run.supplies.station;
+            let queue = &mut station.queues.lock().main;
+            // SAFETY: see `Driver`.
+            unsafe {
+                station.device.copy(&queue.target, &self.shareable_copies, Flow::CopyEngine)
+            }?;
+            self.shareable_mark = Some(queue.mark());
+        }
+        Ok(())
+    }
+
+    fn start_one(
+        &mut self,
+        end: End,
+        owner: Owner,
+        arena: &mut Arena,
+        driver: &mut Driver,
+    ) -> Result<()> {
+        let End { rank, envelope, address, bytes } = end;
+        let (to, address, supplies) =
+            (driver.roster.peers[rank], address.unwrap_or(0), &mut driver.run.supplies);
+        if bytes == 0 || supplies.place(address, bytes)?.suits_host() {
+            // SAFETY: see `Driver`.
+            let is_done = unsafe {
+                driver.exchange.send(
+                    to,
+                    envelope,
+                    (address as *const u8, bytes),
+                    Default::default(),
+                    owner,
+                )
+            };
+            self.pending += usize::from(!is_done);
+            self.outbound.push(Outbound { offer: None, ticket: None, state: Sending::Away });
+            return Ok(());
+        }
+        let same_process = driver.roster.shares_process(rank);
+        let share =
+            || supplies.share(arena, (address, bytes), same_process, &mut self.shareable_copies);
+        let shared = driver.roster.is_near(rank).then(share).flatten();
+        let is_ready = shared.is_none_or(|(_, is_copy)| !is_copy);
+        self.outbound.push(Outbound {
+            offer: shared
+                .map(|(descriptor, _)| Offer { descriptor, lease: driver.run.lease.name() }),
+            ticket: None,
+            state: if is_ready { Sending::Away } else { Sending::Withheld },
+        });
+        let outbound = self.outbound.last_mut().expect("it has just been pushed");
+        let description = outbound.offer.as_ref().map_or(&[][..], bytemuck::bytes_of);
+        // SAFETY: the round, and with it the offer, lasts until the answer.
+        let ticket = unsafe {
+            driver.exchange.describe(to, (envelope, bytes), description, is_ready, owner)
+        };
+        outbound.ticket = Some(ticket);
+        self.pending += 1;
+        if shared.is_some() {
+            driver.counters.messages_sent += 1;
+            driver.counters.bytes_sent += bytes as u64;
+        } else {
+            // The receiver can only ask for packets, so they are made ready meanwhile.
+            self.download(address, bytes, arena, driver)?;
+        }
+        Ok(())
+    }
+
+    /// Starts to copy bytes to pinned memory unless that has begun, and returns which download it is.
+    fn download(
+        &mut self,
+        from: usize,
+        bytes: usize,
+        arena: &mut Arena,
+        driver: &mut Driver,
+    ) -> Result<usize> {
+        if let Some(index) =
+            self.downloads.iter().position(|it| (it.from, it.bytes) == (from, bytes))
+        {
+            return Ok(index);
+        }
+        let supplies = &mut driver.run.supplies;
+        let to = supplies.room(arena, Space::Pinned, bytes, from)?.address;
+        let (queue, chunk) =
+            (&mut supplies.station.queues.lock().download, supplies.fleet.policy.chunk_bytes);
+        let first_mark = queue.next_mark();
+        for at in (0..bytes).step_by(chunk) {
+            let piece = Transfer {
+                to: to + at,
+                from: from + at,
+                bytes: chunk.min(bytes - at),
+                local: false,
+            };
+            // SAFETY: see `Driver`.
+            unsafe { supplies.station.device.copy(&queue.target, &[piece], Flow::CopyEngine) }?;
+            queue.mark();
+        }
+        self.downloads.push(Download { from, bytes, to, first_mark });
+        Ok(self.downloads.len() - 1)
+    }
+
+    /// Releases offers whose copy is made, and pushes chunks that have reached the host.
+    pub fn serve(
+        &mut self,
+        ends: &[End],
+        arena: &mut Arena,
+        lane: u32,
+        driver: &mut Driver,
+    ) -> Result<()> {
+        let is_copied = self.shareable_mark.map_or(Ok(false), |mark| driver.has_reached(mark))?;
+        if is_copied {
+            self.shareable_mark = None;
+        }
+        for (step, &End { address, bytes, .. }) in ends.iter().enumerate() {
+            let Outbound { ticket: Some(ticket), state, .. } = self.outbound[step] else {
+                continue;
+            };
+            self.outbound[step].state = match state {
+                Sending::Withheld if is_copied => {
+                    driver.exchange.mark_ready(ticket);
+                    Sending::Away
+                }
+                Sending::PushWanted => {
+                    if self.outbound[step].offer.is_some() {
+                        driver.counters.messages_sent -= 1;
+                        driver.counters.bytes_sent -= bytes as u64;
+                    }
+                    Sending::Pushing {
+                        download: self.download(address.unwrap_or(0), bytes, arena, driver)?,
+                        chunk: 0,
+                    }
+                }
+                Sending::Pushing { download, chunk } => {
+                    let Download { to, first_mark, .. } = self.downloads[download];
+                    let supplies = &driver.run.supplies;
+                    if !supplies
+                        .station
+                        .queues
+                        .lock()
+                        .download
+                        .has_reached(first_mark.plus(chunk))?
+                    {
+                        continue;
+                    }
+                    let chunk_bytes = supplies.fleet.policy.chunk_bytes;
+                    let (at, owner) = (chunk * chunk_bytes, Event::Sent.at(driver.id, lane, step));
+                    let piece = chunk_bytes.min(bytes - at);
+                    // SAFETY: see `Driver`.
+                    unsafe { driver.exchange.push(ticket, (to + at) as *const u8, piece, owner) };
+                    self.pending += 1;
+                    if at + piece < bytes {
+                        Sending::Pushing { download, chunk: chunk + 1 }
+                    } else {
+                        self.pending -= 1;
+                        Sending::Away
+                    }
+                }
+                Sending::Withheld | Sending::Away => continue,
+            };
+            driver.moved = true;
+        }
+        Ok(())
+    }
+}
