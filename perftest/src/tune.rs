@@ -73,8 +73,8 @@ struct Heat {
 #[derive(Debug, PartialEq)]
 struct Win {
     from: usize,
-    /// Where the next range starts, unless this is the last.
-    until: Option<usize>,
+    /// The first size past it, or 0 for a collective whose selection has no size.
+    until: usize,
     algorithm: &'static str,
     /// The least of its speedups.
     speedup: f64,
@@ -203,7 +203,7 @@ impl Tune {
         text.extend(wins.iter().map(|win| format!("# {}\n", describe(win))));
         let rule = |(collective, win): &(Collective, Win)| {
             let Win { from, until, algorithm, .. } = win;
-            let last = until.map_or("inf".into(), |until| (until - 1).to_string());
+            let last = until.checked_sub(1).map_or("inf".into(), |last| last.to_string());
             format!("{collective}:{from}-{last}:{memory}:[{ranks}]:inf:@{algorithm}")
         };
         match Vec::from_iter(wins.iter().map(rule)).join("#") {
@@ -214,22 +214,18 @@ impl Tune {
 }
 
 fn describe((collective, win): &(Collective, Win)) -> String {
-    let sizes = match (win.from, win.until) {
-        (0, None) => "at every size".into(),
-        (0, Some(until)) => format!("below {}", amount(until)),
-        (from, None) => format!("from {}", amount(from)),
-        (from, Some(until)) => format!("from {} to {}", amount(from), amount(until)),
+    let sizes = match win.until {
+        0 => "at every size".into(),
+        until => format!("from {} to {}", amount(win.from), amount(until)),
     };
     let Win { algorithm, speedup, .. } = win;
     format!("{collective} {sizes}: {algorithm} is {speedup:.2} times as fast as the default")
 }
 
-/// The ranges in which the default lost. Each reaches halfway to the sizes measured beside it.
+/// The ranges in which the default lost. Each reaches halfway to the next size on either side.
 fn winners(heats: &[Heat]) -> Vec<Win> {
-    let groups = Vec::from_iter(heats.chunk_by(|a, b| a.bytes == b.bytes));
-    let border = |index: usize| groups.get(index).map(|group| group[0].bytes / FACTOR.isqrt());
     let mut wins: Vec<Win> = Vec::new();
-    for (index, group) in groups.iter().enumerate() {
+    for group in heats.chunk_by(|a, b| a.bytes == b.bytes) {
         // Where one rule covers several heats, their geometric mean decides.
         let mean = |&(name, _): &(&'static str, f64)| {
             let of = |heat: &Heat| Some(heat.speedups.iter().find(|it| it.0 == name)?.1.ln());
@@ -237,9 +233,9 @@ fn winners(heats: &[Heat]) -> Vec<Win> {
         };
         let best = group[0].speedups.iter().filter_map(mean).max_by(|a, b| a.1.total_cmp(&b.1));
         let Some((algorithm, speedup)) = best.filter(|best| best.1 >= MARGIN) else { continue };
-        let (from, until) = (border(index).filter(|_| index > 0).unwrap_or(0), border(index + 1));
+        let (from, until) = (group[0].bytes / FACTOR.isqrt(), group[0].bytes * FACTOR.isqrt());
         match wins.last_mut() {
-            Some(last) if last.algorithm == algorithm && last.until == Some(from) => {
+            Some(last) if last.algorithm == algorithm && last.until == from => {
                 (last.until, last.speedup) = (until, last.speedup.min(speedup));
             }
             _ => wins.push(Win { from, until, algorithm, speedup }),
@@ -256,7 +252,7 @@ mod tests {
         Heat { bytes, speedups: vec![("direct", 1.0), ("ring", ring), ("bruck", bruck)] }
     }
 
-    fn ranges(heats: &[Heat]) -> Vec<(usize, Option<usize>, &str)> {
+    fn ranges(heats: &[Heat]) -> Vec<(usize, usize, &str)> {
         winners(heats).iter().map(|win| (win.from, win.until, win.algorithm)).collect()
     }
 
@@ -264,11 +260,11 @@ mod tests {
     fn clear_wins_become_ranges_and_neighbours_merge() {
         let heats =
             [heat(4, 0.5, 2.0), heat(16, 1.02, 0.9), heat(64, 1.5, 1.2), heat(256, 1.3, 0.1)];
-        assert_eq!(ranges(&heats), [(0, Some(8), "bruck"), (32, None, "ring")]);
+        assert_eq!(ranges(&heats), [(2, 8, "bruck"), (32, 512, "ring")]);
     }
 
     #[test]
     fn a_rule_without_sizes_must_win_on_the_whole() {
-        assert_eq!(ranges(&[heat(0, 2.0, 1.2), heat(0, 0.4, 1.1)]), [(0, None, "bruck")]);
+        assert_eq!(ranges(&[heat(0, 2.0, 1.2), heat(0, 0.4, 1.1)]), [(0, 0, "bruck")]);
     }
 }

@@ -41,10 +41,20 @@ pub fn join(
 }
 
 /// The version line of the MPI library.
-pub fn version() -> String {
+fn version() -> String {
     let version = mpi::environment::library_version().unwrap_or_default();
     let first = version.split([',', '\n', '\0']).next().unwrap_or_default();
     Vec::from_iter(first.split_whitespace()).join(" ")
+}
+
+/// `MPI_IN_PLACE`, which the bindings lack because it is a macro. Each family's ABI fixes it.
+fn in_place_marker() -> Result<*mut c_void> {
+    let version = version();
+    let markers = [("Open MPI", 1), ("MPICH", usize::MAX), ("Intel(R) MPI", usize::MAX)];
+    match markers.into_iter().find(|(family, _)| version.contains(family)) {
+        Some((_, address)) => Ok(std::ptr::without_provenance_mut(address)),
+        None => refuse!("--vs mpi with -i needs Open MPI, MPICH or Intel MPI, not {version}"),
+    }
 }
 
 /// Calls a collective of MPI's. Its errors end the job, as is MPI's default.
@@ -82,13 +92,12 @@ impl Mpi {
             let counts = counts.iter().map(|&count| narrow(count));
             Ok([counts.collect::<Result<_>>()?, starts.collect::<Result<_>>()?])
         };
+        let in_place = case.in_place.then(in_place_marker).transpose()?;
         let call = |layout: &Layout| {
-            // SAFETY: a constant of the MPI library.
-            let in_place = unsafe { ffi::RSMPI_IN_PLACE };
             let side = |side, buffer: *mut u8| {
                 let is_used = layout.inputs.iter().chain(&layout.outputs).any(|it| it.side == side);
                 let is_replaced = !collective.has_root() || layout.root == rank.index();
-                if is_replaced && !is_used { in_place } else { buffer.cast() }
+                in_place.filter(|_| is_replaced && !is_used).unwrap_or(buffer.cast())
             };
             (layout.root as c_int, side(Side::Src, src), side(Side::Dst, dst))
         };
