@@ -158,7 +158,8 @@ impl<'a> Rig<'a> {
     }
 
     pub fn run(&self, loaded: &mut Loaded, post: Post) -> Result<raw::Route> {
-        self.post(loaded, post)?;
+        // The copies that fill the buffers must be done before an error frees those.
+        self.post(loaded, post).inspect_err(|_| drop(self.stream.synchronize()))?;
         self.verify(loaded, post)
     }
 
