@@ -58,7 +58,7 @@ fn panel(
         .build_cartesian_2d(sizes, range(&value).log_scale())?;
     chart
         .configure_mesh()
-        .light_line_style(BLACK.mix(0.04))
+        .light_line_style(TRANSPARENT)
         .bold_line_style(BLACK.mix(0.12))
         .label_style((FONT, 15))
         .x_labels(8)
