@@ -28,6 +28,8 @@ pub enum Command {
     Overlap(crate::overlap::Overlap),
     /// Measure the algorithms on this machine, and write the fastest to a ucc.conf
     Tune(crate::tune::Tune),
+    #[command(flatten)]
+    Workload(crate::workloads::Workload),
 }
 
 impl Cli {

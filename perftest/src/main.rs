@@ -21,6 +21,7 @@ mod sweep;
 mod timing;
 mod tune;
 mod verdict;
+mod workloads;
 
 use std::process::ExitCode;
 
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
         None => cli.sweep.run(),
         Some(Command::Overlap(overlap)) => overlap.run(),
         Some(Command::Tune(tune)) => tune.run(),
+        Some(Command::Workload(workload)) => workload.run(),
     });
     outcome.unwrap_or_else(verdict::refuse_to_start).into()
 }

@@ -1,5 +1,6 @@
 //! Arrays in any kind of memory, and whether they fit.
 
+use std::borrow::Cow;
 use std::ptr::slice_from_raw_parts_mut;
 
 use clap::ValueEnum;
@@ -82,6 +83,39 @@ impl<T: Element> Array<T> {
             }
         };
         Ok(Self { base, len, storage })
+    }
+
+    /// Allocates a copy of `values`.
+    pub fn from_slice(rank: &Rank, values: &[T]) -> Result<Self> {
+        let mut array = Self::zeroed(rank, values.len())?;
+        array.upload(0, values).map(|()| array)
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The elements of an array that is in host memory.
+    pub fn on_host(&self) -> &[T] {
+        assert!(!matches!(self.storage, Storage::Device(_)), "the array is on a GPU");
+        // SAFETY: the elements are set, and only a mutable borrow of the array writes them.
+        unsafe { std::slice::from_raw_parts(self.base, self.len) }
+    }
+
+    /// As [`on_host`](Self::on_host), for writing.
+    pub fn on_host_mut(&mut self) -> &mut [T] {
+        assert!(!matches!(self.storage, Storage::Device(_)), "the array is on a GPU");
+        // SAFETY: the elements are set, and the array is borrowed mutably.
+        unsafe { std::slice::from_raw_parts_mut(self.base, self.len) }
+    }
+
+    /// The elements for the host to read: lent if they are there, and else copied.
+    pub fn to_host(&self) -> Result<Cow<'_, [T]>> {
+        Ok(match &self.storage {
+            Storage::Device(buffer) => Cow::Owned(buffer.to_vec()?),
+            _ => Cow::Borrowed(self.on_host()),
+        })
     }
 
     /// The address of the first element, for kernels and raw calls.

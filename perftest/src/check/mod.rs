@@ -1,6 +1,6 @@
 //! A rank's two buffers: fills them before a call, and checks every byte after it.
 
-mod values;
+pub mod values;
 
 use std::ops::Range;
 

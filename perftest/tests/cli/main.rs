@@ -4,8 +4,10 @@ mod device;
 mod generators;
 mod launching;
 mod refusals;
+mod replay;
 mod run;
 mod sweep;
 mod tune;
 #[cfg(feature = "mpi")]
 mod versus_mpi;
+mod workloads;

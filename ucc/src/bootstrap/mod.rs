@@ -31,7 +31,8 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) use detect::{ADDRESS, JOB_KEY, RANK, WORLD_SIZE};
 pub(crate) use socket::{hex, random};
 
-pub(crate) static TIMEOUT: Setting<Duration> =
+/// The setting for [`Job::with_timeout`].
+pub static TIMEOUT: Setting<Duration> =
     Setting::new("BOOTSTRAP_TIMEOUT", "300s", "How long a rank waits for the others to start.");
 
 /// The most ranks that can meet. It bounds what a wrong size makes rank 0 allocate.

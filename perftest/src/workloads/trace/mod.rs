@@ -1,0 +1,128 @@
+//! Recorded traces: from files on disk to a schedule for each rank that is known to finish.
+//!
+//! [`files`] finds and unpacks, [`text`] makes JSON of what editors saved, [`basic`] and
+//! [`execution`] read the formats, [`matching`] holds the ranks against each other, and
+//! [`schedule`] decides where each rank waits. Nothing here communicates.
+
+pub mod basic;
+mod entry;
+mod execution;
+mod files;
+mod json;
+mod matching;
+mod schedule;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+pub use entry::{Call, Dtype, Group, Kind};
+pub use schedule::Step;
+
+use entry::Recording;
+
+/// The most entries of all ranks together.
+const MAX_ENTRIES: usize = 10_000_000;
+
+/// What one rank does in one pass over the trace.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    /// The rank's file and what it calls an entry, as in `0.json: node`.
+    pub source: String,
+    /// The rank's groups, in an order that all ranks share.
+    pub groups: Vec<Group>,
+    pub calls: Vec<Call>,
+    pub steps: Vec<Step>,
+}
+
+impl Program {
+    /// Names a call in a message.
+    pub fn describe(&self, call: &Call) -> String {
+        format!("{} {} ({call})", self.source, call.entry)
+    }
+}
+
+/// The files of a trace, each read but not yet compared with the others.
+pub struct Trace {
+    name: String,
+    /// By rank, or one that all ranks follow.
+    recordings: Vec<Recording>,
+    is_shared: bool,
+}
+
+impl Trace {
+    /// Reads a folder, an archive or one file. No file may be larger than `size_limit` bytes.
+    pub fn read(path: &Path, size_limit: u64) -> Result<Self> {
+        let (mut recordings, mut entries) = (Vec::new(), 0);
+        let is_shared = files::visit(path, size_limit, &mut |name, bytes| {
+            let recording = parse(name, bytes)?;
+            entries += recording.entries.len();
+            ensure!(entries <= MAX_ENTRIES, "{name}: the trace has over {MAX_ENTRIES} entries");
+            recordings.push(recording);
+            Ok(())
+        })?;
+        let name = path.display().to_string();
+        if !is_shared {
+            recordings = files::in_rank_order(recordings).with_context(|| name.clone())?;
+        }
+        Ok(Self { name, recordings, is_shared })
+    }
+
+    /// Whether all ranks follow the same file.
+    pub fn is_one_file(&self) -> bool {
+        self.is_shared
+    }
+
+    /// The number of ranks that the files call for. For one file that does not say, it is 2.
+    pub fn ranks(&self) -> usize {
+        if self.is_shared { self.recordings[0].least_ranks() } else { self.recordings.len() }
+    }
+
+    /// The name of the files' format.
+    pub fn format(&self) -> &'static str {
+        self.recordings[0].format.name()
+    }
+
+    /// How many entries describe computation, which is not replayed.
+    pub fn skipped(&self) -> usize {
+        self.recordings.iter().map(|recording| recording.skipped).sum()
+    }
+
+    /// Checks the trace for a job of `ranks`, and gives each rank's program. With `blocking`, each
+    /// collective ends before the next entry starts.
+    pub fn programs(&self, ranks: usize, blocking: bool) -> Result<Vec<Program>> {
+        let (name, files) = (&self.name, self.recordings.len());
+        if !self.is_shared && files != ranks {
+            let (first, last) = (&self.recordings[0].file, &self.recordings[files - 1].file);
+            bail!(
+                "{name} holds {files} ranks ({first} to {last}), but this job has {ranks}: \
+                 run it with --np {files}"
+            );
+        }
+        let recordings: Vec<_> = (0..ranks).map(|rank| &self.recordings[rank % files]).collect();
+        let entries: usize = recordings.iter().map(|recording| recording.entries.len()).sum();
+        ensure!(entries <= MAX_ENTRIES, "{name}: {ranks} ranks have over {MAX_ENTRIES} entries");
+        let matched = matching::match_ranks(&recordings, self.is_shared)?;
+        let hint = match self.recordings[0].format {
+            entry::Format::Execution => " in record_param_comms nodes, which NCCL groups write",
+            _ => "",
+        };
+        ensure!(matched.meetings > 0, "{name} records no communication{hint}");
+        schedule::schedule(matched, blocking)
+    }
+}
+
+/// Reads one file, in whichever format it has.
+fn parse(file: &str, bytes: Vec<u8>) -> Result<Recording> {
+    let text = text::to_json(bytes);
+    let recording = match json::outline(&text) {
+        Ok(json::Outline::Nodes(nodes)) => execution::read(file, nodes),
+        Ok(json::Outline::List(entries)) => basic::read(file, entries),
+        Err(error) => Err(error),
+    };
+    recording.with_context(|| file.to_owned())
+}
