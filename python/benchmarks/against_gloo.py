@@ -13,6 +13,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+import ucc_rs
+
 Call = Callable[[], object]
 
 
@@ -82,8 +84,10 @@ def main() -> None:
     parser.add_argument("--bytes", nargs="+", type=positive, default=sizes, help="of a tensor")
     parser.add_argument("--turns", type=positive, default=7)
     parser.add_argument("--turn-ms", type=positive, default=30)
+    parser.add_argument("--whole-group", action="store_true", help="see ucc_rs.register")
     arguments = parser.parse_args()
 
+    ucc_rs.register(whole_group=arguments.whole_group)
     dist.init_process_group("ucc_rs")
     groups = [dist.new_group(backend="gloo"), dist.group.WORLD]
     show = functools.partial(print, flush=True) if dist.get_rank() == 0 else str

@@ -43,7 +43,7 @@ def test_subgroups() -> None:
 
 def test_a_store_serves_one_group_after_another() -> None:
     def body(rank: int, store: dist.Store) -> None:
-        ucc_rs.register("ucc_alias")
+        ucc_rs.register("ucc_alias", whole_group=True)
         for backend in ["ucc_rs", "ucc_rs", "cpu:ucc_rs", "ucc_alias", "gloo"]:
             dist.init_process_group(backend, store=store, rank=rank, world_size=2)
             assert sum_of_ranks() == sum_of_ranks(dist.new_group(backend="ucc_rs")) == 1

@@ -16,17 +16,20 @@ __all__ = ["NAME", "CommunicationError", "register"]
 NAME = "ucc_rs"
 
 
-def register(name: str = NAME) -> None:
-    """Offer the backend under ``name``, such as ``"ucc"`` for a program that insists on it."""
+def register(name: str = NAME, *, whole_group: bool = False) -> None:
+    """Offer the backend under ``name``, such as ``"ucc"`` for a program that insists on it.
+
+    With ``whole_group`` it replaces torch's process group even where it could be a part of one.
+    Calls then skip torch's dispatcher and hooks, and the group can have no second backend.
+    """
     import torch.distributed as dist
 
-    dist.Backend.register_backend(name, _create, extended_api=True, devices=["cpu", "cuda"])
+    def create(options: Any, _backend_options: Any) -> Any:
+        from . import _routes
 
+        return _routes.create(options, whole_group)
 
-def _create(options: Any, _backend_options: Any) -> Any:
-    from ._routes import create
-
-    return create(options)
+    dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu", "cuda"])
 
 
 def _autoload() -> None:

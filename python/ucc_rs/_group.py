@@ -107,7 +107,7 @@ def _store_allgather(
     def allgather(mine: bytes) -> bytes:
         prefix = f"{NAME}/{generation}/{next(rounds)}"
         keys = [f"{prefix}/rank {peer}" for peer in range(size)]
-        store.set(keys[rank], mine)
+        store.set(keys[rank], mine)  # type: ignore[arg-type]
         try:
             store.wait(keys, timeout)
         except RuntimeError as error:

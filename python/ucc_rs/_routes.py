@@ -1,5 +1,6 @@
 """The two ways into torch: as a ``Backend`` where Python can make one, else as a whole group."""
 
+import contextlib
 from datetime import timedelta
 from typing import Any
 
@@ -29,7 +30,7 @@ class UccProcessGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
     supports_splitting = False
 
     def __init__(self, store: Store, rank: int, size: int) -> None:
-        dist.ProcessGroup.__init__(self, rank, size)
+        dist.ProcessGroup.__init__(self, rank, size)  # type: ignore[call-arg, arg-type]
         self._store = store
         self._name = self._description = ""
 
@@ -87,14 +88,14 @@ class UccProcessGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
         self._description = description
 
 
-def create(options: Any) -> UccBackend | UccProcessGroup:
+def create(options: Any, whole_group: bool) -> UccBackend | UccProcessGroup:
     """Join the other ranks of the group that torch describes in ``options``."""
     store, rank, size = options.store, options.group_rank, options.group_size
-    front: UccBackend | UccProcessGroup
-    try:
-        front = UccBackend(rank, size)
-    except TypeError:  # This release gives Python no constructor.
-        front = UccProcessGroup(store, rank, size)
+    backend = None
+    if not whole_group:
+        with contextlib.suppress(TypeError):  # Earlier releases give Python no constructor.
+            backend = UccBackend(rank, size)
+    front = UccProcessGroup(store, rank, size) if backend is None else backend
     front._group = Group(store, rank, size, options.timeout, options.global_ranks_in_group)
     return front
 
