@@ -17,7 +17,7 @@ use crate::progress_thread::ProgressThread;
 use crate::roster::Roster;
 use crate::select::{Layer, Selector};
 use crate::transport::{Counters, TransportEntry};
-use crate::wire_up::wire_up;
+use crate::wire_up::{decline, wire_up};
 use crate::{Error, ErrorKind, Oob, PendingTeam, Result, Team, host};
 
 /// How long a closing context keeps going for requests that were dropped while running.
@@ -48,7 +48,7 @@ struct Handle {
     thread: OnceLock<ProgressThread>,
     /// Serves the streams that calls were posted on.
     stream_thread: OnceLock<ProgressThread>,
-    process: u32,
+    forks: u32,
 }
 
 pub(crate) struct Shared {
@@ -86,20 +86,23 @@ impl Context {
             node: if label.is_empty() { host::node_id() } else { host::digest(label) },
             world: OnceLock::new(),
         };
-        let (thread, stream_thread, process) =
-            (OnceLock::new(), OnceLock::new(), std::process::id());
-        Ok(Self(Arc::new(Handle { shared: Arc::new(shared), thread, stream_thread, process })))
+        let (thread, stream_thread, forks) =
+            (OnceLock::new(), OnceLock::new(), host::watch_forks());
+        Ok(Self(Arc::new(Handle { shared: Arc::new(shared), thread, stream_thread, forks })))
     }
 
     /// Makes a context together with the other ranks of `oob`, and waits for them.
     pub fn connect(config: Config, components: Components, oob: &mut dyn Oob) -> Result<Self> {
-        let context = Self::new(config, components)?;
-        let (_, roster) = {
-            let mut wiring = pin!(wire_up(context.shared(), oob));
-            block_on(|| wiring.as_mut().poll(&mut std::task::Context::from_waker(Waker::noop())))?
-        };
+        let context = Self::new(config, components).inspect_err(|why| Self::decline(oob, why))?;
+        let (_, roster) = complete(wire_up(context.shared(), oob))?;
         context.shared().world.get_or_init(|| roster);
         Ok(context)
+    }
+
+    /// Takes the place of [`connect`](Self::connect) on a rank that has failed before it, so that
+    /// the other ranks get its error and do not wait.
+    pub fn decline(oob: &mut dyn Oob, error: &Error) {
+        complete(decline(oob, error.clone()));
     }
 
     #[inline(always)]
@@ -108,8 +111,19 @@ impl Context {
     }
 
     /// Whether this is a forked child's copy, which must leave the parent's state alone.
+    #[inline(always)]
     pub(crate) fn is_inherited(&self) -> bool {
-        self.0.process != std::process::id()
+        self.0.forks != host::forks()
+    }
+
+    /// Refuses a forked child, which would take its parent's messages.
+    #[inline(always)]
+    pub(crate) fn check_owner(&self) -> Result<()> {
+        #[cold]
+        fn refusal() -> Error {
+            Error::new(ErrorKind::InvalidArgument, "a forked child cannot use its parent's context")
+        }
+        if self.is_inherited() { Err(refusal()) } else { Ok(()) }
     }
 
     /// The settings that the context was made with.
@@ -149,7 +163,7 @@ impl Context {
     #[inline]
     pub fn progress(&self) {
         let shared = self.shared();
-        if !shared.is_busy.load(Relaxed) {
+        if !shared.is_busy.load(Relaxed) || self.is_inherited() {
             return;
         }
         let idle_polls = shared.lock().poll();
@@ -214,7 +228,7 @@ impl Context {
 impl Drop for Handle {
     fn drop(&mut self) {
         let (thread, stream_thread) = (self.thread.take(), self.stream_thread.take());
-        if self.process != std::process::id() {
+        if self.forks != host::forks() {
             // The thread and the connections are the parent's.
             return std::mem::forget((thread, stream_thread, Arc::clone(&self.shared)));
         }
@@ -311,6 +325,11 @@ impl DerefMut for Locked<'_> {
     fn deref_mut(&mut self) -> &mut Engine {
         &mut self.engine
     }
+}
+
+fn complete<T>(set_up: impl Future<Output = T>) -> T {
+    let mut set_up = pin!(set_up);
+    block_on(|| set_up.as_mut().poll(&mut std::task::Context::from_waker(Waker::noop())))
 }
 
 /// Polls set-up until it is done, leaving the core to others when it takes long.

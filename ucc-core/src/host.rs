@@ -2,7 +2,8 @@
 
 use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 use std::os::unix::fs::MetadataExt;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Once, OnceLock};
 use std::time::Duration;
 
 /// A set of up to 1,024 cores.
@@ -18,6 +19,25 @@ pub(crate) fn digest(value: impl Hash) -> u64 {
 /// A number that no other context or team has, even in a forked process.
 pub fn unique_token() -> u64 {
     RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()))
+}
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// A number that differs in every child forked from now on, and costs no system call to read.
+pub(crate) fn watch_forks() -> u32 {
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Relaxed);
+    }
+    static REGISTRATION: Once = Once::new();
+    // SAFETY: the handler only changes an atomic.
+    REGISTRATION.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    forks()
+}
+
+/// The present value of [`watch_forks`].
+#[inline(always)]
+pub(crate) fn forks() -> u32 {
+    FORKS.load(Relaxed)
 }
 
 /// Tells running kernels apart.

@@ -183,7 +183,10 @@ impl Request {
         if self.known == Known::Succeeded {
             return Some(Ok(()));
         }
-        self.context.shared().lock().outcome(self.id)
+        self.context.check_owner().map_or_else(
+            |error| Some(Err(error)),
+            |()| self.context.shared().lock().outcome(self.id),
+        )
     }
 
     /// Makes progress until the call ends. Afterwards nothing uses its buffers, also on an error.
@@ -192,11 +195,13 @@ impl Request {
         if self.known == Known::Succeeded {
             return Ok(());
         }
+        self.context.check_owner()?;
         wait(&self.context, &mut self.context.shared().lock(), self.id)
     }
 
     /// Makes progress once. If the call goes on, `waker` is woken by whoever ends it.
     pub fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
+        self.context.check_owner()?;
         let waker = waker.clone();
         let mut engine = self.context.shared().lock();
         engine.poll();
@@ -209,6 +214,9 @@ impl Request {
 
     /// Lets the call run to its end on its own, and only then drops `kept`, its buffers' owner.
     pub fn detach(mut self, kept: Box<dyn Send>) {
+        if self.context.is_inherited() {
+            return;
+        }
         let mut engine = self.context.shared().lock();
         if engine.is_running(self.id) {
             engine.set_notify(self.id, Notify::Release(kept));
@@ -231,7 +239,7 @@ impl Request {
 impl Drop for Request {
     #[inline]
     fn drop(&mut self) {
-        if self.known == Known::Detached {
+        if self.known == Known::Detached || self.context.is_inherited() {
             return;
         }
         let mut engine = self.context.shared().lock();
@@ -246,6 +254,7 @@ impl Drop for Request {
 /// Posts an operation, and says whether it is known to have succeeded.
 #[inline(always)]
 fn start(context: &Context, id: OperationId, notify: Option<Notify>) -> Result<bool> {
+    context.check_owner()?;
     let mut engine = context.shared().lock();
     let has_succeeded = engine.post(id)?;
     if !has_succeeded {
@@ -265,6 +274,7 @@ unsafe fn start_on(
     stream: RawStream,
     notify: Option<Notify>,
 ) -> Result<()> {
+    context.check_owner()?;
     // SAFETY: the caller's contract.
     unsafe { post_on(context, id, stream) }?;
     follow(context, context.shared().lock(), id, notify);
@@ -343,6 +353,7 @@ pub(crate) fn run_to_end(
         }
     }
 
+    context.check_owner()?;
     let mut engine = context.shared().lock();
     let id = init(&mut engine)?;
     let outcome = engine.post(id);

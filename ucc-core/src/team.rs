@@ -60,6 +60,7 @@ impl Team {
     /// writes them, and nothing reads the destination. Dropping a request does not stop it.
     #[inline]
     pub unsafe fn init(&self, call: &Call) -> Result<Request> {
+        self.context.check_owner()?;
         let id = self.context.shared().lock().init(self.slot, call)?;
         Ok(Request::new(self.context.clone(), id))
     }
@@ -73,6 +74,7 @@ impl Team {
         transfers: &[Transfer],
         timeout: Option<Duration>,
     ) -> Result<Request> {
+        self.context.check_owner()?;
         let id = self.context.shared().lock().init_transfers(self.slot, transfers, timeout)?;
         Ok(Request::new(self.context.clone(), id))
     }
@@ -103,6 +105,7 @@ impl Team {
     /// It sends no message, so only the members need call it, and it works on a failed team: the
     /// survivors can carry on without a lost rank.
     pub fn subset(&self, ranks: &[usize]) -> Result<Option<Self>> {
+        self.context.check_owner()?;
         Ok(self.roster.subset(ranks)?.map(|roster| {
             let id =
                 self.context.shared().lock().derive_team_id(Some(self.slot), host::digest(ranks));
@@ -140,7 +143,11 @@ impl Team {
             rank,
             format!("rank {rank} aborted the team: {reason}"),
         );
-        self.context.shared().lock().fail_team(self.slot, error);
+        if !self.context.is_inherited() {
+            self.context.shared().lock().fail_team(self.slot, error);
+            // The news may have had to queue.
+            self.context.wake_progress_thread();
+        }
     }
 
     /// The error that has failed the team, if this rank knows of one.
@@ -151,6 +158,7 @@ impl Team {
     /// Drops the team, and returns any error that has reached this rank by now. That tells a rank
     /// which only sent in its last call that the others called something else.
     pub fn close(self) -> Result<()> {
+        self.context.check_owner()?;
         self.context.shared().lock().audit_team(self.slot)
     }
 }

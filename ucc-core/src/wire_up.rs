@@ -71,6 +71,12 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     Ok((hellos[0].nonce, roster))
 }
 
+/// Ends the other ranks' [`wire_up`] with this error.
+pub(crate) async fn decline(oob: &mut dyn Oob, error: Error) {
+    // If the bootstrap fails too, the first error is still the one to report.
+    let _ = share(oob, Err(error)).await;
+}
+
 async fn greet(shared: &Shared, oob: &mut dyn Oob) -> Result<Vec<Hello>> {
     let components = &shared.components;
     let mine = Hello {

@@ -119,8 +119,9 @@ impl ContextBuilder {
 
     /// Joins the ranks of `oob`: a [`Job`]'s meeting, or an allgather of your own.
     pub fn build_with(&self, oob: &mut dyn Oob) -> Result<Context> {
-        let config = self.settings()?;
-        let components = components::assemble(&config, &self.transports)?;
+        let assemble = |config| Ok((components::assemble(&config, &self.transports)?, config));
+        let parts = self.settings().and_then(assemble);
+        let (components, config) = parts.inspect_err(|why| raw::Context::decline(oob, why))?;
         let context = raw::Context::connect(config, components, oob)?;
         if self.progress_thread {
             context.start_progress_thread()?;

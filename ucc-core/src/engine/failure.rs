@@ -9,6 +9,9 @@ use crate::transport::PeerId;
 use crate::{Error, ErrorKind, Result};
 
 const EARLY_FAILURES: usize = 256;
+/// Up to this size every rank passes a failure on, so that it is known before that rank's exit is.
+/// In larger teams, a rank passes it on when it is probed.
+const LARGEST_RELAYING_TEAM: usize = 64;
 const NO_RANK: u32 = u32::MAX;
 
 impl Engine {
@@ -50,9 +53,17 @@ impl Engine {
     fn on_poison(&mut self, peer: PeerId, team: u64, report: &[u8]) {
         let error = decode_report(report);
         match self.teams_by_id.get(&team) {
+            Some(&slot) if self.team(slot).roster.peers.len() <= LARGEST_RELAYING_TEAM => {
+                self.fail_team(slot, error)
+            }
             Some(&slot) => self.stop_team(slot, error),
             None => {
                 self.exchange.cancel(team, peer);
+                if self.closed_teams.iter().any(|closed| closed.0 == team)
+                    || self.early_failures.iter().any(|failed| failed.0 == team)
+                {
+                    return;
+                }
                 if self.early_failures.len() == EARLY_FAILURES {
                     self.early_failures.pop_front();
                 }
@@ -63,10 +74,16 @@ impl Engine {
 
     /// Compares a peer's call with this rank's call of the same number, if it has made one.
     fn on_unclaimed(&mut self, peer: PeerId, theirs: Envelope, is_probe: bool) {
-        let Some(&slot) = self.teams_by_id.get(&theirs.key.team) else { return };
+        let id = theirs.key.team;
+        let Some(&slot) = self.teams_by_id.get(&id) else {
+            if let Some((_, failure)) = self.closed_teams.iter().rfind(|closed| closed.0 == id) {
+                self.turn_away(peer, id, failure.clone(), is_probe);
+            }
+            return;
+        };
         let team = self.team(slot);
         if team.failure.is_some() {
-            return self.exchange.cancel(theirs.key.team, peer);
+            return self.turn_away(peer, id, team.failure.clone(), is_probe);
         }
         let of_old_request = || {
             let operations = self.operations.iter().filter(|operation| operation.is_running());
@@ -74,11 +91,22 @@ impl Engine {
             let job = jobs.find(|job| (job.team_id, job.call) == (team.id, theirs.key.call))?;
             Some(job.signature)
         };
-        let ours = team.recall(theirs.key.call).or_else(|| is_probe.then(of_old_request).flatten());
+        let is_current = is_probe && theirs.key.tag == team.uses_of(theirs.key.call);
+        let ours = team.recall(theirs.key.call).or_else(|| is_current.then(of_old_request)?);
         if let Some(signature) = ours.filter(|ours| !ours.is_same_call(theirs.signature)) {
             let error =
                 self.mismatch(slot, peer, Envelope { signature, ..theirs }, theirs.signature);
             self.fail_team(slot, error);
+        }
+    }
+
+    /// Drops what a peer has sent for a team that has ended here. If it is waiting, it hears why.
+    fn turn_away(&mut self, peer: PeerId, team: u64, failure: Option<Error>, is_waiting: bool) {
+        self.exchange.cancel(team, peer);
+        if is_waiting {
+            let kind = if failure.is_some() { Kind::Poison } else { Kind::Left };
+            let report = failure.as_ref().map(encode_report).unwrap_or_default();
+            self.exchange.tell(peer, kind, about_team(team), &report);
         }
     }
 
@@ -120,9 +148,7 @@ impl Engine {
         if team.failure.is_some() {
             return;
         }
-        let key = Key { team: team.id, call: 0, tag: 0 };
-        let envelope = Envelope { key, signature: Signature::default() };
-        let report = encode_report(&error);
+        let (envelope, report) = (about_team(team.id), encode_report(&error));
         for &peer in team.roster.clone().peers.iter().filter(|&&peer| peer != SELF) {
             self.exchange.tell(peer, Kind::Poison, envelope, &report);
         }
@@ -181,6 +207,10 @@ impl Engine {
         }
         self.team_failure(slot).map_or(Ok(()), Err)
     }
+}
+
+fn about_team(team: u64) -> Envelope {
+    Envelope { key: Key { team, call: 0, tag: 0 }, signature: Signature::default() }
 }
 
 /// The kind (1 byte), the rank at fault (4) and the message.

@@ -52,6 +52,8 @@ pub(crate) struct Engine {
     generations: FxHashMap<u64, u64>,
     /// Failures of teams that this rank has not made yet.
     early_failures: VecDeque<(u64, Error)>,
+    /// The teams closed last, with their failures: their peers may still send and probe.
+    closed_teams: VecDeque<(u64, Option<Error>)>,
     watch: watch::Watch,
     default_timeout: Option<Duration>,
     traces: bool,
@@ -78,6 +80,7 @@ impl Engine {
             teams_by_id: FxHashMap::default(),
             generations: FxHashMap::default(),
             early_failures: VecDeque::new(),
+            closed_teams: VecDeque::new(),
             watch: watch::Watch::new(config.get(&config::core::STALL_TIME)?),
             default_timeout: (timeout != Duration::MAX).then_some(timeout),
             traces: config.get(&config::core::COLL_TRACE)?.0,

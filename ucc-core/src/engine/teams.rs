@@ -14,6 +14,8 @@ use crate::{Error, host};
 
 /// How many of the latest calls a late message or a probe can be compared with.
 const HISTORY: usize = 64;
+/// How many closed teams are remembered.
+const CLOSED_TEAMS: usize = 1024;
 /// Call numbers from here up carry a user's tag. Those below count the team's calls.
 const TAGGED_CALLS: u32 = 1 << 31;
 
@@ -35,6 +37,8 @@ pub(super) struct TeamState {
     pub users: usize,
     pub failure: Option<Error>,
     next_call: u32,
+    /// How many calls have had each tagged number.
+    tag_uses: FxHashMap<u32, u32>,
     pub plans: FxHashMap<PlanKey, Rc<Planned>>,
     pub recipes: super::recipes::Recipes,
     pub last_plan: Option<(PlanKey, Rc<Planned>)>,
@@ -48,13 +52,26 @@ impl TeamState {
     #[inline(always)]
     pub fn number_call(&mut self, tag: Option<u16>) -> u32 {
         match tag {
-            Some(tag) => TAGGED_CALLS | u32::from(tag),
+            Some(tag) => self.number_tagged_call(tag),
             None => {
                 let number = self.next_call;
                 self.next_call = (number + 1) % TAGGED_CALLS;
                 number
             }
         }
+    }
+
+    #[inline(never)]
+    fn number_tagged_call(&mut self, tag: u16) -> u32 {
+        let number = TAGGED_CALLS | u32::from(tag);
+        let uses = self.tag_uses.entry(number).or_default();
+        *uses = uses.wrapping_add(1);
+        number
+    }
+
+    /// Tells a probe of a tag's latest call from one of an earlier or later call with that tag.
+    pub fn uses_of(&self, call: u32) -> u32 {
+        self.tag_uses.get(&call).copied().unwrap_or(0)
     }
 
     /// A tag may come back with another call, so only counted calls are kept.
@@ -96,6 +113,7 @@ impl Engine {
             users: 1,
             failure: failure.map(|(_, error)| error),
             next_call: 0,
+            tag_uses: FxHashMap::default(),
             plans: FxHashMap::default(),
             last_plan: None,
             recipes: Default::default(),
@@ -140,6 +158,10 @@ impl Engine {
             self.teams_by_id.remove(&team.id);
             self.failed_teams -= usize::from(team.failure.is_some());
             team.roster.peers.iter().for_each(|&peer| self.exchange.cancel(team.id, peer));
+            if self.closed_teams.len() == CLOSED_TEAMS {
+                self.closed_teams.pop_front();
+            }
+            self.closed_teams.push_back((team.id, team.failure));
         }
     }
 }

@@ -12,6 +12,7 @@ use crate::{Error, ErrorKind, host};
 const TICK: Duration = Duration::from_millis(10);
 /// How often the peers of a stalled wait are checked, and when they are first probed.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// Polls between two looks at the clock.
 const POLLS_PER_LOOK: u32 = 8;
 const RANKS_NAMED: usize = 8;
@@ -131,9 +132,12 @@ impl Engine {
                 self.describe_wait(id, awaited)
             );
         }
-        if age >= stall.next_probe && job.call != TRANSFER_CALL {
-            stall.next_probe = age + age.min(Duration::from_secs(1));
-            let key = Key { team: job.team_id, call: job.call, tag: 0 };
+        if age >= stall.next_probe {
+            // A receive may be posted for hours, and its probes must not fill the way to its peer.
+            let is_transfer = job.call == TRANSFER_CALL;
+            stall.next_probe = age + if is_transfer { age } else { age.min(PROBE_INTERVAL) };
+            let tag = self.team(slot).uses_of(job.call);
+            let key = Key { team: job.team_id, call: job.call, tag };
             let envelope = Envelope { key, signature: job.signature };
             awaited.iter().for_each(|&peer| self.exchange.tell(peer, Kind::Probe, envelope, &[]));
         }

@@ -89,6 +89,13 @@ impl Peer {
         !self.posted.is_empty() || !self.offered.is_empty() || self.is_sending()
     }
 
+    /// Whether a send or receive of `team` cannot end unless this peer does more.
+    fn needs_more_of(&self, team: u64) -> bool {
+        let sends = self.outbox.iter().chain(&self.offered).map(|send| send.head.envelope);
+        let recvs = self.posted.iter().filter(|recv| !recv.is_held_whole());
+        sends.chain(recvs.map(|recv| recv.envelope)).any(|envelope| envelope.key.team == team)
+    }
+
     /// The team and step of everything that waits for this peer.
     fn waits(&self) -> impl Iterator<Item = (u64, Option<Owner>)> {
         let sends = self.outbox.iter().chain(&self.offered);

@@ -199,7 +199,7 @@ impl Peer {
             Kind::Done | Kind::Push => {
                 return Sequel::Reply(bytemuck::try_pod_read_unaligned(payload).unwrap_or(0));
             }
-            Kind::Probe | Kind::Poison | Kind::Unknown => None,
+            Kind::Probe | Kind::Poison | Kind::Left | Kind::Unknown => None,
         };
         let Some(index) = index else {
             self.keep_for_later(id, head, payload, outcomes);
@@ -221,7 +221,12 @@ impl Peer {
             return Sequel::Answer(index, bytemuck::try_pod_read_unaligned(payload).ok());
         }
         match recv.take(payload) {
-            Ok(()) if recv.received < recv.bytes => {}
+            Ok(()) if recv.received < recv.bytes => {
+                if !payload.len().is_multiple_of(CHUNK_MULTIPLE) {
+                    let error = Error::new(ErrorKind::Transport, "its message was cut short");
+                    self.fail_recv(id, index, error, outcomes);
+                }
+            }
             Ok(()) => {
                 outcomes.done.push(recv.owner);
                 drop(if index == 0 { self.posted.pop_front() } else { self.posted.remove(index) });
@@ -264,6 +269,14 @@ impl Peer {
             Kind::Poison => {
                 let (team, report) = (envelope.key.team, payload.to_vec());
                 outcomes.notices.push(Notice::Poisoned { peer, team, report });
+            }
+            Kind::Left => {
+                let team = envelope.key.team;
+                // Its messages and replies came before this, so what still waits would for ever.
+                if self.needs_more_of(team) {
+                    let error = Error::new(ErrorKind::PeerLost, "it has closed the team");
+                    outcomes.notices.push(Notice::Failed { peer, team, error });
+                }
             }
             Kind::Probe => {
                 outcomes.notices.push(Notice::Unclaimed { peer, envelope, is_probe: true })

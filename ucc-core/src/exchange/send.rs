@@ -108,14 +108,14 @@ impl Exchange {
         false
     }
 
-    /// Tells `to` something that it should read at once. A probe is dropped if it would queue.
+    /// Tells `to` something that it should read at once. Only poison queues behind others.
     #[cold]
     pub fn tell(&mut self, to: PeerId, kind: Kind, envelope: Envelope, payload: &[u8]) {
         let mut channel = self.channel(to);
         if channel.peer.lost.is_some() {
             return;
         }
-        if kind != Kind::Probe || channel.peer.control.is_empty() {
+        if kind == Kind::Poison || channel.peer.control.is_empty() {
             let payload = payload[..payload.len().min(MIN_PACKET_BYTES)].to_vec();
             let head = Head::new(kind, envelope, 0, 0);
             channel.peer.control.push_back(Control { head, owner: None, payload });

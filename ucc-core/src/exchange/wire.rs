@@ -39,6 +39,8 @@ pub(crate) enum Kind {
     Probe,
     /// The team has failed.
     Poison,
+    /// Answers a probe: the sender has closed the team.
+    Left,
     /// Anything else, which is dropped.
     Unknown,
 }
@@ -69,6 +71,7 @@ impl Head {
             4 => Kind::Push,
             5 => Kind::Probe,
             6 => Kind::Poison,
+            7 => Kind::Left,
             _ => Kind::Unknown,
         }
     }

@@ -68,7 +68,13 @@ impl Guest {
 
 /// Makes one attempt to connect and be admitted.
 fn knock(job: &Job, deadline: Instant) -> Result<Link, Rejection> {
-    let retry = |error: std::io::Error| Rejection::Retry(error.to_string());
+    let retry = |error: std::io::Error| match error.raw_os_error() {
+        Some(libc::EMFILE) => {
+            let problem = format!("rank {} cannot reach rank 0: {error}", job.rank);
+            Rejection::Final(Error::new(ErrorKind::NoResource, problem))
+        }
+        _ => Rejection::Retry(error.to_string()),
+    };
     let stranger = || Rejection::Retry("what listens there is not this job's rank 0".into());
     let mut link = Link::new(Socket::connect(job).map_err(retry)?);
     let Ok(Message::Challenge(challenge)) = link.receive(STRANGER_LIMIT, deadline) else {

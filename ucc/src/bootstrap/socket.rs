@@ -1,6 +1,6 @@
 //! The rendezvous sockets, Unix or TCP, and the system calls that `std` lacks for them.
 
-use std::io::{self, Read};
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
@@ -161,7 +161,8 @@ pub(super) fn wait(sockets: impl Iterator<Item = (RawFd, i16)>, deadline: Instan
 
 pub(crate) fn random() -> io::Result<[u8; 16]> {
     let mut bytes = [0; 16];
-    std::fs::File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+    // SAFETY: the pointer and length are those of `bytes`. So few come whole or not at all.
+    counted(unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) })?;
     Ok(bytes)
 }
 
