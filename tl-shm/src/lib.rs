@@ -19,6 +19,8 @@ mod ring;
 mod segment;
 pub mod settings;
 mod shared_memory;
+mod signals;
+mod sync;
 mod transport;
 
 pub use shared_memory::SharedMemory;

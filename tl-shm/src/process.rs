@@ -22,7 +22,11 @@ impl Process {
         match status(self.pid) {
             Ok(None) => true,
             Ok(Some(start_time)) => self.start_time.is_some_and(|known| known != start_time),
-            Err(error) => matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)),
+            // Reading a link takes no descriptor, and a process that has ended has no program.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                std::fs::read_link(format!("/proc/{}/exe", self.pid)).is_err_and(is_missing)
+            }
+            Err(error) => is_missing(error),
         }
     }
 
@@ -49,6 +53,10 @@ impl Process {
         }
         Ok(())
     }
+}
+
+fn is_missing(error: io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH))
 }
 
 /// The start time of a process, or `None` if it has ended and only awaits its parent.

@@ -1,11 +1,11 @@
 //! The ring of packets from one context to another: one writer, one reader.
 
-use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use ucc_core::copy::{Stores, copy};
 use ucc_core::transport::Header;
+
+use crate::sync::{AtomicU32, AtomicU64, Plain};
 
 pub const SLOTS: usize = 16;
 const SLOT_BYTES: usize = 512;
@@ -18,8 +18,8 @@ const NO_CELL: u16 = u16::MAX;
 struct Slot {
     /// From the low end: the packet's number plus 1 (16 bits), its cell (16), its length (32).
     state: AtomicU64,
-    header: UnsafeCell<Header>,
-    inline: UnsafeCell<[u8; INLINE_BYTES]>,
+    header: Plain<Header>,
+    inline: Plain<[u8; INLINE_BYTES]>,
 }
 
 /// All zeros is an empty ring.
@@ -55,7 +55,7 @@ impl Ring {
             Payload::Inline(data) => {
                 // SAFETY: the slot is the writer's until it is published.
                 unsafe {
-                    let to = (&mut *slot.inline.get())[..data.len()].as_mut_ptr();
+                    let to = (&mut *slot.inline.for_writing())[..data.len()].as_mut_ptr();
                     copy(data.as_ptr(), to, data.len(), Stores::Cached);
                 }
                 (NO_CELL, data.len())
@@ -65,7 +65,7 @@ impl Ring {
         unsafe {
             // Word by word, as the caller stored them: wider loads would stall.
             for (index, word) in header.iter().enumerate() {
-                slot.header.get().cast::<u64>().add(index).write_volatile(*word);
+                slot.header.for_writing().cast::<u64>().add(index).write_volatile(*word);
             }
         }
         let stamp = number.wrapping_add(1) as u16;
@@ -86,7 +86,8 @@ impl Ring {
         }
         let (cell, bytes) = ((state >> 16) as u16, (state >> 32) as usize);
         // SAFETY: the writer leaves a published slot alone until it is released.
-        let (header, inline) = unsafe { (&*slot.header.get(), &*slot.inline.get()) };
+        let (header, inline) =
+            unsafe { (&*slot.header.for_reading(), &*slot.inline.for_reading()) };
         Some(match cell {
             NO_CELL => (header, Payload::Inline(&inline[..bytes.min(INLINE_BYTES)])),
             _ => (header, Payload::Cell { cell, bytes }),
@@ -117,5 +118,17 @@ impl Ring {
     #[inline(always)]
     pub fn released(&self) -> u32 {
         self.released.load(Acquire)
+    }
+}
+
+#[cfg(test)]
+impl Default for Ring {
+    fn default() -> Self {
+        let slot = |_| Slot {
+            state: AtomicU64::new(0),
+            header: Plain::new(Header::default()),
+            inline: Plain::new([0; INLINE_BYTES]),
+        };
+        Self { slots: std::array::from_fn(slot), released: AtomicU32::new(0) }
     }
 }

@@ -12,6 +12,7 @@ use ucc_core::transport::Doorbell;
 use crate::cells;
 use crate::mapping::{self, Mapping};
 use crate::ring::{Payload, Ring};
+use crate::signals::{Alerts, Leases};
 
 /// The most contexts on its node that one context can talk to.
 pub const MAX_PEERS: usize = 1024;
@@ -24,11 +25,9 @@ pub struct Front {
     pub token: AtomicU64,
     pub is_closed: AtomicU32,
     is_sleeping: AtomicU32,
-    is_alerted: AtomicU32,
-    /// A bit for each ring's peer.
-    alerts: [AtomicU64; MAX_PEERS / 64],
-    /// A lease's number changes when an offer that holds it is revoked.
-    pub leases: [AtomicU32; LEASES],
+    /// By the ring that the owner has assigned to the peer.
+    pub alerts: Alerts<{ MAX_PEERS / 64 }>,
+    pub leases: Leases<LEASES>,
 }
 
 /// All zeros is a valid value. Most of it is never touched, and takes no memory.
@@ -112,22 +111,8 @@ impl Segment {
 
     /// Asks the owner to read from the peer that it has assigned this ring to.
     pub fn alert(&self, ring: usize) {
-        self.front().alerts[ring / 64].fetch_or(1 << (ring % 64), Release);
-        self.front().is_alerted.store(1, Release);
+        self.front().alerts.raise(ring);
         self.wake();
-    }
-
-    /// Calls `each` with the ring of every peer that has alerted the owner.
-    #[inline(always)]
-    pub fn take_alerts(&self, mut each: impl FnMut(usize)) {
-        let front = self.front();
-        if front.is_alerted.load(Relaxed) == 0 || front.is_alerted.swap(0, Acquire) == 0 {
-            return;
-        }
-        for (index, word) in front.alerts.iter().enumerate() {
-            let bits = word.swap(0, Acquire);
-            (0..64).filter(|bit| bits >> bit & 1 == 1).for_each(|bit| each(index * 64 + bit));
-        }
     }
 
     /// Wakes the owner if it sleeps. With no fence here a wake-up can be missed, which costs one

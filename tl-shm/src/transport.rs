@@ -1,10 +1,10 @@
 //! The transport: rings and cells for packets, and direct reads for offers.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Instant;
 
 use ucc_core::config::Config;
@@ -89,7 +89,7 @@ pub struct Shm {
     /// The reader of each ring.
     readers: Vec<PeerId>,
     cells: Cells,
-    free_leases: Vec<u16>,
+    free_leases: VecDeque<u16>,
     eager_max: usize,
     single_copy: bool,
     streams: Option<bool>,
@@ -400,8 +400,8 @@ impl Transport for Shm {
     }
 
     fn progress(&mut self, events: &mut Vec<Event>) -> bool {
-        self.own
-            .take_alerts(|ring| events.extend(self.readers.get(ring).copied().map(Event::Alerted)));
+        let alerts = &self.own.front().alerts;
+        alerts.take(|ring| events.extend(self.readers.get(ring).copied().map(Event::Alerted)));
         false
     }
 
@@ -437,7 +437,7 @@ impl Transport for Shm {
         bytes: usize,
         pushing: Pushing,
     ) -> Option<Offer> {
-        let lease = self.free_leases.pop()?;
+        let lease = self.free_leases.pop_back()?;
         let location =
             shared_memory::locate(data, bytes).unwrap_or(Location { inode: 0, fd: 0, offset: 0 });
         Some(bytemuck::cast(Grant {
@@ -446,7 +446,7 @@ impl Transport for Shm {
             offset: location.offset as u64,
             fd: location.fd,
             lease: lease | (pushing as u16) << LEASE_BITS,
-            lease_number: self.own.front().leases[usize::from(lease)].load(Relaxed) as u16,
+            lease_number: self.own.front().leases.number(lease),
         }))
     }
 
@@ -454,11 +454,12 @@ impl Transport for Shm {
         let Grant { lease, .. } = bytemuck::cast(*offer);
         let lease = lease % LEASES as u16;
         if revoke {
-            self.own.front().leases[usize::from(lease)].fetch_add(1, Relaxed);
-            // A reader that sees any later write to the buffer must also see this.
-            fence(SeqCst);
+            self.own.front().leases.revoke(lease);
+            // It is used last, so that its number does not come round under a late reader.
+            self.free_leases.push_front(lease);
+        } else {
+            self.free_leases.push_back(lease);
         }
-        self.free_leases.push(lease);
     }
 
     fn access(&mut self, id: PeerId, offer: &Offer, bytes: usize, reduces: bool) -> Access {
@@ -501,12 +502,8 @@ impl Transport for Shm {
 
     fn is_revoked(&mut self, id: PeerId, offer: &Offer) -> bool {
         let Grant { lease, lease_number, .. } = bytemuck::cast(*offer);
-        // The reads of the buffer come before this look.
-        fence(Acquire);
         let leases = &peer_in(&mut self.peers, id).segment.front().leases;
-        leases
-            .get(usize::from(lease % LEASES as u16))
-            .is_none_or(|number| number.load(Relaxed) as u16 != lease_number)
+        leases.is_revoked(lease % LEASES as u16, lease_number)
     }
 
     fn doorbell(&self) -> Option<Arc<dyn Doorbell>> {

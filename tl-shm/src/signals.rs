@@ -1,0 +1,72 @@
+//! What travels beside the rings: alerts to a segment's owner, and its revocations.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use crate::sync::{AtomicU32, AtomicU64, fence};
+
+/// A bit for each peer that wants its packets read. All zeros is none.
+#[repr(C)]
+pub struct Alerts<const WORDS: usize> {
+    is_any_set: AtomicU32,
+    bits: [AtomicU64; WORDS],
+}
+
+impl<const WORDS: usize> Alerts<WORDS> {
+    pub fn raise(&self, peer: usize) {
+        self.bits[peer / 64].fetch_or(1 << (peer % 64), Release);
+        // A plain store could hide another peer's, and with it that peer's bit.
+        self.is_any_set.fetch_or(1, Release);
+    }
+
+    /// Calls `each` with every peer that has raised an alert since the last call.
+    #[inline(always)]
+    pub fn take(&self, mut each: impl FnMut(usize)) {
+        if self.is_any_set.load(Relaxed) == 0 || self.is_any_set.swap(0, Acquire) == 0 {
+            return;
+        }
+        for (index, word) in self.bits.iter().enumerate() {
+            let bits = word.swap(0, Acquire);
+            (0..64).filter(|bit| bits >> bit & 1 == 1).for_each(|bit| each(index * 64 + bit));
+        }
+    }
+}
+
+/// A number for each lease, which changes when an offer that holds it is revoked.
+#[repr(transparent)]
+pub struct Leases<const COUNT: usize>([AtomicU32; COUNT]);
+
+impl<const COUNT: usize> Leases<COUNT> {
+    #[inline(always)]
+    pub fn number(&self, lease: u16) -> u16 {
+        self.0[usize::from(lease)].load(Relaxed) as u16
+    }
+
+    /// Afterwards the owner may write to the offer's buffer.
+    #[inline]
+    pub fn revoke(&self, lease: u16) {
+        self.0[usize::from(lease)].fetch_add(1, Relaxed);
+        // A reader that sees any later write to the buffer must also see this.
+        fence(SeqCst);
+    }
+
+    /// Whether what was read before this call may be damaged. The lease may be none at all.
+    #[inline]
+    pub fn is_revoked(&self, lease: u16, number: u16) -> bool {
+        fence(Acquire);
+        self.0.get(usize::from(lease)).is_none_or(|now| now.load(Relaxed) as u16 != number)
+    }
+}
+
+#[cfg(test)]
+impl<const WORDS: usize> Default for Alerts<WORDS> {
+    fn default() -> Self {
+        Self { is_any_set: AtomicU32::new(0), bits: std::array::from_fn(|_| AtomicU64::new(0)) }
+    }
+}
+
+#[cfg(test)]
+impl<const COUNT: usize> Default for Leases<COUNT> {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| AtomicU32::new(0)))
+    }
+}
