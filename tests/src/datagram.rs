@@ -15,7 +15,12 @@ type Prefix = [u64; 6];
 
 /// A transport called `datagram`. It claims to reach any rank, so it can join pretended nodes.
 pub fn datagram_transport() -> TransportEntry {
-    TransportEntry::new("datagram", Reach::Network, |_| {
+    tampering_transport(|_| {})
+}
+
+/// As [`datagram_transport`], but `tamper` may change the bytes of each packet that arrives.
+pub fn tampering_transport(tamper: fn(&mut Vec<u8>)) -> TransportEntry {
+    TransportEntry::new("datagram", Reach::Network, move |_| {
         let name = RandomState::new().hash_one(std::process::id());
         let inbox = address(name).and_then(|at| UnixDatagram::bind_addr(&at)).map_err(failed)?;
         inbox.set_nonblocking(true).map_err(failed)?;
@@ -24,6 +29,7 @@ pub fn datagram_transport() -> TransportEntry {
             name,
             inbox,
             buffer,
+            tamper,
             peers: HashMap::new(),
             arrived: HashMap::new(),
         }))
@@ -34,6 +40,7 @@ struct Datagrams {
     name: u64,
     inbox: UnixDatagram,
     buffer: Vec<u8>,
+    tamper: fn(&mut Vec<u8>),
     /// A socket for each peer, so that a full one holds up no other.
     peers: HashMap<PeerId, (u64, UnixDatagram)>,
     /// By the sender's name.
@@ -78,7 +85,9 @@ impl Transport for Datagrams {
         while let Ok(length) = self.inbox.recv(&mut self.buffer) {
             let (prefix, payload) = self.buffer[..length].split_at(size_of::<Prefix>());
             let [sender, header @ ..]: Prefix = bytemuck::pod_read_unaligned(prefix);
-            self.arrived.entry(sender).or_default().push_back((header, payload.to_vec()));
+            let mut payload = payload.to_vec();
+            (self.tamper)(&mut payload);
+            self.arrived.entry(sender).or_default().push_back((header, payload));
             moved = true;
         }
         moved

@@ -4,6 +4,7 @@ mod algorithms;
 mod allocation;
 mod descriptors;
 mod extension;
+mod faults;
 mod halo;
 mod launchers;
 mod layering;

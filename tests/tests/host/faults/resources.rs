@@ -1,0 +1,120 @@
+//! Transports and resources that fail on one rank: all fall back together, or all get the cause.
+
+use ucc::bootstrap::Job;
+use ucc::transport::{Reach, TransportEntry};
+use ucc::*;
+use ucc_tests::{Ranks, datagram_transport};
+
+use super::system::{forbid, leave_descriptors, limit};
+use super::{COUNTS, assert_one_warning, assert_says, sum};
+
+fn sum_all(context: &Context) -> Result<()> {
+    COUNTS.into_iter().try_for_each(|count| sum(context.world(), count))
+}
+
+fn forbid_reading_links() {
+    #[cfg(target_arch = "x86_64")]
+    forbid(libc::SYS_readlink);
+    forbid(libc::SYS_readlinkat);
+}
+
+/// Ways to break shared memory on a rank, each with the cause that the others must hear.
+const BREAKAGES: [(fn(), &str); 3] = [
+    (|| limit(libc::RLIMIT_FSIZE, 1 << 20), "limit on file size"),
+    (|| forbid(libc::SYS_memfd_create), "cannot create shared memory"),
+    (forbid_reading_links, "cannot map the shared memory"),
+];
+
+#[test]
+fn all_fall_back_with_one_warning_when_one_rank_has_no_shared_memory() {
+    for (break_it, cause) in BREAKAGES {
+        let job = Ranks::new(3).run_bare(|me| {
+            (me == 1).then(break_it);
+            sum_all(&Context::builder().transport(datagram_transport()).build()?)
+        });
+        let warning = ["all ranks fall back to datagram", "rank 1: ", cause];
+        job.inspect(|outputs| assert_one_warning(outputs, &warning));
+    }
+}
+
+#[test]
+fn all_get_the_cause_when_no_transport_is_left() {
+    for (break_it, cause) in BREAKAGES {
+        Ranks::new(3).env("UCC_TLS", "shm").run_bare(|me| {
+            (me == 1).then(break_it);
+            let parts = ["no transport connects", "rank 1: ", cause];
+            assert_says(&Context::from_env().unwrap_err(), ErrorKind::Transport, &parts);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_users_transport_that_fails_gives_way_to_shared_memory() {
+    let job = Ranks::new(3).run_bare(|_| {
+        let open = |_: &Config| Err(Error::new(ErrorKind::NoResource, "no such adapter"));
+        let broken = TransportEntry::new("broken", Reach::Node, open);
+        sum_all(&Context::builder().transport(broken).build()?)
+    });
+    job.inspect(|outputs| assert_one_warning(outputs, &["fall back to shm", "no such adapter"]));
+}
+
+#[test]
+fn refused_reads_cost_one_warning_and_no_error() {
+    let job = Ranks::new(3).run_bare(|me| {
+        (me > 0).then(|| forbid(libc::SYS_process_vm_readv));
+        sum_all(&Context::from_env()?)
+    });
+    job.inspect(|outputs| assert_one_warning(outputs, &["may not read each other's memory"]));
+}
+
+#[test]
+fn reads_that_are_refused_only_later_go_on_as_packets() {
+    Ranks::new(2).run(|context| {
+        forbid(libc::SYS_process_vm_readv);
+        let (world, count) = (context.world(), COUNTS[2]);
+        let mut all = vec![9; 2 * count];
+        world.run(Allgather::new(vec![world.rank(); count], &mut all))?;
+        assert!(all == [vec![0; count], vec![1; count]].concat());
+        Ok(())
+    });
+}
+
+#[test]
+fn descriptors_that_run_out_in_set_up_fail_every_rank_with_the_cause() {
+    Ranks::new(3).env("UCC_TLS", "shm").run_bare(|me| {
+        let mut oob = Job::from_env()?.connect()?;
+        // Enough for its own memory, and not for a peer's.
+        (me == 1).then(|| leave_descriptors(1));
+        let error = Context::builder().build_with(&mut oob).unwrap_err();
+        assert_says(&error, ErrorKind::Transport, &["rank 1: ", "Too many open files"]);
+        Ok(())
+    });
+    Ranks::new(1).run_bare(|_| {
+        leave_descriptors(0);
+        let error = Job::local(1, 2, "no descriptors")?.connect().err().unwrap();
+        assert_says(&error, ErrorKind::NoResource, &["Too many open files"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_connected_rank_needs_no_more_descriptors() {
+    Ranks::new(2).run(|context| {
+        let mut shared = SharedBuffer::from_slice(&vec![1; COUNTS[2]])?;
+        leave_descriptors(0);
+        let error = SharedBuffer::<u8>::zeroed(1).unwrap_err();
+        assert_says(&error, ErrorKind::NoResource, &["Too many open files"]);
+        context.world().run(Allreduce::in_place(&mut shared, Op::Sum))?;
+        assert!(shared.iter().all(|&value| value == 2));
+        sum_all(context)
+    });
+}
+
+#[test]
+fn a_job_past_the_limits_is_refused() {
+    let error = Job::local(0, raw::MAX_TEAM_SIZE + 1, "large").unwrap_err();
+    assert_says(&error, ErrorKind::InvalidArgument, &["1 to 1048576 ranks"]);
+    let error = run_threads(launch::MAX_RANKS + 1, |_| Ok(())).unwrap_err();
+    assert_says(&error, ErrorKind::InvalidArgument, &["1 to 4096 ranks"]);
+}
