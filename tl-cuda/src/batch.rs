@@ -4,8 +4,7 @@ use std::ffi::c_uint;
 use std::mem::MaybeUninit;
 
 use cudarc::driver::sys::{
-    CUstream, CUstreamBatchMemOpParams, CUstreamBatchMemOpType, CUstreamWaitValue_flags,
-    CUstreamWriteValue_flags,
+    CUresult, CUstream, CUstreamBatchMemOpParams, CUstreamBatchMemOpType, CUstreamWaitValue_flags,
 };
 use ucc_core::Result;
 use ucc_core::device::{Signal, Target, Transfer};
@@ -59,7 +58,7 @@ pub(crate) unsafe fn copy(
     Ok(())
 }
 
-/// Returns `false` if the driver is too old to batch.
+/// Returns `false` if the driver cannot batch.
 unsafe fn copy_as_batch(
     driver: &Driver,
     stream: CUstream,
@@ -92,17 +91,18 @@ unsafe fn copy_as_batch(
             status => status,
         }
     };
-    if status.is_missing() { Ok(false) } else { status.check().map(|()| true) }
+    if status.is_missing() || status.is(CUresult::CUDA_ERROR_NOT_SUPPORTED) {
+        return Ok(false);
+    }
+    status.check().map(|()| true)
 }
 
 /// Enqueues writes and waits as stream memory operations, which take no SM.
 pub(crate) unsafe fn signal(driver: &Driver, on: &Target, signals: &[Signal]) -> Result<()> {
     for signals in signals.chunks(SIGNALS) {
         let mut operations = [MaybeUninit::<CUstreamBatchMemOpParams>::uninit(); SIGNALS];
-        let mut fenced = false;
         for (slot, signal) in operations.iter_mut().zip(signals) {
-            slot.write(operation(*signal, fenced));
-            fenced = matches!(signal, Signal::Write { .. });
+            slot.write(operation(*signal));
         }
         let (stream, count) = (on.stream.0 as CUstream, signals.len() as c_uint);
         // SAFETY: the first `count` operations are written, and the caller vouches for their words.
@@ -112,17 +112,16 @@ pub(crate) unsafe fn signal(driver: &Driver, on: &Target, signals: &[Signal]) ->
     Ok(())
 }
 
-/// A write fences all earlier work unless the write just before it has done so.
-fn operation(signal: Signal, fenced: bool) -> CUstreamBatchMemOpParams {
+/// Every write keeps its fence: the `_v2` calls do not support the flag that drops it, and the engine
+/// relies on writes appearing in order.
+fn operation(signal: Signal) -> CUstreamBatchMemOpParams {
     use CUstreamBatchMemOpType::*;
     let mut operation = CUstreamBatchMemOpParams { pad: [0; 6] };
     match signal {
         Signal::Write { word, value } => {
-            let no_fence = CUstreamWriteValue_flags::CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER;
             operation.writeValue.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
             operation.writeValue.address = word as u64;
             operation.writeValue.__bindgen_anon_1.value = value;
-            operation.writeValue.flags = if fenced { no_fence as c_uint } else { 0 };
         }
         Signal::Wait { word, bits } => {
             operation.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;

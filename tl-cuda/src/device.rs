@@ -14,7 +14,7 @@ use ucc_core::device::{
 };
 use ucc_core::{Datatype, Error, ErrorKind, Op, Result};
 
-use crate::driver::{self, fetch};
+use crate::driver::{self, Status, fetch};
 use crate::kernels::{Grid, Kernels};
 use crate::memory::{self, Block, Registration};
 use crate::sharing::Sharing;
@@ -67,29 +67,46 @@ impl DeviceDriver for Cuda {
     }
 
     #[inline]
-    fn locate(&self, address: usize) -> Option<Allocation> {
-        memory::locate(driver::already_loaded()?, address)
+    fn locate(&self, address: usize) -> Result<Option<Allocation>> {
+        driver::already_loaded().map_or(Ok(None), |driver| memory::locate(driver, address))
     }
 
     unsafe fn target(&self, stream: RawStream) -> Result<Target> {
         let invalid = |cause: String| {
             Error::new(ErrorKind::InvalidArgument, format!("the stream is unusable: {cause}"))
         };
+        let check = |status: Status| match status.is_fault() {
+            true => status.check(),
+            false => status.check().map_err(|error| invalid(error.to_string())),
+        };
         let driver = driver::already_loaded()
             .ok_or_else(|| invalid("the program has not loaded CUDA".into()))?;
-        let (mut context, mut capture) = (null_mut(), 0);
-        // SAFETY: the caller vouches for the stream, and the call writes one handle.
-        let status = unsafe { driver.cuStreamGetCtx(stream.0 as CUstream, &mut context) };
-        status.check().map_err(|error| invalid(error.to_string()))?;
-        let device = DeviceId(context as usize);
-        let _current = Gpu { driver, id: device, device: 0 }.enter()?;
-        // SAFETY: as above.
-        let status = unsafe { driver.cuStreamIsCapturing(stream.0 as CUstream, &mut capture) };
-        status.check().map_err(|error| invalid(error.to_string()))?;
-        if capture == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED as c_uint {
-            return Err(invalid("an earlier call has spoiled its capture".into()));
+        let is_capturing = || {
+            let mut capture = 0;
+            // SAFETY: the caller vouches for the stream, and the call writes one integer.
+            check(unsafe { driver.cuStreamIsCapturing(stream.0 as CUstream, &mut capture) })?;
+            if capture == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED as c_uint {
+                return Err(invalid("an earlier call has spoiled its capture".into()));
+            }
+            Ok(capture != 0)
+        };
+        let mut context = null_mut();
+        // SAFETY: the call writes one handle.
+        check(unsafe { driver.cuCtxGetCurrent(&mut context) })?;
+        let has_current = !context.is_null();
+        // Asking a capturing stream for its context can spoil the capture. Whoever captures kernels
+        // has that context current.
+        let capturing = has_current && is_capturing()?;
+        if !capturing {
+            // SAFETY: the caller vouches for the stream, and the call writes one handle.
+            check(unsafe { driver.cuStreamGetCtx(stream.0 as CUstream, &mut context) })?;
         }
-        Ok(Target { stream, device, capturing: capture != 0 })
+        let device = DeviceId(context as usize);
+        if has_current {
+            return Ok(Target { stream, device, capturing });
+        }
+        let _current = Gpu { driver, id: device, device: 0 }.enter()?;
+        Ok(Target { stream, device, capturing: is_capturing()? })
     }
 
     fn open(&self, id: DeviceId) -> Result<Arc<dyn Device>> {
@@ -163,7 +180,7 @@ impl Device for CudaDevice {
     fn allocate(&self, space: Space, bytes: usize) -> Result<(Allocation, Owner)> {
         let memory = if space == Space::Pinned { Memory::Pinned } else { Memory::Device };
         let block = Block::new(&self.gpu, memory, bytes)?;
-        let allocation = memory::locate(self.gpu.driver, block.address).ok_or_else(|| {
+        let allocation = memory::locate(self.gpu.driver, block.address)?.ok_or_else(|| {
             Error::new(ErrorKind::Transport, "the CUDA driver does not know its own allocation")
         })?;
         Ok((Allocation { start: block.address, bytes, ..allocation }, Arc::new(block)))

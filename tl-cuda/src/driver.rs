@@ -40,6 +40,13 @@ impl Status {
         self.code == MISSING
     }
 
+    /// Whether it reports a fault of the GPU, which any later call on that context may do.
+    pub fn is_fault(&self) -> bool {
+        // Uncorrectable ECC and NVLink errors, a contained error, an illegal address, a watchdog,
+        // an assertion, a kernel's other exceptions, and an external device's error.
+        matches!(self.code, 214 | 220 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 911)
+    }
+
     #[inline]
     pub fn check(self) -> Result<()> {
         if self.is_ok() { Ok(()) } else { Err(self.error()) }

@@ -196,7 +196,7 @@ impl<T> DeviceBuffer<T> {
 }
 
 /// Asks the driver about a pointer, in one call that needs no context.
-pub(crate) fn locate(driver: &'static Driver, address: usize) -> Option<Allocation> {
+pub(crate) fn locate(driver: &'static Driver, address: usize) -> Result<Option<Allocation>> {
     use CUpointer_attribute::*;
     const ATTRIBUTES: [CUpointer_attribute; 8] = [
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -217,24 +217,28 @@ pub(crate) fn locate(driver: &'static Driver, address: usize) -> Option<Allocati
         driver.cuPointerGetAttributes(count, ATTRIBUTES.as_ptr(), slots.as_ptr(), address)
     };
     let [memory_type, managed, context, ordinal, start, bytes, id, ipc] = values;
-    // The call fails in a program that has loaded the driver and not initialised it.
+    // After a fault, a device's pointer must not pass for the host's.
+    if status.is_fault() {
+        return status.check().map(|()| None);
+    }
+    // The call also fails in a program that has loaded the driver and not initialised it.
     if !status.is_ok() || memory_type == 0 {
-        return None;
+        return Ok(None);
     }
     let pinned = memory_type == CUmemorytype::CU_MEMORYTYPE_HOST as u64 && managed == 0;
     let device = match context {
         // Pool and virtual memory belong to no context.
-        0 if !pinned => Gpu::primary(driver, ordinal as usize).ok()?.id,
+        0 if !pinned => Gpu::primary(driver, ordinal as usize)?.id,
         context => DeviceId(context as usize),
     };
-    Some(Allocation {
+    Ok(Some(Allocation {
         space: if pinned { Space::Pinned } else { Space::Device },
         device,
         start: start as usize,
         bytes: bytes as usize,
         id,
         shareable: ipc != 0 && managed == 0 && !pinned,
-    })
+    }))
 }
 
 /// Host pages that streams can signal through.

@@ -71,7 +71,7 @@ fn open_device(
 ) -> Result<(cuda::Cuda, std::sync::Arc<dyn Device>, Allocation)> {
     let driver = cuda::Cuda::new(config)?;
     let unknown = || Error::Failed("the CUDA driver does not know its own allocation".into());
-    let allocation = driver.locate(address.addr()).ok_or_else(unknown)?;
+    let allocation = driver.locate(address.addr())?.ok_or_else(unknown)?;
     Ok((driver, driver.open(allocation.device)?, allocation))
 }
 

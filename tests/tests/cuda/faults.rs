@@ -149,6 +149,41 @@ fn stand_in_a_gpu_fault_reaches_every_rank() {
     }
 }
 
+/// The driver then answers even a question about a pointer or a stream with the fault.
+#[test]
+fn stand_in_a_fault_before_the_call_reaches_every_rank() {
+    for (post, is_new) in POSTS.into_iter().flat_map(|post| [(post, false), (post, true)]) {
+        ranks(2).run(|context| {
+            let team = context.world().duplicate()?;
+            let rig = Rig { team: &team, ..Rig::new(context)? };
+            let mut call = rig.load(&alltoall(1000))?;
+            rig.run(&mut call, post)?;
+            context.world().barrier()?;
+            if team.rank() == 1 {
+                fault_gpu();
+                rig.read(&call.buffers[0]).unwrap_err();
+            }
+            let mut run = || {
+                if is_new {
+                    let [src, dst] = &call.buffers;
+                    let again = call.prepared.call(src.start, dst.start, Memory::Unknown);
+                    // SAFETY: the buffers stay with the request.
+                    call.request = unsafe { team.raw().init(&again) }?;
+                }
+                match post {
+                    Post::Plain => call.request.post()?,
+                    // SAFETY: the stream and the buffers outlive the wait.
+                    Post::OnStream => unsafe { call.request.post_on(rig.stream.raw()) }?,
+                }
+                call.request.wait()
+            };
+            let error = run().unwrap_err();
+            assert!(error.rank() == Some(1) && error.to_string().contains("(700)"), "{error}");
+            context.world().barrier()
+        });
+    }
+}
+
 #[test]
 fn stand_in_a_failed_driver_call_or_allocation_fails_the_team_with_its_cause() {
     let failures =

@@ -180,9 +180,13 @@ pub trait DeviceDriver: Send + Sync {
     fn policy(&self) -> Policy;
 
     /// The allocation around `address`, or `None` for ordinary host memory. This is cheap.
-    fn locate(&self, address: usize) -> Option<Allocation>;
+    ///
+    /// A driver whose device has faulted may be unable to tell, and then gives an error of the kind
+    /// [`Transport`](crate::ErrorKind::Transport).
+    fn locate(&self, address: usize) -> Result<Option<Allocation>>;
 
-    /// Looks at a stream of the caller's.
+    /// Looks at a stream of the caller's. A fault gives the same kind of error as in
+    /// [`locate`](Self::locate).
     ///
     /// # Safety
     /// `stream` is a live stream of this driver.

@@ -53,7 +53,7 @@ impl Engine {
             // A refused call keeps its number. If other ranks accept theirs, they then get an
             // error, and not the data of this rank's next call.
             team.remember(operation.job.call, Signature::REFUSED);
-            return Err(error);
+            return Err(self.refuse(slot, error));
         }
         team.remember(operation.job.call, operation.job.signature);
         self.claim(id, slot);
@@ -77,7 +77,10 @@ impl Engine {
         for transfer in transfers {
             check_transfer(transfer, team.roster.peers.len())?;
             if transfer.bytes > 0 {
-                device = device.or(self.devices.holder_at(transfer.data, transfer.memory)?);
+                match self.devices.holder_at(transfer.data, transfer.memory) {
+                    Ok(holder) => device = device.or(holder),
+                    Err(cause) => return Err(self.refuse(slot, cause)),
+                }
             }
         }
         let timeout = timeout.or(self.default_timeout);

@@ -126,6 +126,8 @@ pub fn memory_operations(device: usize, answers: &mut Answers) {
     answers.must("a batch of 255", many(255), SUCCESS);
     answers.guess("a batch of 256", many(256), INVALID_VALUE);
     let write_to = |address: usize| code!(cuStreamWriteValue32_v2(stream, address, 1, 0));
+    let unfenced = code!(cuStreamWriteValue32_v2(stream, word, 1, 1));
+    answers.guess("a write with NO_MEMORY_BARRIER", unfenced, INVALID_VALUE);
     answers.guess("a misaligned word", write_to(word + 2), INVALID_VALUE);
     answers.guess("a managed word", write_to(cu!(cuMemAllocManaged(_, 8, 1))), INVALID_VALUE);
     answers.guess("a registered word by its host address", write_to(segment.host()), INVALID_VALUE);
@@ -171,6 +173,8 @@ pub fn capture(device: usize, answers: &mut Answers) {
     answers.must("cuMemAlloc in a capture", during(&allocate), refused);
     cu!(cuEventRecord(outside, side));
     answers.guess("cuEventQuery in a capture", during(&|| code!(cuEventQuery(outside))), refused);
+    let asked = during(&|| code!(cuStreamGetCtx(stream, &mut 0_usize)));
+    answers.guess("cuStreamGetCtx in a capture", asked, refused);
     let waited = during(&|| code!(cuStreamWaitEvent(stream, outside, 0)));
     answers.guess("waiting for an outside event", waited, (CAPTURE_ISOLATION, CAPTURE_INVALIDATED));
     let unjoined = during(&|| {
@@ -230,6 +234,8 @@ fn fault(gpu: &Gpu, answers: &mut Answers, from: usize, expected: u32) {
     answers.must("synchronising after it", code!(cuStreamSynchronize(gpu.stream)), expected);
     answers.guess("a write queued behind it runs", segment.words[0].load(SeqCst) == 2, false);
     answers.must("querying the stream again", code!(cuStreamQuery(gpu.stream)), expected);
+    let located = code!(cuPointerGetAttributes(1, &2_u32, &&mut 0_usize, to));
+    answers.guess("a pointer query after it", located, expected);
     answers.must("cuMemAlloc after it", code!(cuMemAlloc_v2(&mut 0_usize, 8)), expected);
 }
 

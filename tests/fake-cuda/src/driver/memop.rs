@@ -68,7 +68,7 @@ impl Operation {
     fn check(&self, context: &Context) -> Result {
         match self.kind {
             WAIT_32 | WAIT_64 => valid(self.flags <= 3, "unknown or unsupported wait flags")?,
-            WRITE_32 | WRITE_64 => valid(self.flags <= 1, "unknown write flags")?,
+            WRITE_32 | WRITE_64 => valid(self.flags == 0, "a `_v2` write takes no flags")?,
             BARRIER => return Ok(()),
             _ => return Err(invalid("no such operation")),
         }

@@ -5,6 +5,7 @@ use super::calls::call;
 use super::error::{Code, Result, invalid, valid};
 use super::space::{Kind, Region, space};
 use super::{context, device};
+use std::sync::Arc;
 
 /// Writes exactly as many bytes as the attribute has. Unknown memory gives zeros.
 fn answer(out: &Out<u8>, attribute: u32, address: usize, region: Option<&Region>) -> Result {
@@ -53,10 +54,17 @@ fn value_of(attribute: u32, address: usize, region: &Region) -> usize {
     }
 }
 
+/// As any call may, a query reports an earlier fault of the memory's context.
+fn look_up(address: usize) -> Result<Option<Arc<Region>>> {
+    let region = space().find(address);
+    region.iter().flat_map(|region| &region.context).try_for_each(|context| context.healthy())?;
+    Ok(region)
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuPointerGetAttribute(out: Out<u8>, attribute: u32, address: usize) -> u32 {
     call("cuPointerGetAttribute", || {
-        let region = space().find(address);
+        let region = look_up(address)?;
         valid(region.is_some(), "CUDA does not know the address")?;
         answer(&out, attribute, address, region.as_deref())
     })
@@ -70,7 +78,7 @@ extern "C" fn cuPointerGetAttributes(
     address: usize,
 ) -> u32 {
     call("cuPointerGetAttributes", || {
-        let region = space().find(address);
+        let region = look_up(address)?;
         let mut asked = attributes.slice(count as usize)?.iter().zip(outs.slice(count as usize)?);
         asked.try_for_each(|(&attribute, out)| answer(out, attribute, address, region.as_deref()))
     })

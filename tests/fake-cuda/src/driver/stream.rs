@@ -162,7 +162,11 @@ extern "C" fn cuStreamDestroy_v2(handle: usize) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamGetCtx(handle: usize, out: Out<usize>) -> u32 {
-    call("cuStreamGetCtx", || out.set(find(handle)?.context.handle))
+    call("cuStreamGetCtx", || {
+        let stream = find(handle)?;
+        stream.refuse_in_capture()?;
+        out.set(stream.context.handle)
+    })
 }
 
 #[unsafe(no_mangle)]

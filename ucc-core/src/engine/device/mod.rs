@@ -21,7 +21,7 @@ use ucc_plan::{Collective, Extent};
 pub(crate) use ordered::{post_on, serve_streams};
 
 use super::operation::Operation;
-use super::{Engine, OperationId};
+use super::{Engine, OperationId, TeamSlot};
 use crate::device::{DeviceDriver, DeviceId, Flow, Presence, Space};
 use crate::exchange::{Owner, PUSH_WANTED};
 use crate::roster::Roster;
@@ -152,7 +152,7 @@ impl Devices {
     #[inline]
     pub fn holder_at(&self, data: *mut u8, declared: Memory) -> Result<Option<DeviceId>> {
         let fleet = self.fleet.as_ref().filter(|_| !self.is_host(declared));
-        match fleet.and_then(|fleet| fleet.driver.locate(data as usize)) {
+        match fleet.map_or(Ok(None), |fleet| fleet.driver.locate(data as usize))? {
             Some(found) => Ok((found.space == Space::Device).then_some(found.device)),
             None if declared == Memory::Device => {
                 self.fleet()?;
@@ -269,6 +269,20 @@ impl Engine {
             ),
         };
         self.fail_team(slot, error);
+    }
+
+    /// Passes on why a call was refused. If that is a faulted device, this rank cannot try again, so
+    /// the team fails: its peers would wait in vain.
+    #[cold]
+    pub(super) fn refuse(&mut self, slot: TeamSlot, cause: Error) -> Error {
+        if cause.kind() != ErrorKind::Transport {
+            return cause;
+        }
+        let rank = self.team(slot).roster.rank;
+        let error =
+            Error::at_rank(cause.kind(), rank, format!("rank {rank}'s GPU has failed: {cause}"));
+        self.fail_team(slot, error.clone());
+        error
     }
 
     /// Fails an operation's team because `rank` has taken its buffers back.

@@ -92,16 +92,15 @@ impl Supplies {
         Ok(loan.address() as *mut u8)
     }
 
-    pub fn allocation(&mut self, address: usize) -> Option<Allocation> {
-        self.known
-            .iter()
-            .find(|known| known.contains(address))
-            .copied()
-            .or_else(|| self.fleet.driver.locate(address).inspect(|found| self.known.push(*found)))
+    pub fn allocation(&mut self, address: usize) -> Result<Option<Allocation>> {
+        if let Some(known) = self.known.iter().find(|known| known.contains(address)) {
+            return Ok(Some(*known));
+        }
+        Ok(self.fleet.driver.locate(address)?.inspect(|found| self.known.push(*found)))
     }
 
     pub fn place(&mut self, address: usize, bytes: usize) -> Result<Place> {
-        let kind = match self.allocation(address) {
+        let kind = match self.allocation(address)? {
             Some(found) if found.space == Space::Device => {
                 check_bounds(&found, address, bytes)?;
                 if found.device == self.station.id { Kind::Own } else { Kind::Foreign }
@@ -156,7 +155,7 @@ impl Supplies {
         copies: &mut Vec<Transfer>,
     ) -> Option<(Descriptor, bool)> {
         let export = |this: &mut Self, address| {
-            let allocation = this.allocation(address)?;
+            let allocation = this.allocation(address).ok()??;
             this.station.device.export(&allocation, address, same_process)
         };
         if let Some(descriptor) = export(self, address) {

@@ -54,7 +54,8 @@ pub(crate) unsafe fn post_on(context: &Context, id: OperationId, stream: RawStre
     let shared = context.shared();
     let fleet = shared.lock().devices.fleet()?;
     // SAFETY: the caller's contract.
-    let target = unsafe { fleet.driver.target(stream) }?;
+    let target =
+        unsafe { fleet.driver.target(stream) }.map_err(|cause| refuse(context, id, cause))?;
     context.start_stream_thread()?;
     if target.capturing {
         // The graph gets an operation of its own, which outlives the request.
@@ -89,6 +90,12 @@ pub(crate) unsafe fn post_on(context: &Context, id: OperationId, stream: RawStre
     unsafe { enqueue(context, id, &script, &target, run) }
 }
 
+fn refuse(context: &Context, id: OperationId, cause: Error) -> Error {
+    let mut engine = context.shared().lock();
+    let slot = engine.team_of(id);
+    engine.refuse(slot, cause)
+}
+
 /// The script of an earlier start, if the peers are sure to use theirs again.
 fn settled_script(
     context: &Context,
@@ -117,11 +124,13 @@ fn settled_script(
     if script.supplies.station.id != target.device {
         return invalid("the request was first posted on a stream of another GPU");
     }
-    let is_same = |&(address, id): &(usize, u64)| {
-        fleet.driver.locate(address).is_some_and(|now| now.id == id)
-    };
-    if !script.buffers.iter().all(is_same) {
-        return invalid("a buffer has been freed since the request was first posted on a stream");
+    for &(address, allocation) in &script.buffers {
+        let now = fleet.driver.locate(address).map_err(|cause| refuse(context, id, cause))?;
+        if now.is_none_or(|now| now.id != allocation) {
+            return invalid(
+                "a buffer has been freed since the request was first posted on a stream",
+            );
+        }
     }
     Ok(Some(script))
 }
@@ -141,7 +150,7 @@ fn prepare(
     let scratch_bytes = shared.lock().operation(id).job.planned.plan.scratch_bytes;
     let scratch = supplies.lend_scratch(scratch_bytes).map_err(fail)?;
     let mut outline = shared.lock().outline(id, scratch, &supplies.fleet);
-    outline.check_buffers(&mut supplies)?;
+    outline.check_buffers(&mut supplies).map_err(|cause| refuse(context, id, cause))?;
 
     let mut rendezvous = Rendezvous::open(context, id, target.capturing)?;
     if target.capturing && rendezvous.finds_shared_context(&outline.roster, target.device)? {
@@ -246,7 +255,7 @@ impl Outline {
             });
             for (address, bytes) in ends.chain(copies).chain(folds).filter(|span| span.1 > 0) {
                 let known = supplies.known.len();
-                let allocation = supplies.allocation(address).ok_or_else(|| {
+                let allocation = supplies.allocation(address)?.ok_or_else(|| {
                     let message = format!("a call on a stream needs device or pinned memory, and {address:#x} is neither");
                     Error::new(ErrorKind::InvalidArgument, message)
                 })?;
