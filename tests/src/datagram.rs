@@ -20,20 +20,16 @@ pub fn datagram_transport() -> TransportEntry {
 
 /// As [`datagram_transport`], but `tamper` may change the bytes of each packet that arrives.
 pub fn tampering_transport(tamper: fn(&mut Vec<u8>)) -> TransportEntry {
-    TransportEntry::new("datagram", Reach::Network, move |_| {
-        let name = RandomState::new().hash_one(std::process::id());
-        let inbox = address(name).and_then(|at| UnixDatagram::bind_addr(&at)).map_err(failed)?;
-        inbox.set_nonblocking(true).map_err(failed)?;
-        let buffer = vec![0; size_of::<Prefix>() + PAYLOAD_BYTES];
-        Ok(Box::new(Datagrams {
-            name,
-            inbox,
-            buffer,
-            tamper,
-            peers: HashMap::new(),
-            arrived: HashMap::new(),
-        }))
-    })
+    TransportEntry::new("datagram", Reach::Network, move |_| open(tamper))
+}
+
+pub(crate) fn open(tamper: fn(&mut Vec<u8>)) -> Result<Box<dyn Transport>> {
+    let name = RandomState::new().hash_one(std::process::id());
+    let inbox = address(name).and_then(|at| UnixDatagram::bind_addr(&at)).map_err(failed)?;
+    inbox.set_nonblocking(true).map_err(failed)?;
+    let buffer = vec![0; size_of::<Prefix>() + PAYLOAD_BYTES];
+    let (peers, arrived) = Default::default();
+    Ok(Box::new(Datagrams { name, inbox, buffer, tamper, peers, arrived }))
 }
 
 struct Datagrams {

@@ -3,10 +3,12 @@
 
 mod case;
 mod datagram;
+mod fetching;
 mod forcing;
 mod ranks;
 
 pub use case::{Case, Prepared, Side, mix};
 pub use datagram::{datagram_transport, tampering_transport};
+pub use fetching::fetching_transport;
 pub use forcing::{algorithms, configured, force_each, force_each_with, forcing};
 pub use ranks::{Outputs, Ranks, die};

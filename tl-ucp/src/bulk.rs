@@ -69,6 +69,10 @@ impl Bulk {
         self.endpoint.as_ref().is_some_and(|endpoint| worker.failure_of(endpoint).is_some())
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.pieces.is_empty()
+    }
+
     /// Whether a part of the message is still being sent.
     pub fn is_sending(&self, worker: &Worker, terms: &Terms) -> bool {
         let mut pieces = self.pieces.iter().filter(|piece| piece.message == Some(terms.first_tag));

@@ -11,6 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 use ucc_core::{Error, ErrorKind, Result};
 
 use crate::network::Network;
+use crate::ucx::Place;
 
 /// The thread's sleep doubles between these while it finds nothing to do.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(500);
@@ -33,12 +34,13 @@ pub(crate) struct Keeper {
 static OPEN: Mutex<Vec<(u32, Weak<Mutex<State>>)>> = Mutex::new(Vec::new());
 
 impl Keeper {
-    pub fn start(network: Network) -> Result<Self> {
+    /// `place` is what the buffers of large messages may be in.
+    pub fn start(network: Network, place: Place) -> Result<Self> {
         let state = State { network: Some(network), was_polled: false, must_stop: false };
         let state = Arc::new(Mutex::new(state));
         let shared = Arc::clone(&state);
         let thread =
-            std::thread::Builder::new().name("ucc-ucp".into()).spawn(move || keep(&shared));
+            std::thread::Builder::new().name("ucc-ucp".into()).spawn(move || keep(&shared, place));
         let thread = thread.map_err(|error| {
             Error::new(ErrorKind::NoResource, format!("cannot start a thread: {error}"))
         })?;
@@ -67,7 +69,7 @@ impl State {
     }
 }
 
-fn keep(state: &Mutex<State>) {
+fn keep(state: &Mutex<State>, place: Place) {
     let mut sleep = LONGEST_SLEEP;
     loop {
         std::thread::park_timeout(sleep);
@@ -76,9 +78,11 @@ fn keep(state: &Mutex<State>) {
         if state.must_stop {
             return;
         }
-        if !std::mem::take(&mut state.was_polled)
-            && state.network.as_mut().is_some_and(Network::catch_up)
-        {
+        // UCX may call the CUDA driver for a transfer, which is for the program's threads to do.
+        let catch_up = |network: &mut Network| {
+            (place == Place::Host || !network.has_transfers()) && network.catch_up()
+        };
+        if !std::mem::take(&mut state.was_polled) && state.network.as_mut().is_some_and(catch_up) {
             sleep = SHORTEST_SLEEP;
         }
     }

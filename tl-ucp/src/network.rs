@@ -68,6 +68,10 @@ impl Network {
         self.peers_by_key.values().copied()
     }
 
+    pub fn has_transfers(&self) -> bool {
+        self.peers.iter().flatten().any(|peer| !peer.bulk.is_idle())
+    }
+
     #[inline(always)]
     pub fn with_peer<T>(
         &mut self,

@@ -36,5 +36,14 @@ pub static PEER_TIMEOUT: Setting<Duration> = Setting::new(
      It is at least 2s. A rank that is slow or stopped still answers.",
 );
 
+/// Whether UCX is given device memory.
+pub static CUDA_DIRECT: Setting<Option<bool>> = Setting::new(
+    "TL_UCP_CUDA_DIRECT",
+    "auto",
+    "Give large device buffers to a CUDA-aware UCX, rather than stage them in pinned memory. With \
+     auto that is done if UCX has an RDMA adapter, since over TCP it would stage them itself.",
+);
+
 /// All of the above.
-pub static SETTINGS: &[&dyn AnySetting] = &[&LIBRARY, &NET_DEVICES, &EAGER_MAX, &PEER_TIMEOUT];
+pub static SETTINGS: &[&dyn AnySetting] =
+    &[&LIBRARY, &NET_DEVICES, &EAGER_MAX, &PEER_TIMEOUT, &CUDA_DIRECT];

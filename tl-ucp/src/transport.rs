@@ -3,7 +3,7 @@
 use std::task::Poll;
 
 use ucc_core::config::Config;
-use ucc_core::transport::{Access, Event, Header, Offer, Packet, PeerId, Sent, Transport};
+use ucc_core::transport::{Access, Event, Header, Offer, Packet, PeerId, Pushing, Sent, Transport};
 use ucc_core::{Error, ErrorKind, Result};
 
 use crate::bulk::{Terms, piece_bytes};
@@ -38,7 +38,8 @@ impl Ucp {
     pub fn open(config: &Config) -> Result<Self> {
         let context = tuning::open_context(config)?;
         log::debug!("using {context}");
-        let place = if context.is_cuda_aware() { Place::Any } else { Place::Host };
+        let place =
+            if tuning::takes_device_memory(config, &context)? { Place::Any } else { Place::Host };
         let (worker, address) = tuning::open_worker(config, context)?;
         let key = ucc_core::host::unique_token() & !BULK_TAG;
         Ok(Self {
@@ -48,7 +49,7 @@ impl Ucp {
             next_tag: ucc_core::host::unique_token(),
             fronts: Vec::new(),
             last_events: Vec::new(),
-            keeper: Keeper::start(Network::new(worker, key))?,
+            keeper: Keeper::start(Network::new(worker, key), place)?,
         })
     }
 
@@ -157,13 +158,7 @@ impl Transport for Ucp {
         bytes > self.eager_max
     }
 
-    fn offer(
-        &mut self,
-        id: PeerId,
-        data: *const u8,
-        bytes: usize,
-        _: ucc_core::transport::Pushing,
-    ) -> Option<Offer> {
+    fn offer(&mut self, id: PeerId, data: *const u8, bytes: usize, _: Pushing) -> Option<Offer> {
         let (mut next_tag, message) = (self.next_tag, (data, bytes, self.place));
         // SAFETY: the core leaves offered bytes alone until it withdraws the offer.
         let offer = self.with_peer(id, |peer, local| unsafe {
@@ -171,6 +166,10 @@ impl Transport for Ucp {
         });
         self.next_tag = next_tag;
         offer?
+    }
+
+    fn reaches_devices(&self) -> bool {
+        self.place == Place::Any
     }
 
     fn withdraw(&mut self, offer: &Offer, revoke: bool) {

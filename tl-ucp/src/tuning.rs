@@ -8,7 +8,7 @@ use ucc_ucx_sys::Library;
 
 use crate::keepalive::{self, Keepalive};
 use crate::packet::MAX_PACKET_BYTES;
-use crate::settings::{LIBRARY, NET_DEVICES, PEER_TIMEOUT};
+use crate::settings::{CUDA_DIRECT, LIBRARY, NET_DEVICES, PEER_TIMEOUT};
 use crate::ucx::{Context, Worker};
 
 /// Messages of this size and more go by rendezvous, the only protocol that can be stopped.
@@ -59,6 +59,15 @@ pub(crate) fn open_context(config: &Config) -> Result<Context> {
     let context = open(guess)?;
     let fabric = Fabric::of(&context);
     if fabric == guess { Ok(context) } else { open(fabric) }
+}
+
+/// Whether device memory is given to UCX.
+pub(crate) fn takes_device_memory(config: &Config, context: &Context) -> Result<bool> {
+    let wish = config.get(&CUDA_DIRECT)?;
+    if wish == Some(true) && !context.is_cuda_aware() {
+        log::warn!("UCC_TL_UCP_CUDA_DIRECT has no effect with {context}");
+    }
+    Ok(context.is_cuda_aware() && wish.unwrap_or_else(|| Fabric::of(context).has_rdma))
 }
 
 /// Makes a worker, and returns it with its address.

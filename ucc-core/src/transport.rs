@@ -181,6 +181,11 @@ pub trait Transport: Send {
         None
     }
 
+    /// Whether [`offer`](Self::offer) and [`fetch`](Self::fetch) take device memory too.
+    fn reaches_devices(&self) -> bool {
+        false
+    }
+
     /// Ends an offer. If `revoke`, the peer has not read it all. If it is still reading, it must
     /// come to know.
     fn withdraw(&mut self, _offer: &Offer, _revoke: bool) {}

@@ -97,3 +97,17 @@ fn ucc_tls_chooses_the_transports() {
         Ok(())
     });
 }
+
+#[test]
+fn a_fetch_that_breaks_off_goes_on_as_packets() {
+    // SAFETY: the caller's contract is that of `copy`.
+    let copy = |to, from, bytes| unsafe { std::ptr::copy(from, to, bytes) };
+    Ranks::new(1).env("UCC_TLS", "fetching").run_bare(|_| {
+        for fails_every in [0, 1, 5] {
+            let builder =
+                Context::builder().transport(ucc_tests::fetching_transport(copy, fails_every));
+            builder.run_threads(3, |context| check_all(context, &[1000, 9001]))?;
+        }
+        Ok(())
+    });
+}

@@ -32,7 +32,7 @@ pub(crate) struct Endpoint(ucp_ep_h);
 pub(crate) struct Request(NonNull<c_void>);
 
 /// What is known about a buffer's memory.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Place {
     Host,
     /// UCX looks it up.
@@ -41,7 +41,7 @@ pub(crate) enum Place {
 
 impl Place {
     fn params(self, flags: u32) -> ucp_request_param_t {
-        let known = if matches!(self, Self::Host) { UCP_OP_ATTR_FIELD_MEMORY_TYPE } else { 0 };
+        let known = if self == Self::Host { UCP_OP_ATTR_FIELD_MEMORY_TYPE } else { 0 };
         let (op_attr_mask, memory_type) = (known | flags, UCS_MEMORY_TYPE_HOST);
         ucp_request_param_t { op_attr_mask, memory_type, ..Default::default() }
     }

@@ -5,9 +5,9 @@
 use super::recv::Incoming;
 use super::send::{Manner, Outgoing};
 use super::wire::Head;
-use super::{Envelope, Exchange, Kind, Outcomes, Owner, Peer, Sink};
+use super::{Channel, Envelope, Exchange, Kind, Outcomes, Owner, Peer, Sink};
 use crate::Error;
-use crate::transport::PeerId;
+use crate::transport::{PeerId, Pushing};
 
 /// What is added to [`Owner::resume`] when a described offer is answered by `Push`, not by `Done`.
 pub(crate) const PUSH_WANTED: u32 = 1;
@@ -53,6 +53,33 @@ impl Exchange {
         ticket
     }
 
+    /// As [`describe`](Self::describe), if the transport can read this device memory by itself.
+    ///
+    /// # Safety
+    /// The bytes stay as they are until the answer, or until the team is cancelled.
+    pub unsafe fn offer_from_device(
+        &mut self,
+        to: PeerId,
+        (envelope, bytes): (Envelope, usize),
+        data: *const u8,
+        owner: Owner,
+    ) -> Option<Ticket> {
+        let Channel { peer, link, .. } = self.channel(to);
+        let offer = Some(
+            link.transport
+                .reaches_devices()
+                .then(|| link.transport.offer(to, data, bytes, Pushing::Slow))??,
+        );
+        peer.next_ticket = peer.next_ticket.wrapping_add(1);
+        let head = Head::new(Kind::Offer, envelope, peer.next_ticket, bytes);
+        let manner = Manner::OnDevice;
+        self.enqueue(
+            to,
+            Outgoing { head, owner, offer, manner, data, bytes_left: bytes, version: 0 },
+        );
+        Some(Ticket { to, head })
+    }
+
     pub fn mark_ready(&mut self, ticket: Ticket) {
         let mut channel = self.channel(ticket.to);
         let mut outbox = channel.peer.outbox.iter_mut();
@@ -68,6 +95,8 @@ impl Exchange {
     /// As for [`send`](Self::send). All pieces but the last are multiples of 64 bytes.
     pub unsafe fn push(&mut self, ticket: Ticket, data: *const u8, bytes: usize, owner: Owner) {
         self.channel(ticket.to).link.counters.bytes_sent += bytes as u64;
+        let skipped = self.take_fetched(ticket.to, ticket.head.ticket, bytes);
+        let (data, bytes) = (data.wrapping_add(skipped), bytes - skipped);
         let (head, manner) = (ticket.head.with_kind(Kind::More), Manner::Plain);
         self.enqueue(
             ticket.to,
@@ -143,14 +172,14 @@ impl Exchange {
 }
 
 impl Peer {
-    fn find_step(&self, owner: Owner) -> Option<(usize, &Incoming)> {
+    pub(super) fn find_step(&self, owner: Owner) -> Option<(usize, &Incoming)> {
         let step = |owner: Owner| (owner.operation, owner.lane, owner.reduce);
         self.posted.iter().enumerate().find(|(_, recv)| step(recv.owner) == step(owner))
     }
 }
 
 impl Incoming {
-    fn head(&self) -> Head {
+    pub(super) fn head(&self) -> Head {
         Head::new(Kind::Offer, self.envelope, self.ticket.unwrap_or(0), self.bytes)
     }
 

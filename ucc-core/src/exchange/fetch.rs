@@ -8,8 +8,8 @@
 use std::task::Poll;
 
 use super::wire::Head;
-use super::{Channel, Exchange, Kind, Sink};
-use crate::transport::{Offer, PeerId};
+use super::{Channel, Exchange, Kind, Owner, Sink};
+use crate::transport::{Access, Offer, PeerId};
 
 /// Pieces under way at once, so that one travels while another is reduced.
 const DEPTH: usize = 2;
@@ -24,9 +24,16 @@ struct Fetch {
     finished: usize,
     /// Its capacity holds the pieces that cannot go straight to their place.
     room: Vec<u8>,
+    /// For a held receive: its place in device memory, and the step to report at the end.
+    on_device: Option<(*mut u8, Owner)>,
 }
 
 impl Fetch {
+    fn new(peer: PeerId, head: Head, offer: Offer, piece_bytes: usize) -> Self {
+        let (room, on_device) = (Vec::new(), None);
+        Self { peer, head, offer, piece_bytes, started: 0, finished: 0, room, on_device }
+    }
+
     fn room_for(&mut self, piece: usize) -> *mut u8 {
         self.room.as_mut_ptr().wrapping_add(piece % DEPTH * self.piece_bytes)
     }
@@ -37,6 +44,8 @@ impl Fetch {
 pub(super) struct Fetches {
     running: Vec<Fetch>,
     spare_rooms: Vec<Vec<u8>>,
+    /// For a peer's ticket: the bytes that it fetched, and that the engine will push all the same.
+    pub fetched_already: Vec<(PeerId, Head, usize)>,
 }
 
 impl Exchange {
@@ -51,9 +60,50 @@ impl Exchange {
         moved
     }
 
+    /// Whether [`fetch_held`](Self::fetch_held) may take a held receive that has matched.
+    pub fn can_fetch_to_device(&mut self, from: PeerId, owner: Owner) -> bool {
+        self.description(from, owner).len() == size_of::<Offer>()
+            && self.channel(from).link.transport.reaches_devices()
+    }
+
+    /// Fetches a held receive into device memory, and then reports `owner`. If that fails, the
+    /// receive is reported as matched once more, with an empty description.
+    ///
+    /// # Safety
+    /// `to` is valid for the receive's bytes until then, or until the team is cancelled.
+    pub unsafe fn fetch_held(&mut self, from: PeerId, to: *mut u8, owner: Owner) {
+        let mut channel = self.channel(from);
+        let Some((index, _)) = channel.peer.find_step(owner) else { return };
+        let recv = &mut channel.peer.posted[index];
+        let offer = bytemuck::pod_read_unaligned(&recv.partial);
+        recv.partial.clear();
+        match channel.link.transport.access(from, &offer, recv.bytes, false) {
+            Access::Fetch { piece_bytes } => {
+                let fetch = Fetch::new(from, recv.head(), offer, piece_bytes);
+                channel.advance_fetch(Fetch { on_device: Some((to, owner)), ..fetch });
+            }
+            _ => channel.outcomes.done.push(recv.owner),
+        }
+    }
+
+    /// How many of a push's first `bytes` the receiver has from a fetch that broke off.
+    pub(super) fn take_fetched(&mut self, to: PeerId, ticket: u32, bytes: usize) -> usize {
+        let mut skipped = 0;
+        self.outcomes.fetches.fetched_already.retain_mut(|(peer, head, left)| {
+            if (*peer, head.ticket) == (to, ticket) {
+                skipped = bytes.min(*left);
+                *left -= skipped;
+            }
+            *left > 0
+        });
+        skipped
+    }
+
     /// Stops the fetches of `team` from `peer`, before their receives are dropped.
     pub(super) fn cancel_fetches(&mut self, team: u64, peer: PeerId) {
         let Channel { link, outcomes, .. } = self.channel(peer);
+        let fetched = &mut outcomes.fetches.fetched_already;
+        fetched.retain(|(to, head, _)| (*to, head.envelope.key.team) != (peer, team));
         let is_hit = |fetch: &mut Fetch| fetch.peer == peer && fetch.head.envelope.key.team == team;
         for fetch in outcomes.fetches.running.extract_if(.., is_hit) {
             link.transport.cancel_fetch(peer, &fetch.offer);
@@ -72,8 +122,7 @@ impl Channel<'_> {
                 return self.reply(head, Kind::Push, None);
             }
         }
-        let (peer, head) = (self.id, *head);
-        self.advance_fetch(Fetch { peer, head, offer, piece_bytes, started: 0, finished: 0, room });
+        self.advance_fetch(Fetch { room, ..Fetch::new(self.id, *head, offer, piece_bytes) });
     }
 
     /// Keeps the fetch unless it has ended, and says whether it moved.
@@ -105,8 +154,10 @@ impl Channel<'_> {
         while fetch.finished < pieces {
             while fetch.started < pieces.min(fetch.finished + DEPTH) {
                 let piece = fetch.started;
-                let to = match recv.sink {
-                    Sink::Copy { to, .. } => to.wrapping_add(piece * step),
+                let to = match (recv.sink, fetch.on_device) {
+                    (Sink::Copy { to, .. }, _) | (_, Some((to, _))) => {
+                        to.wrapping_add(piece * step)
+                    }
                     _ => fetch.room_for(piece),
                 };
                 // SAFETY: the room is reserved, and `Exchange::recv` vouches for the sink. Every
@@ -117,11 +168,16 @@ impl Channel<'_> {
             let piece = fetch.finished;
             if !std::task::ready!(transport.poll_fetch(self.id, &fetch.offer, piece)) {
                 transport.cancel_fetch(self.id, &fetch.offer);
-                self.ask_for_rest(&fetch.head, piece * step);
+                match fetch.on_device {
+                    Some(_) => self.outcomes.done.push(recv.owner),
+                    None => self.ask_for_rest(&fetch.head, piece * step),
+                }
                 return Poll::Ready(());
             }
             fetch.finished += 1;
-            if let Sink::Copy { .. } = recv.sink {
+            if fetch.on_device.is_some() {
+                continue;
+            } else if let Sink::Copy { .. } = recv.sink {
                 recv.received += length_of(piece);
                 continue;
             }
@@ -134,7 +190,12 @@ impl Channel<'_> {
                 return Poll::Ready(());
             }
         }
-        let owner = self.peer.posted.remove(index).map(|recv| recv.owner);
+        let mut owner = self.peer.posted.remove(index).map(|recv| recv.owner);
+        if let Some((_, landed)) = fetch.on_device {
+            self.link.counters.messages_received += 1;
+            self.link.counters.bytes_received += bytes as u64;
+            owner = Some(landed);
+        }
         self.reply(&fetch.head, Kind::Done, owner);
         Poll::Ready(())
     }

@@ -26,6 +26,8 @@ pub(super) enum Manner {
     Described,
     /// The same, but it may not leave yet.
     Withheld,
+    /// The message, in device memory that only the transport's offer can reach.
+    OnDevice,
 }
 
 /// What helps a transport to choose: see [`Transport::send`] and [`Transport::offer`].
@@ -160,7 +162,9 @@ impl Channel<'_> {
     #[inline(never)]
     fn make_offer(&mut self, send: &Outgoing) -> Step {
         let payload = match send.manner {
-            Manner::Plain => send.offer.as_ref().map_or(&[][..], bytemuck::bytes_of),
+            Manner::Plain | Manner::OnDevice => {
+                send.offer.as_ref().map_or(&[][..], bytemuck::bytes_of)
+            }
             // SAFETY: the contract of `Exchange::describe`.
             Manner::Described => unsafe { bytes_at(send.data, send.bytes_left) },
             Manner::Withheld => return Step::Blocked,
@@ -251,8 +255,15 @@ impl Channel<'_> {
             self.link.transport.withdraw(&offer, reply.kind() == Kind::Push);
         }
         if reply.kind() == Kind::Done {
+            if send.manner == Manner::OnDevice {
+                self.link.counters.messages_sent += 1;
+                self.link.counters.bytes_sent += send.bytes_left as u64;
+            }
             self.outcomes.done.push(send.owner);
-        } else if send.manner == Manner::Described {
+        } else if send.manner != Manner::Plain {
+            if received > 0 {
+                self.outcomes.fetches.fetched_already.push((self.id, send.head, received));
+            }
             self.outcomes
                 .done
                 .push(Owner { resume: send.owner.resume + PUSH_WANTED, ..send.owner });

@@ -245,7 +245,7 @@ impl LaneRun {
         }))
     }
 
-    /// Maps a message that has matched, or else lets it land in pinned memory.
+    /// Maps or fetches a message that has matched, or else lets it land in pinned memory.
     fn take_up(&mut self, step: usize, lane: u32, driver: &mut Driver) -> Result<Inbound> {
         let End { rank, address, bytes, .. } = self.steps.arrivals[step];
         let (from, owner) = (driver.roster.peers[rank], Event::Landed.at(driver.id, lane, step));
@@ -262,6 +262,15 @@ impl LaneRun {
                 driver.counters.bytes_received += bytes as u64;
                 return Ok(Inbound::Mapped { region, lease });
             }
+        }
+        if driver.exchange.can_fetch_to_device(from, owner) {
+            let at = match address {
+                Some(to) => supplies.place(to, bytes)?,
+                None => supplies.room(&mut self.arena, Space::Device, bytes, 0)?,
+            };
+            // SAFETY: see `Driver`.
+            unsafe { driver.exchange.fetch_held(from, at.address as *mut u8, owner) };
+            return Ok(Inbound::Landing { at, uploaded: bytes, is_whole: false });
         }
         let at = supplies.room(&mut self.arena, Space::Pinned, bytes, address.unwrap_or(0))?;
         // SAFETY: see `Driver`.

@@ -121,6 +121,16 @@ impl Sends {
             self.outbound.push(Outbound { offer: None, ticket: None, state: Sending::Away });
             return Ok(());
         }
+        if !driver.roster.is_near(rank) {
+            let (message, data) = ((envelope, bytes), address as *const u8);
+            // SAFETY: see `Driver`.
+            let ticket = unsafe { driver.exchange.offer_from_device(to, message, data, owner) };
+            if ticket.is_some() {
+                self.pending += 1;
+                self.outbound.push(Outbound { offer: None, ticket, state: Sending::Away });
+                return Ok(());
+            }
+        }
         let same_process = driver.roster.shares_process(rank);
         let share =
             || supplies.share(arena, (address, bytes), same_process, &mut self.shareable_copies);

@@ -1,0 +1,93 @@
+//! Device memory between nodes, on the stand-in driver.
+
+use ucc::cuda::{DeviceBuffer, Gpu, Stream};
+use ucc::*;
+use ucc_fake_cuda::FakeCuda;
+use ucc_tests::{Case, Ranks, fetching_transport};
+
+use crate::{carried_by, on_nodes};
+
+fn on_stand_in(job: Ranks) -> Ranks {
+    let variables = FakeCuda::new().log().env();
+    variables.iter().fold(job, |job, (name, value)| job.env(name, value.display()))
+}
+
+fn select_gpu() -> Result<Gpu> {
+    let gpu = Gpu::open(0)?;
+    gpu.select().map(|()| gpu)
+}
+
+/// Checks a case on device memory, with a plain post unless there is a stream.
+fn check(case: &Case, team: &Team, gpu: &Gpu, stream: Option<&Stream>) -> Result<raw::Route> {
+    let mut prepared = case.prepare(team);
+    let src = DeviceBuffer::from_slice(gpu, &prepared.src.bytes)?;
+    let dst = DeviceBuffer::from_slice(gpu, &prepared.dst.bytes)?;
+    let call = prepared.call(src.as_ptr() as *mut u8, dst.as_ptr() as *mut u8, Memory::Unknown);
+    // SAFETY: the buffers and the stream outlive the request.
+    let request = unsafe {
+        let mut request = team.raw().init(&call)?;
+        match stream {
+            Some(stream) => request.post_on(stream.raw()).and_then(|()| stream.synchronize())?,
+            None => request.post()?,
+        }
+        request
+    };
+    request.wait()?;
+    (prepared.src.bytes, prepared.dst.bytes) = (src.to_vec()?, dst.to_vec()?);
+    prepared.verify();
+    Ok(request.route())
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn device_memory_is_staged_for_plain_and_stream_ordered_posts() {
+    on_stand_in(on_nodes(&[0, 0, 1])).env("UCC_TL_CUDA_STAGING_CHUNK", "128K").run(|context| {
+        let gpu = select_gpu()?;
+        let (world, stream) = (context.world(), Stream::new(&gpu)?);
+        let large = [Collective::Alltoall, Collective::Allreduce].map(|it| Case::new(it, 100_000));
+        for case in Case::all(&[300]).chain(large) {
+            for stream in [None, Some(&stream)] {
+                let route = check(&case, world, &gpu, stream)?;
+                assert!(case.collective != Collective::Alltoall || route.staging.through_host);
+            }
+        }
+        assert!(carried_by(context, "ucp").unwrap().bytes_received > 0);
+        Ok(())
+    });
+}
+
+/// # Safety
+/// Both ends are valid for `bytes`.
+unsafe fn copy_by_driver(to: *mut u8, from: *const u8, bytes: usize) {
+    let stream = Stream::new(&select_gpu().unwrap()).unwrap();
+    // SAFETY: the caller's contract.
+    unsafe { stream.copy(to, from, bytes) }.and_then(|()| stream.synchronize()).unwrap();
+}
+
+/// No UCX can use the stand-in driver, so a transport of the tests' plays the CUDA-aware one.
+#[test]
+fn a_transport_that_reaches_devices_needs_no_staging_unless_it_fails() {
+    let job = on_stand_in(Ranks::new(1)).env("UCC_TL_CUDA_STAGING_CHUNK", "8K");
+    job.env("UCC_TLS", "fetching").run_bare(|_| {
+        for fails_every in [0, 1, 5] {
+            let builder =
+                Context::builder().transport(fetching_transport(copy_by_driver, fails_every));
+            builder.run_threads(3, |context| {
+                let (gpu, world) = (select_gpu()?, context.world());
+                for case in Case::all(&[7001]) {
+                    let staged = check(&case, world, &gpu, None)?.staging.through_host;
+                    if case.collective == Collective::Alltoall && fails_every <= 1 {
+                        assert_eq!(staged, fails_every != 0, "{case:?}");
+                    }
+                    // A rank with host memory keeps the pieces that came before a failure.
+                    match world.rank() {
+                        0 => case.check(world)?,
+                        _ => check(&case, world, &gpu, None)?,
+                    };
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    });
+}
