@@ -1,0 +1,35 @@
+//! What the targets share. An input may be refused, but never panic, hang or exhaust memory.
+
+use std::io::Write;
+
+use tempfile::NamedTempFile;
+use ucc::raw::select::{Query, Selector};
+use ucc::raw::{Shape, Topology};
+use ucc::{Collective, Config, components};
+
+/// Takes settings as far as a context does: to the plan of a call.
+pub fn apply(config: &Config) {
+    let settings = components::settings();
+    if config.validate(&settings).is_err() {
+        return;
+    }
+    config.agreement(&settings);
+    let Ok(selector) = Selector::new(config, &components::layers()) else { return };
+    let topology = &Topology::new([0, 0, 1, 1, 2]);
+    for collective in Collective::ALL {
+        let count = if collective.moves_data() && !collective.is_vector() { 5000 } else { 0 };
+        let shape = &Shape { collective, count, element_bytes: 1, root: 0, in_place: false };
+        let transports = &["shm", "ucp"];
+        let query = Query { shape, bytes: count, on_device: false, topology, transports };
+        if let Ok(choice) = selector.select(&query) {
+            choice.algorithm.plan(shape, topology, 1, &choice.knobs);
+        }
+    }
+}
+
+/// A file that holds `bytes`, until it is dropped.
+pub fn file_of(bytes: &[u8]) -> NamedTempFile {
+    let mut file = NamedTempFile::new().expect("the temporary folder is writable");
+    file.write_all(bytes).expect("the temporary folder has room");
+    file
+}
