@@ -7,6 +7,8 @@
 const SMALL: Class = Class { first: 0, count: 256, bytes: 4 << 10 };
 const LARGE: Class = Class { first: SMALL.count, count: 64, bytes: 32 << 10 };
 
+const _: () = assert!(LARGE.bytes <= u16::MAX as usize, "a slot has 16 bits for the length");
+
 pub const SMALL_BYTES: usize = SMALL.bytes;
 pub const LARGE_BYTES: usize = LARGE.bytes;
 pub const TOTAL_BYTES: usize = SMALL.count * SMALL.bytes + LARGE.count * LARGE.bytes;

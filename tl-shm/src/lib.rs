@@ -13,6 +13,7 @@
 mod cells;
 mod distance;
 mod mapping;
+mod peer;
 mod process;
 mod read_cost;
 mod ring;

@@ -16,7 +16,8 @@ const NO_CELL: u16 = u16::MAX;
 /// small message costs one cache miss.
 #[repr(C, align(128))]
 struct Slot {
-    /// From the low end: the packet's number plus 1 (16 bits), its cell (16), its length (32).
+    /// From the low end: the packet's number plus 1 (16 bits), its cell (16), its length (16),
+    /// and how many packets its writer has released from the ring the other way (16).
     state: AtomicU64,
     header: Plain<Header>,
     inline: Plain<[u8; INLINE_BYTES]>,
@@ -42,13 +43,14 @@ impl Ring {
         &self.slots[number as usize % SLOTS]
     }
 
-    /// Writes and publishes a packet. A cell's bytes are published with it.
+    /// Writes and publishes a packet. A cell's bytes are published with it, and so is `credit`: see
+    /// [`credit_in`](Self::credit_in).
     ///
     /// # Safety
     /// The caller is the only writer, `number` is its next packet, and the reader has released
     /// packet `number - SLOTS`.
     #[inline(always)]
-    pub unsafe fn write(&self, number: u32, header: &Header, payload: Payload) {
+    pub unsafe fn write(&self, number: u32, header: &Header, payload: Payload, credit: u32) {
         let slot = self.slot(number);
         let (cell, bytes) = match payload {
             Payload::Cell { cell, bytes } => (cell, bytes),
@@ -69,7 +71,9 @@ impl Ring {
             }
         }
         let stamp = number.wrapping_add(1) as u16;
-        slot.state.store(u64::from(stamp) | u64::from(cell) << 16 | (bytes as u64) << 32, Release);
+        let [stamp, cell, bytes, credit] =
+            [stamp, cell, bytes as u16, credit as u16].map(u64::from);
+        slot.state.store(stamp | cell << 16 | bytes << 32 | credit << 48, Release);
     }
 
     /// The packet of this number, if it has been published.
@@ -84,7 +88,7 @@ impl Ring {
         if state as u16 != number.wrapping_add(1) as u16 {
             return None;
         }
-        let (cell, bytes) = ((state >> 16) as u16, (state >> 32) as usize);
+        let (cell, bytes) = ((state >> 16) as u16, usize::from((state >> 32) as u16));
         // SAFETY: the writer leaves a published slot alone until it is released.
         let (header, inline) =
             unsafe { (&*slot.header.for_reading(), &*slot.inline.for_reading()) };
@@ -92,6 +96,13 @@ impl Ring {
             NO_CELL => (header, Payload::Inline(&inline[..bytes.min(INLINE_BYTES)])),
             _ => (header, Payload::Cell { cell, bytes }),
         })
+    }
+
+    /// The low bits of the count of released packets that came with a packet that has been read.
+    /// Ranks that talk both ways learn of room from it, and save two cache misses.
+    #[inline(always)]
+    pub fn credit_in(&self, number: u32) -> u16 {
+        (self.slot(number).state.load(Acquire) >> 48) as u16
     }
 
     /// Asks for the further lines of a slot, so that they come together with the first and not

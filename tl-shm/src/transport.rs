@@ -16,13 +16,12 @@ use ucc_core::transport::{
 use ucc_core::{Error, ErrorKind, Result, host};
 
 use crate::cells::{self, Cells, Origin};
-use crate::distance::{Distance, time_load};
+use crate::peer::Peer;
 use crate::process::Process;
-use crate::read_cost::ReadCost;
 use crate::ring::{INLINE_BYTES, Payload, SLOTS};
 use crate::segment::{LEASES, MAX_PEERS, Segment};
 use crate::settings;
-use crate::shared_memory::{self, Imports, Location};
+use crate::shared_memory::{self, Location};
 
 /// Large cells that may be on their way to one peer. More would only leave the cache.
 const WINDOW: usize = 8;
@@ -58,29 +57,6 @@ struct Grant {
     lease_number: u16,
 }
 
-struct Peer {
-    segment: Segment,
-    /// The ring to the peer, in this context's segment.
-    outbound: usize,
-    sent: u32,
-    /// Packets that are known to be released, and whose cells are back in the pool.
-    reclaimed: u32,
-    cells: [Option<u16>; SLOTS],
-    large_cells: usize,
-    distance: Distance,
-    /// Whether a cell has been sent since the distance was last measured.
-    wants_distance: bool,
-    /// The ring from the peer, in its segment. It is looked up at first use.
-    inbound: Option<usize>,
-    received: u32,
-    /// The length of the last inline packet. The next is likely to be as long.
-    last_inline_bytes: usize,
-    process: Process,
-    is_readable: bool,
-    read_cost: ReadCost,
-    imports: Imports,
-}
-
 pub struct Shm {
     own: Arc<Segment>,
     file: File,
@@ -99,54 +75,6 @@ pub struct Shm {
 #[inline(always)]
 fn peer_in(peers: &mut [Option<Box<Peer>>], id: PeerId) -> &mut Peer {
     peers[id.0].as_mut().expect("the core routes only to connected peers")
-}
-
-impl Peer {
-    #[inline(always)]
-    fn inbound(&mut self, token: u64) -> Option<usize> {
-        if self.inbound.is_none() {
-            self.inbound = self.segment.find_ring(token);
-        }
-        self.inbound
-    }
-
-    #[inline(always)]
-    fn in_flight(&self) -> usize {
-        self.sent.wrapping_sub(self.reclaimed) as usize
-    }
-
-    /// Takes back the slots and cells that the peer has released.
-    fn reclaim(&mut self, own: &Segment, pool: &mut Cells) {
-        let ring = own.ring(self.outbound);
-        let released = if std::mem::take(&mut self.wants_distance) {
-            let (released, latency) = time_load(|| ring.released());
-            // Only a count that has changed came from the peer's cache.
-            if released != self.reclaimed {
-                self.distance.note(latency);
-            }
-            released
-        } else {
-            ring.released()
-        };
-        let released = released.wrapping_sub(self.reclaimed) as usize;
-        for _ in 0..released.min(self.in_flight()) {
-            if let Some(cell) = self.cells[self.reclaimed as usize % SLOTS].take() {
-                self.large_cells -= usize::from(cells::is_large(cell));
-                pool.put_back(cell);
-            }
-            self.reclaimed = self.reclaimed.wrapping_add(1);
-        }
-    }
-
-    /// Publishes a packet, for which there must be a free slot.
-    #[inline(always)]
-    fn publish(&mut self, own: &Segment, header: &Header, payload: Payload) {
-        assert!(self.in_flight() < SLOTS);
-        // SAFETY: this context alone writes the ring, in order, and the slot has been released.
-        unsafe { own.ring(self.outbound).write(self.sent, header, payload) };
-        self.sent = self.sent.wrapping_add(1);
-        self.segment.wake();
-    }
 }
 
 impl Shm {
@@ -298,23 +226,7 @@ impl Transport for Shm {
         self.own.assign_ring(outbound, address.token);
         self.readers.push(id);
         self.peers.resize_with(self.peers.len().max(id.0 + 1), || None);
-        self.peers[id.0] = Some(Box::new(Peer {
-            segment,
-            outbound,
-            sent: 0,
-            reclaimed: 0,
-            cells: [None; SLOTS],
-            large_cells: 0,
-            distance: Distance::default(),
-            wants_distance: false,
-            inbound: None,
-            received: 0,
-            last_inline_bytes: 0,
-            process,
-            is_readable,
-            read_cost: ReadCost::default(),
-            imports: Imports::default(),
-        }));
+        self.peers[id.0] = Some(Box::new(Peer::new(segment, outbound, process, is_readable)));
         Ok(())
     }
 
@@ -392,10 +304,12 @@ impl Transport for Shm {
         if payload.len() != bytes || (0..header.len()).any(|word| theirs[word] != header[word]) {
             return false;
         }
-        peer.received = number.wrapping_add(1);
+        let credit = ring.credit_in(number);
         // SAFETY: the caller's contract.
         unsafe { copy(payload.as_ptr(), to, bytes, Stores::Cached) };
         ring.release(number.wrapping_add(1));
+        peer.received = number.wrapping_add(1);
+        peer.note_credit(credit);
         true
     }
 

@@ -88,7 +88,7 @@ fn on_switch(nodes: &[usize]) -> (Ranks, Vec<Namespace>) {
 
 #[test]
 #[ignore = "needs network namespaces"]
-fn a_hierarchical_allreduce_moves_the_vector_once_each_way() {
+fn as_root_a_hierarchical_allreduce_moves_the_vector_once_each_way() {
     let (job, _namespaces) = on_switch(&[0, 0, 0, 0, 1, 1, 1, 1]);
     job.run(|context| {
         let world = context.world();
@@ -145,18 +145,18 @@ const DROP_SILENTLY: &str = "ip link set port1 nomaster";
 
 #[test]
 #[ignore = "needs network namespaces"]
-fn a_pulled_plug_is_an_error() {
+fn as_root_a_pulled_plug_is_an_error() {
     cut(PULL_THE_PLUG, true, 1);
 }
 
 #[test]
 #[ignore = "needs network namespaces"]
-fn a_link_that_goes_silent_in_a_transfer_is_an_error() {
+fn as_root_a_link_that_goes_silent_in_a_transfer_is_an_error() {
     cut(DROP_SILENTLY, true, HUGE);
 }
 
 #[test]
 #[ignore = "needs network namespaces"]
-fn a_link_that_goes_silent_before_the_first_call_is_an_error() {
+fn as_root_a_link_that_goes_silent_before_the_first_call_is_an_error() {
     cut(DROP_SILENTLY, false, 1);
 }
