@@ -51,7 +51,7 @@ fn explore(model: fn()) {
 
 fn send(ring: &Ring, number: u32, payload: Payload) {
     // SAFETY: each model has one writer for a ring, which waits for room. Loom checks that.
-    unsafe { ring.write(number, &[number.into(); 5], payload) };
+    unsafe { ring.write(number, &[number.into(); 5], payload, 0) };
 }
 
 fn receive(ring: &Ring, number: u32, check: impl FnOnce(Payload)) {
