@@ -35,6 +35,7 @@ impl Cuda {
     pub fn new(config: &Config) -> Result<Self> {
         let flow = |copy_engine| if copy_engine { Flow::CopyEngine } else { Flow::Executor };
         let chunk_bytes = config.get(&settings::STAGING_CHUNK)?.0;
+        let piece_bytes = config.get(&settings::STAGING_PIECE)?.0;
         let max_sms = config.get(&settings::MAX_SMS)?;
         if max_sms == 0 {
             let message = "UCC_TL_CUDA_MAX_SMS is 0, but a kernel needs at least one SM";
@@ -45,6 +46,7 @@ impl Cuda {
                 alltoall_flow: flow(config.get(&settings::ALLTOALL_USE_COPY_ENGINE)?),
                 other_flow: flow(config.get(&settings::USE_COPY_ENGINE)?),
                 chunk_bytes: chunk_bytes.clamp(4 << 10, 1 << 30).next_multiple_of(4 << 10),
+                piece_bytes: piece_bytes.clamp(4 << 10, 1 << 40).next_multiple_of(4 << 10),
             },
             max_sms: NonZeroUsize::new(max_sms).filter(|_| max_sms != usize::MAX),
             mapped_bytes: config.get(&settings::IPC_CACHE_SIZE)?.map(|bytes| bytes.0),

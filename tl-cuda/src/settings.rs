@@ -37,6 +37,14 @@ pub static STAGING_CHUNK: Setting<Bytes> = Setting::new(
 )
 .agreed();
 
+pub static STAGING_PIECE: Setting<Bytes> = Setting::new(
+    "TL_CUDA_STAGING_PIECE",
+    "8M",
+    "The size of the pieces in which a larger send goes through shareable device memory, rounded \
+     up to 4K.",
+)
+.agreed();
+
 /// Every setting of the CUDA component.
 pub static SETTINGS: &[&dyn AnySetting] = &[
     &ALLTOALL_USE_COPY_ENGINE,
@@ -45,4 +53,5 @@ pub static SETTINGS: &[&dyn AnySetting] = &[
     &MAX_SMS,
     &IPC_CACHE_SIZE,
     &STAGING_CHUNK,
+    &STAGING_PIECE,
 ];

@@ -6,6 +6,7 @@ mod faults;
 mod graphs;
 mod machines;
 mod memory;
+mod pieces;
 mod reductions;
 mod rig;
 mod streams;

@@ -32,7 +32,8 @@ fn mix_allocators(context: &Context) -> Result<()> {
 #[test]
 fn allocators_mix_across_ranks_and_sides() {
     for flow in FLOWS {
-        ranks(3).flow(flow).env("UCC_TL_CUDA_STAGING_CHUNK", "16K").run(mix_allocators);
+        let job = ranks(3).flow(flow).env("UCC_TL_CUDA_STAGING_CHUNK", "16K");
+        job.env("UCC_TL_CUDA_STAGING_PIECE", "24K").run(mix_allocators);
     }
     ranks(3).flow("n").run_threads(mix_allocators);
     Ranks::new(3).on(&FakeCuda::new().devices(2)).flow("n").run_threads(mix_allocators);

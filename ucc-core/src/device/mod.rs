@@ -155,6 +155,9 @@ pub struct Policy {
     /// The size of a pipeline's pieces when data goes through pinned memory. It is the same on all
     /// ranks, and a multiple of 64.
     pub chunk_bytes: usize,
+    /// The size of the pieces in which a larger send goes through shareable device memory. It is
+    /// the same on all ranks, and not 0.
+    pub piece_bytes: usize,
 }
 
 /// Whether a process has a device, as far as that shows before the driver is loaded.

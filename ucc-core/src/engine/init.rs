@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ucc_plan::{Area, Lane, Length, Message, Repeat, Round, Span, Stage, Start};
 
+use super::device::Lockstep;
 use super::operation::{Operation, Planned};
 use super::program::Program;
 use super::recipes::{Arguments, Recipe};
@@ -215,7 +216,12 @@ impl TeamState {
                     choice.algorithm.plan(&key.shape, &roster.topology, roster.rank, &choice.knobs);
                 let mut program = Program::default();
                 program.compile(&plan, &roster.peers, !roster.topology.crowded);
+                let (algorithm, knobs, team) = (choice.algorithm, choice.knobs, roster.clone());
+                let lockstep = Lockstep::new(key.shape, roster.peers.len(), move |shape, rank| {
+                    algorithm.plan(shape, &team.topology, rank, &knobs)
+                });
                 let planned = Rc::new(Planned {
+                    lockstep,
                     sprint: Sprint::new(&program),
                     plan,
                     program,
@@ -247,6 +253,7 @@ fn own_plan(planned: &mut Rc<Planned>) -> &mut Planned {
             signature,
             layer: "basic",
             algorithm: "direct",
+            lockstep: Lockstep::default(),
         });
     }
     Rc::get_mut(planned).expect("it has just been made unique")

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use ucc_plan::{Area, BlockTable, Lane, Plan, Repeat, Span};
 
-use super::device::DeviceState;
+use super::device::{DeviceState, Lockstep};
 use super::{Engine, TeamSlot};
 use crate::device::DeviceId;
 use crate::exchange::{Envelope, Key};
@@ -58,6 +58,7 @@ pub(super) struct Planned {
     pub signature: Signature,
     pub layer: &'static str,
     pub algorithm: &'static str,
+    pub lockstep: Lockstep,
 }
 
 /// What stays the same while an operation runs.

@@ -5,6 +5,7 @@
 //! read a peer's memory in place where they can, and otherwise stage it.
 
 mod ordered;
+mod pieces;
 mod plain;
 mod pool;
 mod queue;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 use ucc_plan::{Collective, Extent};
 
 pub(crate) use ordered::{post_on, serve_streams};
+pub(super) use pieces::Lockstep;
 
 use super::operation::Operation;
 use super::{Engine, OperationId, TeamSlot};

@@ -64,7 +64,7 @@ impl Fleet {
 
 pub(super) struct Queues {
     pub main: Queue,
-    /// Copies to the host, so that they overlap with those from it.
+    /// Copies that stage sends, so that they overlap with those that receive.
     pub download: Queue,
 }
 

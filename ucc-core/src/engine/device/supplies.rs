@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::pieces::Pieces;
 use super::pool::Loan;
 use super::station::{Fleet, Station};
 use crate::device::{Allocation, Descriptor, Region, Space, Transfer};
@@ -145,6 +146,22 @@ impl Supplies {
             .ok()
     }
 
+    /// Describes memory that a peer can read in place.
+    pub fn export(&mut self, address: usize, same_process: bool) -> Option<Descriptor> {
+        let allocation = self.allocation(address).ok()??;
+        self.station.device.export(&allocation, address, same_process)
+    }
+
+    /// Whether a send has to be staged, and is more than one piece.
+    pub fn needs_ring(
+        &mut self,
+        (address, bytes): (usize, usize),
+        pieces: Pieces,
+        same_process: bool,
+    ) -> bool {
+        bytes > pieces.bytes && self.export(address, same_process).is_none()
+    }
+
     /// Describes bytes for a peer to read. If they cannot be shared, it describes a copy of them,
     /// which it adds to `copies`, and says so.
     pub fn share(
@@ -154,18 +171,14 @@ impl Supplies {
         same_process: bool,
         copies: &mut Vec<Transfer>,
     ) -> Option<(Descriptor, bool)> {
-        let export = |this: &mut Self, address| {
-            let allocation = this.allocation(address).ok()??;
-            this.station.device.export(&allocation, address, same_process)
-        };
-        if let Some(descriptor) = export(self, address) {
+        if let Some(descriptor) = self.export(address, same_process) {
             return Some((descriptor, false));
         }
         if let Some(copy) = copies.iter().find(|copy| (copy.from, copy.bytes) == (address, bytes)) {
-            return Some((export(self, copy.to)?, true));
+            return Some((self.export(copy.to, same_process)?, true));
         }
         let to = self.room(arena, Space::Device, bytes, address).ok()?.address;
-        let descriptor = export(self, to)?;
+        let descriptor = self.export(to, same_process)?;
         copies.push(Transfer { to, from: address, bytes, local: true });
         Some((descriptor, true))
     }

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::pieces::{Arrived, Part};
 use super::steps::{Operand, Steps};
 use super::supplies::{Arena, Kind, Place, Supplies};
 use crate::copy::{Stores, copy};
@@ -79,11 +80,33 @@ impl Work {
         Ok(())
     }
 
-    /// Adds the round's reductions, given where each arrival is.
+    /// Adds a part of the receives that are read from mapped memory.
+    pub fn add_reads(
+        &mut self,
+        steps: &Steps,
+        arrived: impl Fn(usize) -> Arrived,
+        part: Part,
+        flow: Flow,
+        supplies: &mut Supplies,
+    ) -> Result<()> {
+        for (step, end) in steps.arrivals.iter().enumerate() {
+            let from = arrived(step);
+            if let (Some(to), Kind::Peer) = (end.address, from.start.kind)
+                && let Some(range) = part.of(from.ring_bytes.is_some(), end.bytes)
+            {
+                let to = supplies.place(to + range.start, range.len())?;
+                self.copy(from.at(range.start), to, range.len(), flow);
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a part of the round's reductions, given where each arrival is.
     pub fn add_folds(
         &mut self,
         steps: &Steps,
-        arrived: impl Fn(usize) -> Place,
+        arrived: impl Fn(usize) -> Arrived,
+        part: Part,
         Arithmetic { reducer, ranks }: Arithmetic,
         supplies: &mut Supplies,
         arena: &mut Arena,
@@ -93,11 +116,16 @@ impl Work {
         let space = if on_host { Space::Pinned } else { Space::Device };
         let suits = |place: Place| if on_host { place.suits_host() } else { place.suits_kernels() };
         for fold in &steps.folds {
-            let (bytes, first) = (fold.bytes, self.inputs.len());
-            for operand in &steps.operands[fold.operands.clone()] {
+            let operands = &steps.operands[fold.operands.clone()];
+            let is_in_pieces = operands.iter().any(|operand| {
+matches!(*operand, Operand::Arrival(index) if arrived(index).ring_bytes.is_some())
+});
+            let Some(range) = part.of(is_in_pieces, fold.bytes) else { continue };
+            let (at, bytes, first) = (range.start, range.len(), self.inputs.len());
+            for operand in operands {
                 let mut input = match *operand {
-                    Operand::Local(address) => supplies.place(address, bytes)?,
-                    Operand::Arrival(index) => arrived(index),
+                    Operand::Local(address) => supplies.place(address + at, bytes)?,
+                    Operand::Arrival(index) => arrived(index).at(at),
                 };
                 if !suits(input) {
                     let staged = supplies.room(arena, space, bytes, fold.output)?;
@@ -106,7 +134,7 @@ impl Work {
                 }
                 self.inputs.push(input.address);
             }
-            let mut output = supplies.place(fold.output, bytes)?;
+            let mut output = supplies.place(fold.output + at, bytes)?;
             if !suits(output) {
                 let staged = supplies.room(arena, space, bytes, fold.output)?;
                 self.results.push(transfer(staged, output, bytes));

@@ -1,7 +1,10 @@
 //! Settles a call's messages with its peers, and writes its script.
 
+mod pipeline;
+
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
+use super::super::pieces::{Arrived, Part, Pieces, Ring};
 use super::super::steps::{End, Steps};
 use super::super::supplies::{Arena, Kind, Place, Supplies};
 use super::super::words::{Words, WordsName};
@@ -12,7 +15,6 @@ use super::script::*;
 use crate::device::{DESCRIPTOR_BYTES, Descriptor, Region, Signal, Space, Target, Transfer};
 use crate::engine::init::STAGED_CALL;
 use crate::exchange::{Envelope, Key};
-use crate::roster::Roster;
 use crate::signature::Signature;
 use crate::{Error, ErrorKind, Result};
 
@@ -33,9 +35,12 @@ struct Offer {
     channel: u32,
     device: u64,
     may_be_read: u64,
+    /// The size of the ring that it goes through in pieces, or 0 if it is described whole.
+    ring_bytes: u64,
 }
 
 /// How one message travels.
+#[derive(Clone)]
 struct Way {
     end: End,
     /// The sender's words and the message's place in them, if both ends can reach them.
@@ -44,6 +49,8 @@ struct Way {
     word: Option<usize>,
     /// Where a receiver finds it then.
     mapped: usize,
+    /// Set if it is read there in pieces.
+    ring: Option<Ring>,
     channel: u32,
 }
 
@@ -58,29 +65,41 @@ pub(super) fn script(
     };
     let (sends, arrivals) = (all(|steps| &steps.sends), all(|steps| &steps.arrivals));
     let (roster, station) = (&*outline.roster, supplies.station.clone());
-    let sent = supplies.fleet.words.lock().take(sends.len() * WORDS_PER_MESSAGE)?;
+    let pieces = outline.pieces;
+    let sent =
+        supplies.fleet.words.lock().take(sends.iter().map(|end| word_count(end, pieces)).sum())?;
     let sent_address = sent.address_on(station.id, &*station.device)?;
 
     let mut shareable = Arena::default();
-    let (offers, shareable_copies) = make_offers(&outline, &sent, &mut supplies, &mut shareable);
+    let (offers, rings, shareable_copies) =
+        make_offers(&outline, &sent, &mut supplies, &mut shareable);
     let theirs = rendezvous.swap(roster, &sends, &offers, &arrivals)?;
     let mut regions = Vec::new();
     let inbound = arrivals
         .iter()
         .zip(&theirs)
-        .map(|(end, offer)| take_up(*end, offer, roster, &supplies, target, &mut regions));
+        .map(|(end, offer)| take_up(*end, offer, &outline, &supplies, target, &mut regions));
     let inbound: Vec<Way> = inbound.collect::<Result<_>>()?;
     let is_taken = rendezvous.answer(roster, &arrivals, |step| inbound[step].word.is_some())?;
-    let outbound = sends.iter().zip(&offers).zip(is_taken).map(|((&end, offer), is_taken)| {
+    let outbound = is_taken.into_iter().enumerate().map(|(step, is_taken)| {
+        let (end, offer, ring) = (sends[step], &offers[step], rings[step].filter(|_| is_taken));
         let index = offer.index as usize;
         let word = is_taken.then_some(sent_address + index * 4);
-        Way { end, words: Some((sent.clone(), index)), word, mapped: 0, channel: offer.channel }
+        Way {
+            end,
+            words: Some((sent.clone(), index)),
+            word,
+            mapped: 0,
+            ring,
+            channel: offer.channel,
+        }
     });
     let outbound: Vec<Way> = outbound.collect();
 
     let chunk_bytes = supplies.fleet.policy.chunk_bytes;
     let staged = inbound.iter().chain(&outbound).filter(|way| way.word.is_none());
     let most_chores = staged.map(|way| chunks(way.end.bytes, chunk_bytes).count()).sum::<usize>()
+        + inbound.iter().map(|way| way.pieces(pieces)).sum::<usize>()
         + outline.rounds.len();
     let own = supplies.fleet.words.lock().take(FIRST_CHORE + most_chores)?;
     (0..FIRST_CHORE + most_chores).for_each(|index| own.get(index).store(0, SeqCst));
@@ -100,12 +119,13 @@ pub(super) fn script(
             counters: Default::default(),
             meeting: 0.into(),
             supplies,
-            _memory: ([shareable, Arena::default()], regions),
+            _memory: ([shareable, Arena::default(), Arena::default()], regions),
         },
         outline: &outline,
         chunk_bytes,
         meets: !target.capturing,
         arena: Arena::default(),
+        piece_arena: Arena::default(),
     };
     let (mut outbound, mut inbound) = (&outbound[..], &inbound[..]);
     for (steps, copies) in outline.rounds.iter().zip(shareable_copies) {
@@ -117,30 +137,49 @@ pub(super) fn script(
     Ok(writer.finish())
 }
 
-/// Describes every send. Returns, for each round, the copies that make its bytes shareable too.
+/// A send has words for as many pieces as it could go in.
+fn word_count(end: &End, pieces: Pieces) -> usize {
+    pieces.count(end.bytes).max(1) * WORDS_PER_MESSAGE
+}
+
+/// Describes every send. Returns its ring too if it has one, and for each round the copies that
+/// make its other sends shareable.
 fn make_offers(
     outline: &Outline,
     sent: &Words,
     supplies: &mut Supplies,
     arena: &mut Arena,
-) -> (Vec<Offer>, Vec<Vec<Transfer>>) {
+) -> (Vec<Offer>, Vec<Option<Ring>>, Vec<Vec<Transfer>>) {
     static CHANNELS: AtomicU32 = AtomicU32::new(0);
     let (mut offers, mut all_copies) = (Vec::new(), Vec::new());
+    let (mut rings, mut next_word, pieces) = (Vec::<Option<Ring>>::new(), 0, outline.pieces);
     for steps in &outline.rounds {
-        let mut copies = Vec::new();
+        let (mut copies, first) = (Vec::new(), rings.len());
+        // A round with one message waits for nobody but its receiver in any case.
+        let may_wait = outline.is_in_lockstep || steps.sends.len() + steps.arrivals.len() == 1;
         arena.reset();
-        for &End { rank, address, bytes, .. } in &steps.sends {
+        for end @ &End { rank, address, bytes, .. } in &steps.sends {
             let (span, same_process) =
                 ((address.unwrap_or(0), bytes), outline.roster.shares_process(rank));
+            let mut ring = None;
             let descriptor = match bytes {
                 _ if !outline.roster.is_near(rank) => None,
                 0 => Some([0; DESCRIPTOR_BYTES]),
+                _ if supplies.needs_ring(span, pieces, same_process) => {
+                    let ring_bytes = if may_wait { pieces.ring_bytes(bytes) } else { bytes };
+                    let known = rings[first..].iter().flatten().find(|ring| ring.span == span);
+                    ring = known.copied().or_else(|| Ring::new(span, ring_bytes, supplies, arena));
+                    ring.and_then(|ring| ring.describe(supplies, same_process))
+                }
                 _ => supplies.share(arena, span, same_process, &mut copies).map(|shared| shared.0),
             };
-            let index = offers.len() * WORDS_PER_MESSAGE;
-            for (word, value) in [(0, EMPTY), (SENDER_ANNOUNCES, 0), (RECEIVER_ANNOUNCES, 0)] {
-                sent.get(index + word).store(value, SeqCst);
+            let index = next_word;
+            next_word += word_count(end, pieces);
+            for word in index..next_word {
+                let is_flag = word.is_multiple_of(WORDS_PER_MESSAGE);
+                sent.get(word).store(if is_flag { EMPTY } else { 0 }, SeqCst);
             }
+            rings.push(ring);
             offers.push(Offer {
                 descriptor: descriptor.unwrap_or([0; DESCRIPTOR_BYTES]),
                 words: sent.name(),
@@ -148,22 +187,24 @@ fn make_offers(
                 channel: CHANNELS.fetch_add(1, SeqCst),
                 device: supplies.station.id.0 as u64,
                 may_be_read: descriptor.is_some().into(),
+                ring_bytes: ring.map_or(0, |ring| ring.bytes as u64),
             });
         }
         all_copies.push(copies);
     }
-    (offers, all_copies)
+    (offers, rings, all_copies)
 }
 
 /// Maps an offered message and its word, if that can be done.
 fn take_up(
     end: End,
     offer: &Offer,
-    roster: &Roster,
+    outline: &Outline,
     supplies: &Supplies,
     target: &Target,
     regions: &mut Vec<Region>,
 ) -> Result<Way> {
+    let roster = &outline.roster;
     let is_local = roster.shares_process(end.rank);
     if target.capturing
         && is_local
@@ -174,7 +215,9 @@ fn take_up(
     }
     let (index, may_be_read) = (offer.index as usize, offer.may_be_read != 0);
     let words = (is_local || may_be_read).then(|| supplies.fleet.words.lock().open(&offer.words));
-    let words = words.flatten().filter(|words| words.has(index + RECEIVER_ANNOUNCES));
+    let words =
+        words.flatten().filter(|words| words.has(index + word_count(&end, outline.pieces) - 1));
+    let ring_bytes = Some(offer.ring_bytes as usize).filter(|&bytes| bytes > 0);
     if is_local && words.is_none() {
         return Err(Error::new(
             ErrorKind::NoResource,
@@ -185,13 +228,23 @@ fn take_up(
     let in_place = words.as_ref().filter(|_| may_be_read).and_then(|words| {
         let word = words.address_on(station.id, &*station.device).ok()? + index * 4;
         let empty = Some(Region { address: 0, owner: None }).filter(|_| end.bytes == 0);
-        let region = empty.or_else(|| supplies.import(&offer.descriptor, end.bytes, end.rank))?;
+        let bytes = ring_bytes.unwrap_or(end.bytes);
+        let region = empty.or_else(|| supplies.import(&offer.descriptor, bytes, end.rank))?;
         let mapped = region.address;
         regions.push(region);
         Some((word, mapped))
     });
     let (word, mapped) = (in_place.map(|it| it.0), in_place.map_or(0, |it| it.1));
-    Ok(Way { end, words: words.map(|words| (words, index)), word, mapped, channel: offer.channel })
+    let ring =
+        word.and(ring_bytes).map(|bytes| Ring { span: (0, end.bytes), address: mapped, bytes });
+    Ok(Way {
+        end,
+        words: words.map(|words| (words, index)),
+        word,
+        mapped,
+        ring,
+        channel: offer.channel,
+    })
 }
 
 /// The offset and size of each chunk. An empty message has one too.
@@ -212,6 +265,8 @@ struct Writer<'a> {
     /// A graph's launch has no host side to meet on.
     meets: bool,
     arena: Arena,
+    /// Room that one piece uses and the next uses again.
+    piece_arena: Arena,
 }
 
 impl Writer<'_> {
@@ -227,8 +282,12 @@ impl Writer<'_> {
         if !shareable.is_empty() {
             self.script.actions.push(Action::Copies(shareable));
         }
-        self.reach_position(arrivals, FULL);
-        self.signal_each(sends, |word| Signal::Write { word, value: FULL });
+        let whole =
+            |ways: &[Way]| Vec::from_iter(ways.iter().filter(|way| way.ring.is_none()).cloned());
+        let (mut whole_sends, whole_arrivals) = (whole(sends), whole(arrivals));
+        self.reach_position(&whole_arrivals, FULL);
+        self.signal_each(&whole_sends, |word| Signal::Write { word, value: FULL });
+        self.fill_rings(sends);
         let landings =
             arrivals.iter().map(|way| way.word.is_none().then(|| self.land(way)).transpose());
         let landings: Vec<Option<Landing>> = landings.collect::<Result<_>>()?;
@@ -236,47 +295,58 @@ impl Writer<'_> {
         self.download(sends)?;
         let send_chores = first_send..self.script.chores.len();
 
-        self.meet(sends, arrivals, SENDER_ANNOUNCES);
-        self.signal_each(arrivals, |word| Signal::Wait { word, bits: FULL });
-        self.work(steps, arrivals, &landings)?;
+        self.meet(&whole_sends, &whole_arrivals, SENDER_ANNOUNCES);
+        self.signal_each(&whole_arrivals, |word| Signal::Wait { word, bits: FULL });
+        let arrived = |step: usize| {
+            let Way { mapped, ring, .. } = arrivals[step];
+            let mapped = Place { address: mapped, kind: Kind::Peer };
+            let start = landings[step].as_ref().map_or(mapped, |landing| landing.at);
+            Arrived { start, ring_bytes: ring.map(|ring| ring.bytes) }
+        };
+        self.work(steps, arrived, &landings)?;
+        whole_sends.extend(self.pipeline(steps, (sends, arrivals), arrived)?);
 
-        self.reach_position(sends, EMPTY);
-        self.signal_each(arrivals, |word| Signal::Write { word, value: EMPTY });
-        self.meet(arrivals, sends, RECEIVER_ANNOUNCES);
-        self.signal_each(sends, |word| Signal::Wait { word, bits: EMPTY });
+        self.hand_back(&whole_sends, &whole_arrivals);
         send_chores.for_each(|chore| self.await_chore(chore));
         self.count(sends, arrivals);
         Ok(())
     }
 
+    /// Says that the arrivals have been read, and waits until the sends have.
+    fn hand_back(&mut self, sends: &[Way], arrivals: &[Way]) {
+        self.reach_position(sends, EMPTY);
+        self.signal_each(arrivals, |word| Signal::Write { word, value: EMPTY });
+        self.meet(arrivals, sends, RECEIVER_ANNOUNCES);
+        self.signal_each(sends, |word| Signal::Wait { word, bits: EMPTY });
+    }
+
     fn work(
         &mut self,
         steps: &Steps,
-        arrivals: &[Way],
+        arrived: impl Fn(usize) -> Arrived + Copy,
         landings: &[Option<Landing>],
     ) -> Result<()> {
         let (mut work, flow) = (Work::default(), self.outline.flow);
-        let arrived = |step: usize| match &landings[step] {
-            Some(landing) => landing.at,
-            None => Place { address: arrivals[step].mapped, kind: Kind::Peer },
-        };
         let supplies = &mut self.script.supplies;
-        for (step, Way { end, word, .. }) in arrivals.iter().enumerate() {
-            if let (Some(to), Some(_), 1..) = (end.address, word, end.bytes) {
-                work.copy(arrived(step), supplies.place(to, end.bytes)?, end.bytes, flow);
-            }
-        }
+        work.add_reads(steps, arrived, Part::Whole, flow, supplies)?;
         work.add_copies(steps, flow, supplies, &mut self.arena)?;
         // What is at hand is copied while the staged messages travel.
         if landings.iter().any(Option::is_some) {
             self.add_work(std::mem::take(&mut work));
         }
-        for (way, landing) in arrivals.iter().zip(landings) {
-            landing.iter().for_each(|landing| self.upload(way.end, landing));
+        for (end, landing) in steps.arrivals.iter().zip(landings) {
+            landing.iter().for_each(|landing| self.upload(*end, landing));
         }
         if let Some(reducer) = &self.outline.reducer {
             let arithmetic = Arithmetic { reducer, ranks: self.outline.roster.peers.len() };
-            work.add_folds(steps, arrived, arithmetic, &mut self.script.supplies, &mut self.arena)?;
+            work.add_folds(
+                steps,
+                arrived,
+                Part::Whole,
+                arithmetic,
+                &mut self.script.supplies,
+                &mut self.arena,
+            )?;
         }
         self.add_work(work);
         Ok(())
@@ -453,6 +523,7 @@ impl Writer<'_> {
             self.script.last_signals = signals;
         }
         self.script._memory.0[1] = self.arena;
+        self.script._memory.0[2] = self.piece_arena;
         self.script
     }
 }

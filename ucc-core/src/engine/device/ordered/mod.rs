@@ -24,6 +24,7 @@ pub(crate) use program::serve_streams;
 pub(super) use program::{Program, holds_any_stream};
 pub(super) use rendezvous::Tally;
 
+use super::pieces::Pieces;
 use super::station::Fleet;
 use super::steps::{Operand, Steps};
 use super::supplies::Supplies;
@@ -42,6 +43,9 @@ struct Outline {
     team_id: u64,
     flow: Flow,
     reducer: Option<Reducer>,
+    pieces: Pieces,
+    /// Whether any round may wait for its receivers before it has staged all its pieces.
+    is_in_lockstep: bool,
     /// An address in each of the caller's allocations, with the allocation's id.
     buffers: Vec<(usize, u64)>,
 }
@@ -204,7 +208,12 @@ impl Engine {
             }
         }
         job.bases[Area::Scratch as usize] = host_scratch;
+        let pieces = Pieces::new(&fleet.policy, job.reducer.as_ref());
+        let mut sends = rounds.iter().flat_map(|steps| &steps.sends);
+        let may_reuse_slots = sends.any(|end| pieces.ring_bytes(end.bytes) < end.bytes);
         Outline {
+            pieces,
+            is_in_lockstep: may_reuse_slots && job.planned.lockstep.holds(),
             rounds,
             roster,
             team_id: job.team_id,

@@ -77,7 +77,7 @@ pub(super) struct Script {
     /// 1 more than the rank whose announcement the posting thread waits for, or 0.
     pub meeting: AtomicUsize,
     pub supplies: Supplies,
-    pub _memory: ([Arena; 2], Vec<Region>),
+    pub _memory: ([Arena; 3], Vec<Region>),
 }
 
 impl Script {

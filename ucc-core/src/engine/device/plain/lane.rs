@@ -2,14 +2,19 @@
 //!
 //! A round offers each send, collects the offers of its peers, and submits all their copies at once
 //! with one marker behind them. When the marker is reached it answers "done". A message that cannot
-//! be mapped goes through pinned memory in chunks, as ordinary packets.
+//! be mapped goes through pinned memory in chunks, as ordinary packets. What comes in
+//! pieces is read after the rest, with one submission and one marker for each piece.
+
+use std::sync::atomic::Ordering::SeqCst;
 
 use super::Run;
+use super::feeds::{READ, STAGED};
 use super::sends::{Offer, Sends};
 use crate::Error;
-use crate::device::{Flow, Region, Space, Transfer};
+use crate::device::{Flow, Region, Space, Target, Transfer};
 use crate::engine::OperationId;
 use crate::engine::device::Event;
+use crate::engine::device::pieces::{Arrived, Part, Pieces};
 use crate::engine::device::queue::Mark;
 use crate::engine::device::station::ENQUEUING;
 use crate::engine::device::steps::{End, Steps};
@@ -56,6 +61,8 @@ enum Inbound {
     Mapped {
         region: Region,
         lease: Words,
+        /// If it comes in pieces: the size of its ring, and the words that count them.
+        ring: Option<(usize, Words)>,
     },
     /// It comes as packets. `uploaded` of its bytes need no further copy.
     Landing {
@@ -74,6 +81,8 @@ enum Phase {
     Landing,
     BeforeHost(Mark),
     Working(Mark),
+    /// The next piece has yet to be staged by all its senders.
+    BeforePiece,
     /// Only messages are left.
     Closing,
     Ended,
@@ -90,6 +99,9 @@ pub(in crate::engine::device) struct LaneRun {
     answers: usize,
     work: Work,
     arena: Arena,
+    /// How many pieces of the round are submitted.
+    pieces: usize,
+    piece_arena: Arena,
 }
 
 impl LaneRun {
@@ -101,6 +113,8 @@ impl LaneRun {
     pub(super) fn let_go(&mut self) {
         self.inbound.clear();
         self.arena.clear();
+        self.piece_arena.clear();
+        self.sends.feeds.abandon();
     }
 
     pub fn note(&mut self, event: Event, step: usize) {
@@ -134,10 +148,12 @@ impl LaneRun {
                     driver.has_reached(mark)?.then(|| self.fold_on_host(driver)).transpose()?
                 }
                 Phase::Working(mark) => {
-                    driver.has_reached(mark)?.then(|| self.answer(lane, driver)).transpose()?
+                    driver.has_reached(mark)?.then(|| self.end_work(lane, driver)).transpose()?
                 }
+                Phase::BeforePiece => self.read_piece(driver)?,
                 Phase::Closing if self.answers > 0 || !self.sends.are_done() => None,
                 Phase::Closing => {
+                    self.sends.feeds.finish(driver);
                     let has_round = self.cursor.next_round(stages, blocks);
                     Some(self.start_round(has_round, lane, driver)?)
                 }
@@ -159,6 +175,7 @@ impl LaneRun {
             self.cursor.pass,
         );
         self.arena.reset();
+        self.pieces = 0;
         self.sends.start(&self.steps.sends, &mut self.arena, lane, driver)?;
 
         self.inbound.clear();
@@ -218,16 +235,8 @@ impl LaneRun {
         if is_landed {
             self.add_the_rest(driver)?;
         }
-        let station = &driver.run.supplies.station;
-        let queue = &mut station.queues.lock().main;
-        {
-            let _enqueuing = ENQUEUING.read();
-            self.check_leases()?;
-            // SAFETY: see `Driver`.
-            unsafe {
-                self.work.submit(&*station.device, &queue.target, driver.job.reducer.as_ref())
-            }?;
-        }
+        let queue = &mut driver.run.supplies.station.queues.lock().main;
+        self.submit(&queue.target, driver)?;
         let on_device = |inbound: &Inbound| {
             !matches!(inbound, Inbound::Landing { at: Place { kind: Memory::Host, .. }, .. })
         };
@@ -245,6 +254,59 @@ impl LaneRun {
         }))
     }
 
+    fn submit(&self, on: &Target, driver: &Driver) -> Result<()> {
+        let _enqueuing = ENQUEUING.read();
+        self.check_leases()?;
+        let device = &*driver.run.supplies.station.device;
+        // SAFETY: see `Driver`.
+        Ok(unsafe { self.work.submit(device, on, driver.job.reducer.as_ref()) }?)
+    }
+
+    /// The words of each arrival that has more than `count` pieces.
+    fn longer_than(&self, count: usize, pieces: Pieces) -> impl Iterator<Item = &Words> {
+        self.steps.arrivals.iter().zip(&self.inbound).filter_map(move |arrival| match arrival {
+            (end, Inbound::Mapped { ring: Some((_, words)), .. })
+                if pieces.count(end.bytes) > count =>
+            {
+                Some(words)
+            }
+            _ => None,
+        })
+    }
+
+    /// Frees the slots that have been read, or ends the round's reading.
+    fn end_work(&mut self, lane: u32, driver: &mut Driver) -> Result<Phase> {
+        let mut next = None;
+        for words in self.longer_than(self.pieces, driver.pieces()) {
+            words.get(READ).store(self.pieces as u32, SeqCst);
+            next = Some(Phase::BeforePiece);
+        }
+        next.map_or_else(|| self.answer(lane, driver), Ok)
+    }
+
+    /// Submits the next piece of every arrival that has one, once all of them are staged.
+    fn read_piece(&mut self, driver: &mut Driver) -> Result<Option<Phase>> {
+        let pieces = driver.pieces();
+        let is_staged = |words: &Words| words.get(STAGED).load(SeqCst) as usize > self.pieces;
+        if !self.longer_than(self.pieces, pieces).all(is_staged) {
+            return Ok(None);
+        }
+        let (Run { supplies, flow, .. }, part) = (&mut *driver.run, pieces.nth(self.pieces));
+        let (arrived, arena) = (|step: usize| self.inbound[step].arrived(), &mut self.piece_arena);
+        arena.reset();
+        self.work.clear();
+        self.work.add_reads(&self.steps, arrived, part, *flow, supplies)?;
+        if let Some(reducer) = &driver.job.reducer {
+            let arithmetic = Arithmetic { reducer, ranks: driver.roster.peers.len() };
+            self.work.add_folds(&self.steps, arrived, part, arithmetic, supplies, arena)?;
+        }
+        let queue = &mut driver.run.supplies.station.queues.lock().main;
+        self.submit(&queue.target, driver)?;
+        self.pieces += 1;
+        let next = if self.work.needs_host() { Phase::BeforeHost } else { Phase::Working };
+        Ok(Some(next(queue.mark())))
+    }
+
     /// Maps or fetches a message that has matched, or else lets it land in pinned memory.
     fn take_up(&mut self, step: usize, lane: u32, driver: &mut Driver) -> Result<Inbound> {
         let End { rank, address, bytes, .. } = self.steps.arrivals[step];
@@ -257,10 +319,19 @@ impl LaneRun {
             if lease.is_revoked() {
                 return Err(Halt::Revoked { rank });
             }
-            if let Some(region) = supplies.import(&offer.descriptor, bytes, rank) {
+            let mapped = match offer.ring_bytes as usize {
+                0 => Some((bytes, None)),
+                ring_bytes => {
+                    let words = supplies.fleet.words.lock().open(&offer.progress);
+                    words.map(|words| (ring_bytes, Some((ring_bytes, words))))
+                }
+            };
+            if let Some((mapped_bytes, ring)) = mapped
+                && let Some(region) = supplies.import(&offer.descriptor, mapped_bytes, rank)
+            {
                 driver.counters.messages_received += 1;
                 driver.counters.bytes_received += bytes as u64;
-                return Ok(Inbound::Mapped { region, lease });
+                return Ok(Inbound::Mapped { region, lease, ring });
             }
         }
         if driver.exchange.can_fetch_to_device(from, owner) {
@@ -310,11 +381,8 @@ impl LaneRun {
 
     fn add_mapped_copies(&mut self, driver: &mut Driver) -> Result<()> {
         let Run { supplies, flow, .. } = driver.run;
-        for (end, inbound) in self.steps.arrivals.iter().zip(&self.inbound) {
-            if let (Some(to), Inbound::Mapped { .. }) = (end.address, inbound) {
-                self.work.copy(inbound.place(), supplies.place(to, end.bytes)?, end.bytes, *flow);
-            }
-        }
+        let arrived = |step: usize| self.inbound[step].arrived();
+        self.work.add_reads(&self.steps, arrived, Part::Whole, *flow, supplies)?;
         Ok(self.work.add_copies(&self.steps, *flow, supplies, &mut self.arena)?)
     }
 
@@ -336,8 +404,15 @@ impl LaneRun {
         }
         if let Some(reducer) = &driver.job.reducer {
             let arithmetic = Arithmetic { reducer, ranks: driver.roster.peers.len() };
-            let arrived = |step: usize| self.inbound[step].place();
-            self.work.add_folds(&self.steps, arrived, arithmetic, supplies, &mut self.arena)?;
+            let arrived = |step: usize| self.inbound[step].arrived();
+            self.work.add_folds(
+                &self.steps,
+                arrived,
+                Part::Whole,
+                arithmetic,
+                supplies,
+                &mut self.arena,
+            )?;
         }
         Ok(())
     }
@@ -378,10 +453,13 @@ impl LaneRun {
 }
 
 impl Inbound {
-    fn place(&self) -> Place {
+    fn arrived(&self) -> Arrived {
         match self {
-            Self::Mapped { region, .. } => Place { address: region.address, kind: Memory::Peer },
-            Self::Landing { at, .. } => *at,
+            Self::Mapped { region, ring, .. } => Arrived {
+                start: Place { address: region.address, kind: Memory::Peer },
+                ring_bytes: ring.as_ref().map(|ring| ring.0),
+            },
+            Self::Landing { at, .. } => Arrived { start: *at, ring_bytes: None },
             Self::Unmatched | Self::Matched => {
                 unreachable!("work is made once all have been taken up")
             }
@@ -390,6 +468,10 @@ impl Inbound {
 }
 
 impl Driver<'_> {
+    pub fn pieces(&self) -> Pieces {
+        Pieces::new(&self.run.supplies.fleet.policy, self.job.reducer.as_ref())
+    }
+
     pub fn has_reached(&self, mark: Mark) -> Result<bool> {
         Ok(self.run.supplies.station.queues.lock().main.has_reached(mark)?)
     }

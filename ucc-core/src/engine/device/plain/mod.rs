@@ -2,6 +2,7 @@
 //!
 //! No stream ever waits for a peer, so ranks that share a GPU cannot hold each other up.
 
+mod feeds;
 mod lane;
 mod sends;
 

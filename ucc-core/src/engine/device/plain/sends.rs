@@ -1,5 +1,6 @@
 //! The sends of one round of a plain post.
 
+use super::feeds::Feeds;
 use super::lane::{Driver, Result};
 use crate::device::{Descriptor, Flow, Space, Transfer};
 use crate::engine::device::Event;
@@ -15,6 +16,10 @@ use crate::exchange::{Owner, Ticket};
 pub(super) struct Offer {
     pub descriptor: Descriptor,
     pub lease: WordsName,
+    /// The size of the ring that it goes through in pieces, or 0 if it is described whole.
+    pub ring_bytes: u64,
+    /// Where those pieces are counted.
+    pub progress: WordsName,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,6 +52,7 @@ struct Download {
 
 #[derive(Default)]
 pub(super) struct Sends {
+    pub feeds: Feeds,
     outbound: Vec<Outbound>,
     downloads: Vec<Download>,
     shareable_copies: Vec<Transfer>,
@@ -57,7 +63,7 @@ pub(super) struct Sends {
 
 impl Sends {
     pub fn are_done(&self) -> bool {
-        self.pending == 0
+        self.pending == 0 && self.feeds.are_idle()
     }
 
     pub fn note(&mut self, event: Event, step: usize) {
@@ -103,7 +109,7 @@ impl Sends {
         arena: &mut Arena,
         driver: &mut Driver,
     ) -> Result<()> {
-        let End { rank, envelope, address, bytes } = end;
+        let (End { rank, envelope, address, bytes }, pieces) = (end, driver.pieces());
         let (to, address, supplies) =
             (driver.roster.peers[rank], address.unwrap_or(0), &mut driver.run.supplies);
         if bytes == 0 || supplies.place(address, bytes)?.suits_host() {
@@ -132,13 +138,22 @@ impl Sends {
             }
         }
         let same_process = driver.roster.shares_process(rank);
-        let share =
-            || supplies.share(arena, (address, bytes), same_process, &mut self.shareable_copies);
-        let shared = driver.roster.is_near(rank).then(share).flatten();
+        let span = (address, bytes);
+        let shared = if !driver.roster.is_near(rank) {
+            None
+        } else if supplies.needs_ring(span, pieces, same_process) {
+            let offer = self.feeds.offer(self.outbound.len(), span, same_process, arena, driver);
+            offer.map(|offer| (offer, false))
+        } else {
+            let (lease, progress) = (driver.run.lease.name(), WordsName::default());
+            let shared = supplies.share(arena, span, same_process, &mut self.shareable_copies);
+            shared.map(|(descriptor, is_copy)| {
+                (Offer { descriptor, lease, ring_bytes: 0, progress }, is_copy)
+            })
+        };
         let is_ready = shared.is_none_or(|(_, is_copy)| !is_copy);
         self.outbound.push(Outbound {
-            offer: shared
-                .map(|(descriptor, _)| Offer { descriptor, lease: driver.run.lease.name() }),
+            offer: shared.map(|(offer, _)| offer),
             ticket: None,
             state: if is_ready { Sending::Away } else { Sending::Withheld },
         });
@@ -201,6 +216,7 @@ impl Sends {
         lane: u32,
         driver: &mut Driver,
     ) -> Result<()> {
+        self.feeds.serve(driver)?;
         let is_copied = self.shareable_mark.map_or(Ok(false), |mark| driver.has_reached(mark))?;
         if is_copied {
             self.shareable_mark = None;
@@ -215,6 +231,7 @@ impl Sends {
                     Sending::Away
                 }
                 Sending::PushWanted => {
+                    self.feeds.excuse(step, driver);
                     if self.outbound[step].offer.is_some() {
                         driver.counters.messages_sent -= 1;
                         driver.counters.bytes_sent -= bytes as u64;
