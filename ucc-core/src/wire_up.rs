@@ -178,6 +178,7 @@ async fn route(shared: &Shared, oob: &mut dyn Oob, roster: &mut Roster) -> Resul
                     roster.routes.within_node.or(near.then_some(entry.name));
                 roster.routes.between_nodes =
                     roster.routes.between_nodes.or(far.then_some(entry.name));
+                roster.topology.crowded |= near && entry.reach == Reach::Network;
                 (lacks_near, lacks_far) = (false, lacks_far && !far);
             }
             Err(error) => failures.push(format!("{} failed: {error}", entry.name)),
@@ -248,7 +249,12 @@ fn open(shared: &Shared, entry: &TransportEntry) -> Result<usize> {
         if let Some(doorbell) = transport.doorbell() {
             shared.pace.offer_doorbell(doorbell);
         }
-        links.push(Link { name: entry.name, transport, counters: Counters::default() });
+        links.push(Link {
+            name: entry.name,
+            transport,
+            counters: Counters::default(),
+            is_near: entry.reach == Reach::Node,
+        });
         links.len() - 1
     }))
 }

@@ -41,7 +41,8 @@ pub struct Shape {
 pub struct Topology {
     node_of: Vec<usize>,
     nodes: Vec<Vec<usize>>,
-    /// Whether some node has more ranks than cores, so that each round costs a context switch.
+    /// Whether a round within a node goes through the kernel: some node has more ranks than cores,
+    /// or its ranks talk over the network.
     pub crowded: bool,
     /// Whether some rank can use a GPU, where each round costs a submission.
     pub accelerated: bool,

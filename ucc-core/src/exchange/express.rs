@@ -76,7 +76,7 @@ impl Exchange {
         let packet = loop {
             match link.transport.receive(from) {
                 Some(packet) => break packet,
-                None if *spins == 0 => return Ok(false),
+                None if *spins == 0 || !link.is_near => return Ok(false),
                 None => *spins -= 1,
             }
         };

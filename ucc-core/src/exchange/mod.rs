@@ -58,6 +58,8 @@ pub(crate) struct Link {
     pub name: &'static str,
     pub transport: Box<dyn Transport>,
     pub counters: Counters,
+    /// Whether packets come within a microsecond, and with no help from `Transport::progress`.
+    pub is_near: bool,
 }
 
 /// All that is under way with one other context.
@@ -139,7 +141,12 @@ impl Exchange {
     pub fn new() -> Self {
         let transport = Box::new(loopback::Loopback::default());
         Self {
-            links: vec![Link { name: "self", transport, counters: Counters::default() }],
+            links: vec![Link {
+                name: "self",
+                transport,
+                counters: Counters::default(),
+                is_near: false,
+            }],
             outcomes: Outcomes::default(),
             peers: vec![Peer { link: Some(0), ..Peer::default() }],
             active: Vec::new(),
