@@ -122,6 +122,34 @@ def all_to_all_single_uneven(case: Case) -> list[Tensor]:
     return [output]
 
 
+def all_to_all_single_with_splits_on_one_rank(case: Case) -> list[Tensor]:
+    splits = [case.rows] * case.size if case.rank == case.root else None
+    case(dist.all_to_all_single, output := case.whole(), case.whole(), splits, splits)
+    return [output]
+
+
+def short_forms(case: Case) -> list[Tensor]:
+    """The group's own methods, with bare tensors and without options."""
+    group, root, limit = case.group, case.root, ranks.TIMEOUT
+    total, largest, scattered, part, least = (case.tensor() for _ in range(5))
+    gathered, everyone, swapped = case.tensors(), case.tensors(), case.whole()
+
+    def at_root(tensors: list[Tensor]) -> list[Tensor]:
+        return tensors if case.rank == root else []
+
+    group.reduce(total, root).wait()
+    group.reduce(largest, root=root, op=ReduceOp.MAX, timeout=limit).wait()
+    group.gather(at_root(gathered), case.tensor(), root).wait()
+    group.scatter(scattered, at_root(case.tensors()), root, limit).wait()
+    group.reduce_scatter(part, case.tensors()).wait()
+    group.reduce_scatter(least, case.tensors(), ReduceOp.MIN, limit).wait()
+    group.allgather(everyone, case.tensor(), timeout=limit).wait()
+    group.alltoall_base(swapped, case.whole(), [], [], limit).wait()
+    group.barrier(timeout=limit).wait()
+    group.barrier(limit).wait()
+    return [*at_root([total, largest, *gathered]), scattered, part, least, *everyone, swapped]
+
+
 def ring(case: Case) -> list[Tensor]:
     """Receives are posted in the opposite order to the sends, so only tags can pair them."""
     after, before = (case.rank + 1) % case.size, (case.rank - 1) % case.size
@@ -150,6 +178,7 @@ def coalesced(case: Case) -> list[Tensor]:
 REDUCTIONS = [all_reduce, reduce, reduce_scatter, reduce_scatter_single]
 OPERATIONS = [*REDUCTIONS, broadcast, gather, scatter, all_gather, all_gather_single, all_to_all]
 OPERATIONS += [all_to_all_single, all_to_all_single_uneven, ring, coalesced]
+OPERATIONS += [all_to_all_single_with_splits_on_one_rank, short_forms]
 
 
 def assert_same(ours: list[Tensor], theirs: list[Tensor], what: object) -> None:

@@ -107,10 +107,14 @@ def test_a_subgroup_names_the_global_rank_and_survivors_go_on() -> None:
 
 def test_timeouts_and_mismatches_fail_only_their_group() -> None:
     def body(rank: int, _size: int) -> None:
-        slow, unheard, mismatched = (dist.new_group() for _ in range(3))
+        slow, direct, unheard, mismatched = (dist.new_group() for _ in range(4))
         unheard.set_timeout(SHORT)
         if rank == 0:
-            for call in [lambda: dist.barrier(slow, timeout=SHORT), lambda: sum_of_ranks(unheard)]:
+            for call in [
+                lambda: dist.barrier(slow, timeout=SHORT),
+                lambda: direct.barrier(timeout=SHORT).wait(),
+                lambda: sum_of_ranks(unheard),
+            ]:
                 with pytest.raises(CommunicationError, match="rank 1") as raised:
                     call()
                 assert raised.value.kind == "TimedOut"

@@ -86,6 +86,7 @@ def test_bad_arguments_are_refused_and_the_group_stays_usable() -> None:
             "but the output torch.int64": lambda: dist.all_gather_single(two.long(), one),
             "1 tensors for 2 ranks": lambda: dist.all_to_all([one], [one]),
             "does not divide among 2": lambda: dist.all_to_all_single(three, three.clone()),
+            "2 elements, but the output 3": lambda: dist.all_to_all_single(three, two),
             r"sizes \[1, 1\] do not": lambda: dist.all_to_all_single(three, two, [1, 1], [1, 1]),
             r"sizes \[3, -1\] do not": lambda: dist.all_to_all_single(two, two, [3, -1], [1, 1]),
             "this rank's input 2": lambda: dist.reduce_scatter(one, [two, two]),

@@ -21,7 +21,6 @@ _Tensors = list[Tensor]
 
 _ALLGATHER = Operation("allgather")
 _ALLGATHERV = Operation("allgatherv")
-_ALLTOALL = Operation("alltoall")
 _ALLTOALLV = Operation("alltoallv")
 _BARRIER = Operation("barrier")
 _BCAST = Operation("bcast")
@@ -144,10 +143,16 @@ class Operations:
         source = call.apart(tensor, source, destination)
         if len(output_splits) or len(input_splits):
             sent = self._split("input", tensor, source, input_splits)
-            call.issue(_ALLTOALLV, sent, self._split("output", output, destination, output_splits))
+            received = self._split("output", output, destination, output_splits)
         else:
+            # Still an alltoallv, since another rank may give split sizes.
             self._rows_for_each_rank("input", tensor)
-            call.issue(_ALLTOALL, source, destination)
+            if source[1] != destination[1]:
+                sizes = f"{tensor.numel()} elements, but the output {output.numel()}"
+                raise invalid(f"there are no split sizes, and the input has {sizes}")
+            counts = [source[1] // self._group.size] * self._group.size
+            sent, received = (source[0], counts, None), (destination[0], counts, None)
+        call.issue(_ALLTOALLV, sent, received)
         return call.end([output])
 
     def barrier(self, opts: Any = None) -> Work:

@@ -1,13 +1,14 @@
 """The two ways into torch: as a ``Backend`` where Python can make one, else as a whole group."""
 
 import contextlib
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllreduceCoalescedOptions, Backend, Store
+from torch._C._distributed_c10d import AllgatherOptions, AllreduceCoalescedOptions, Backend, Store
 
 from ._group import Group
 from ._operations import Operations
@@ -23,7 +24,7 @@ class UccBackend(Operations, Backend):
         Backend.__init__(self, rank, size)
 
 
-class UccProcessGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
+class UccProcessGroup(Operations, dist.ProcessGroup):
     """Takes the place of torch's process group, so it also answers what that would."""
 
     supports_coalescing = False
@@ -56,10 +57,92 @@ class UccProcessGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
             )
         return Operations.broadcast(self, _listed(tensors), opts)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def reduce(  # type: ignore[override]
+        self,
+        tensors: Any,
+        opts: Any = None,
+        op: Any = None,
+        timeout: timedelta | None = None,
+        root: int | None = None,
+    ) -> Work:
+        if type(opts) is not dist.ReduceOptions:
+            root = root if opts is None else opts
+            opts = _options(dist.ReduceOptions(), timeout, rootRank=root, reduceOp=op)
+        return Operations.reduce(self, _listed(tensors), opts)
+
+    def allgather(  # type: ignore[override]
+        self, outputs: Any, inputs: Any, opts: Any = None, timeout: timedelta | None = None
+    ) -> Work:
         if isinstance(inputs, Tensor):
             outputs, inputs = [outputs], [inputs]
+        if type(opts) is not AllgatherOptions:
+            opts = _options(AllgatherOptions(), timeout if opts is None else opts)
         return Operations.allgather(self, outputs, inputs, opts)
+
+    def gather(  # type: ignore[override]
+        self,
+        outputs: Any,
+        inputs: Any,
+        opts: Any = None,
+        timeout: timedelta | None = None,
+        root: int | None = None,
+    ) -> Work:
+        if isinstance(inputs, Tensor):
+            outputs, inputs = [outputs], [inputs]
+        if type(opts) is not dist.GatherOptions:
+            opts = _options(dist.GatherOptions(), timeout, rootRank=root if opts is None else opts)
+        return Operations.gather(self, outputs, inputs, opts)
+
+    def scatter(  # type: ignore[override]
+        self,
+        outputs: Any,
+        inputs: Any,
+        opts: Any = None,
+        timeout: timedelta | None = None,
+        root: int | None = None,
+    ) -> Work:
+        if isinstance(outputs, Tensor):
+            outputs, inputs = [outputs], [inputs]
+        if type(opts) is not dist.ScatterOptions:
+            opts = _options(dist.ScatterOptions(), timeout, rootRank=root if opts is None else opts)
+        return Operations.scatter(self, outputs, inputs, opts)
+
+    def reduce_scatter(  # type: ignore[override]
+        self,
+        outputs: Any,
+        inputs: Any,
+        opts: Any = None,
+        timeout: timedelta | None = None,
+        op: Any = None,
+    ) -> Work:
+        if isinstance(outputs, Tensor):
+            outputs, inputs = [outputs], [inputs]
+        if type(opts) is not dist.ReduceScatterOptions:
+            op = op if opts is None else opts
+            opts = _options(dist.ReduceScatterOptions(), timeout, reduceOp=op)
+        return Operations.reduce_scatter(self, outputs, inputs, opts)
+
+    def all_to_all_single(  # type: ignore[override]
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        opts: Any = None,
+        timeout: timedelta | None = None,
+    ) -> Work:
+        if type(opts) is not dist.AllToAllOptions:
+            opts = _options(dist.AllToAllOptions(), timeout if opts is None else opts)
+        return Operations.all_to_all_single(self, output, tensor, output_splits, input_splits, opts)
+
+    alltoall_base = all_to_all_single  # type: ignore[assignment]
+
+    def barrier(  # type: ignore[override]
+        self, opts: Any = None, timeout: timedelta | None = None
+    ) -> Work:
+        if type(opts) is not dist.BarrierOptions:
+            opts = _options(dist.BarrierOptions(), timeout if opts is None else opts)
+        return Operations.barrier(self, opts)
 
     def get_group_store(self) -> Store:
         return self._store
