@@ -1,5 +1,5 @@
 //! What the engine costs: an alltoall of 8-byte blocks between two cores, beside the same exchange
-//! written by hand. Run it with `cargo bench -p ucc-tl-shm`.
+//! written by hand, and what changing counts and a new team add. Run it with `cargo bench -p ucc-tl-shm`.
 
 #[path = "../tests/common/mod.rs"]
 mod common;
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use criterion::Criterion;
 use ucc_core::config::Config;
-use ucc_core::{Buffer, Call, Collective, Datatype, Memory, Team};
+use ucc_core::{Buffer, Call, Collective, Counts, Datatype, Elements, Memory, Team};
 
 const SLOTS: usize = 16;
 
@@ -34,9 +34,18 @@ enum Way {
     Persistent,
     /// Validation, selection and a new request in every call.
     Blocking,
+    /// A blocking alltoallv.
+    SteadyCounts,
+    /// The same, with other counts in every call.
+    ChangingCounts,
+    /// Making a team, one barrier on it, and dropping it.
+    NewTeam,
 }
 
-const WAYS: [Way; 3] = [Way::HandWritten, Way::Persistent, Way::Blocking];
+const WAYS: [Way; 6] = {
+    use Way::*;
+    [HandWritten, Persistent, Blocking, SteadyCounts, ChangingCounts, NewTeam]
+};
 
 struct Rank {
     team: Team,
@@ -65,17 +74,41 @@ impl Rank {
         request.post().and_then(|()| request.wait()).unwrap();
         dst.fill(0);
         let start = Instant::now();
-        for _ in 0..calls {
+        for number in 0..calls as usize {
             match way {
                 Way::HandWritten => self.exchange(black_box(&src), black_box(&mut dst)),
                 Way::Persistent => request.post().and_then(|()| request.wait()).unwrap(),
                 // SAFETY: both arrays outlive the call.
                 Way::Blocking => unsafe { self.team.run(black_box(&call)) }.unwrap(),
+                Way::SteadyCounts => self.alltoallv(8, &mut src, &mut dst),
+                Way::ChangingCounts => {
+                    self.alltoallv(8 - (calls as usize - 1 - number) % 4, &mut src, &mut dst)
+                }
+                Way::NewTeam => {
+                    let barrier = Call::new(Collective::Barrier, Buffer::NONE, Buffer::NONE);
+                    // SAFETY: the call has no buffers.
+                    unsafe { self.team.subset(&[1, 0]).unwrap().unwrap().run(&barrier) }.unwrap();
+                }
             }
         }
         let elapsed = start.elapsed();
-        assert_eq!(*black_box(&dst), [1, 2]);
+        assert!(matches!(way, Way::NewTeam) || *black_box(&dst) == [1, 2]);
         elapsed
+    }
+
+    fn alltoallv(&self, bytes: usize, src: &mut [u64; 2], dst: &mut [u64; 2]) {
+        let counts = [bytes; 2];
+        let elements = Elements::Blocks {
+            counts: Counts::Usize(&counts),
+            displacements: Some(Counts::Usize(&[0, 8])),
+        };
+        let blocks = |data: &mut [u64; 2]| Buffer {
+            elements,
+            ..Buffer::new(data.as_mut_ptr().cast(), 0, Datatype::Uint8, Memory::Host)
+        };
+        // SAFETY: the blocks lie in the arrays, which outlive the call.
+        unsafe { self.team.run(&Call::new(Collective::Alltoallv, blocks(src), blocks(dst))) }
+            .unwrap();
     }
 
     fn exchange(&mut self, src: &[u64; 2], dst: &mut [u64; 2]) {
@@ -102,10 +135,10 @@ fn allowed_cores() -> Vec<usize> {
 /// Criterion times one way after another, and the distance between two cores can change meanwhile.
 fn compare_by_turns(mut time: impl FnMut(Way, u64) -> Duration) {
     const TURNS: usize = 301;
-    const CALLS: u64 = 5000;
+    const CALLS: u64 = 2000;
     let mut nanoseconds = |way| time(way, CALLS).as_secs_f64() * 1e9 / CALLS as f64;
-    let turns: Vec<[f64; 3]> = (0..TURNS).map(|_| WAYS.map(&mut nanoseconds)).collect();
-    let median = |figure: &dyn Fn(&[f64; 3]) -> f64| {
+    let turns: Vec<[f64; WAYS.len()]> = (0..TURNS).map(|_| WAYS.map(&mut nanoseconds)).collect();
+    let median = |figure: &dyn Fn(&[f64; WAYS.len()]) -> f64| {
         let mut figures: Vec<f64> = turns.iter().map(figure).collect();
         figures.sort_by(f64::total_cmp);
         figures[TURNS / 2]
@@ -134,7 +167,7 @@ fn main() {
         };
         let mut criterion = Criterion::default().configure_from_args();
         for way in WAYS {
-            let name = format!("alltoall of 8 bytes/{way:?}");
+            let name = format!("two cores/{way:?}");
             criterion
                 .bench_function(&name, |bencher| bencher.iter_custom(|calls| time(way, calls)));
         }
