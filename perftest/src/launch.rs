@@ -62,7 +62,12 @@ impl LaunchFlags {
         work: impl Fn(&Rank) -> Result + Sync,
     ) -> Result<u8> {
         let gpus = if memory.is_device() { count_gpus()? } else { 0 };
-        let job = Job::from_env()?;
+        let mut job = Job::from_env()?;
+        // A bad configuration is reported once for the whole job, when its ranks have met.
+        if let Ok(timeout) = ucc::Config::from_env().and_then(|it| it.get(&ucc::bootstrap::TIMEOUT))
+        {
+            job = job.with_timeout(timeout);
+        }
         if let Some(launcher) = job.launcher() {
             let size = job.size();
             match (self.np.filter(|&np| np != size), self.threads) {

@@ -1,6 +1,7 @@
 //! How ranks end together: one of them reports the cause, and all exit with its status.
 
 use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -39,10 +40,16 @@ pub fn refuse_to_start(error: Error) -> u8 {
 /// Compares all ranks' outcomes. If any failed, the error is reported and this gives the status to
 /// exit with. Otherwise it gives the meeting back.
 pub fn settle(mut meeting: Meeting, outcome: Result) -> Result<Meeting, u8> {
+    let is_apart = TERMINALS_ARE_APART.load(Relaxed);
     let Err(error) = outcome else {
         return match choose_speaker(&mut *meeting, [0, 0]) {
             Ok(None) => Ok(meeting),
-            Ok(Some((_, exit_code))) => Err(part(meeting, exit_code)),
+            Ok(Some((speaker, exit_code))) => {
+                if is_apart {
+                    report(&Error::Failed(format!("node {} has failed", speaker + 1)));
+                }
+                Err(part(meeting, exit_code))
+            }
             Err(error) => {
                 report(&error.into());
                 Err(1)
@@ -60,10 +67,17 @@ pub fn settle(mut meeting: Meeting, outcome: Result) -> Result<Meeting, u8> {
         report(&error);
         return Err(error.exit_code());
     };
-    if speaker == meeting.rank() {
+    if is_apart || speaker == meeting.rank() {
         report(&error);
     }
     Err(part(meeting, exit_code))
+}
+
+static TERMINALS_ARE_APART: AtomicBool = AtomicBool::new(false);
+
+/// Makes every rank report a failure, for ranks that were started by hand in terminals of their own.
+pub fn report_on_every_rank() {
+    TERMINALS_ARE_APART.store(true, Relaxed);
 }
 
 /// The first rank with the weightiest error, and its exit status. A claim is a weight and a status.

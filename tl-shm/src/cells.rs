@@ -3,6 +3,8 @@
 //! One pool serves all of a sender's rings, so a node's memory grows with its ranks and not with
 //! their pairs. Only the sender keeps these books: a cell is free once its packets are released.
 
+use std::ops::Range;
+
 /// Most packets of a wide collective are small, and each needs a cell.
 const SMALL: Class = Class { first: 0, count: 256, bytes: 4 << 10 };
 const LARGE: Class = Class { first: SMALL.count, count: 64, bytes: 32 << 10 };
@@ -11,6 +13,7 @@ const _: () = assert!(LARGE.bytes <= u16::MAX as usize, "a slot has 16 bits for 
 
 pub const SMALL_BYTES: usize = SMALL.bytes;
 pub const LARGE_BYTES: usize = LARGE.bytes;
+pub const LARGE_TOTAL_BYTES: usize = LARGE.count * LARGE.bytes;
 pub const TOTAL_BYTES: usize = SMALL.count * SMALL.bytes + LARGE.count * LARGE.bytes;
 
 struct Class {
@@ -44,36 +47,78 @@ pub struct Origin {
     pub bytes: usize,
 }
 
+/// A set of cells, with whole words for each class.
+#[derive(Clone, Copy, Default)]
+pub struct CellSet([u64; (SMALL.count + LARGE.count) / 64]);
+
+impl CellSet {
+    /// Adds a cell, and says whether it is new.
+    #[inline(always)]
+    pub fn insert(&mut self, cell: u16) -> bool {
+        let bit = 1 << (cell % 64);
+        self.0
+            .get_mut(usize::from(cell / 64))
+            .is_some_and(|word| std::mem::replace(word, *word | bit) & bit == 0)
+    }
+
+    #[inline]
+    fn first_in(&self, cells: Range<usize>) -> Option<usize> {
+        let mut cell = cells.start;
+        while cell < cells.end {
+            match self.0[cell / 64] >> (cell % 64) {
+                0 => cell = cell / 64 * 64 + 64,
+                bits => {
+                    return Some(cell + bits.trailing_zeros() as usize)
+                        .filter(|&it| it < cells.end);
+                }
+            }
+        }
+        None
+    }
+}
+
+/// The cells that a reader gets while they last. If it got all in turn, every rank of a wide node
+/// would come to map every other's whole pool.
+pub fn home(large: bool, reader: usize, readers: usize) -> Range<usize> {
+    let class = if large { LARGE } else { SMALL };
+    let share = (class.count >> readers.next_power_of_two().ilog2()).max(1);
+    let start = class.first + reader * share % class.count;
+    start..start + share
+}
+
+/// All cells of one size.
+pub fn all(large: bool) -> Range<usize> {
+    home(large, 0, 1)
+}
+
 pub struct Cells {
-    /// Small, then large. The last freed is the first reused, so few cells are ever touched.
-    free: [Vec<u16>; 2],
+    /// A bit for each cell.
+    free: CellSet,
     packets: Vec<u16>,
     shareable: Vec<(Origin, u16)>,
 }
 
 impl Cells {
     pub fn new() -> Self {
-        let list = |class: Class| {
-            (class.first..class.first + class.count).rev().map(|cell| cell as u16).collect()
-        };
         let total = SMALL.count + LARGE.count;
         Self {
-            free: [list(SMALL), list(LARGE)],
+            free: CellSet([u64::MAX; _]),
             packets: vec![0; total],
             shareable: Vec::with_capacity(total),
         }
     }
 
     pub fn has_small(&self) -> bool {
-        !self.free[0].is_empty()
+        self.free.first_in(all(false)).is_some()
     }
 
-    /// A free cell, now held by one packet.
+    /// The first free one of these cells, now held by one packet.
     #[inline]
-    pub fn take(&mut self, large: bool) -> Option<u16> {
-        let cell = self.free[usize::from(large)].pop()?;
-        self.packets[usize::from(cell)] = 1;
-        Some(cell)
+    pub fn take(&mut self, among: Range<usize>) -> Option<u16> {
+        let cell = self.free.first_in(among)?;
+        self.free.0[cell / 64] &= !(1 << (cell % 64));
+        self.packets[cell] = 1;
+        Some(cell as u16)
     }
 
     pub fn note_origin(&mut self, cell: u16, origin: Origin) {
@@ -93,7 +138,7 @@ impl Cells {
         let packets = &mut self.packets[usize::from(cell)];
         *packets -= 1;
         if *packets == 0 {
-            self.free[usize::from(is_large(cell))].push(cell);
+            self.free.insert(cell);
             self.shareable.retain(|&(_, known)| known != cell);
         }
     }

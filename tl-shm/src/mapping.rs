@@ -79,6 +79,7 @@ impl Mapping {
     }
 
     /// Maps a range now. A first read would also map all its neighbours, which are other ranks'.
+    #[cold]
     pub fn prefault(&self, offset: usize, bytes: usize) {
         const PAGE: usize = 4096;
         let start = offset / PAGE * PAGE;

@@ -2,7 +2,7 @@
 
 use ucc_core::transport::Header;
 
-use crate::cells::{self, Cells};
+use crate::cells::{self, CellSet, Cells};
 use crate::distance::{Distance, time_load};
 use crate::process::Process;
 use crate::read_cost::ReadCost;
@@ -13,7 +13,7 @@ use crate::shared_memory::Imports;
 pub struct Peer {
     pub segment: Segment,
     /// The ring to the peer, in this context's segment.
-    outbound: usize,
+    pub outbound: usize,
     pub sent: u32,
     /// Packets that are known to be released, and whose cells are back in the pool.
     reclaimed: u32,
@@ -32,6 +32,8 @@ pub struct Peer {
     pub received: u32,
     /// The length of the last inline packet. The next is likely to be as long.
     pub last_inline_bytes: usize,
+    /// The cells of its segment that have been read before.
+    pub mapped_cells: CellSet,
     pub process: Process,
     pub is_readable: bool,
     pub read_cost: ReadCost,
@@ -55,6 +57,7 @@ impl Peer {
             inbound: None,
             received: 0,
             last_inline_bytes: 0,
+            mapped_cells: CellSet::default(),
             process,
             is_readable,
             read_cost: ReadCost::default(),

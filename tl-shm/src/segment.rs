@@ -85,11 +85,14 @@ impl Segment {
 
     /// The bytes of a packet that was read from one of this segment's rings.
     #[inline(always)]
-    pub fn bytes_of<'a>(&'a self, payload: Payload<'a>) -> &'a [u8] {
+    pub fn bytes_of<'a>(&'a self, payload: Payload<'a>, mapped: &mut cells::CellSet) -> &'a [u8] {
         match payload {
             Payload::Inline(bytes) => bytes,
             Payload::Cell { cell, bytes } => {
                 let (offset, capacity) = cells::extent(cell).unwrap_or_default();
+                if mapped.insert(cell) {
+                    self.0.prefault(CELLS_OFFSET + offset, capacity);
+                }
                 // SAFETY: the range is inside the cell, which stays as it is until the release.
                 unsafe { std::slice::from_raw_parts(self.cell_at(offset), bytes.min(capacity)) }
             }

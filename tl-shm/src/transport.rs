@@ -127,7 +127,8 @@ impl Shm {
             && peer.sent.is_multiple_of(FILLS_PER_TIMING);
         let start = is_timed.then(Instant::now);
         let shared = if version == 0 { None } else { self.cells.share(origin) };
-        let Some(cell) = shared.or_else(|| self.copy_to_cell(piece, large, origin, stores)) else {
+        let Some(cell) = shared.or_else(|| self.copy_to_cell(id, piece, large, origin, stores))
+        else {
             return self.send_without_cell(id, header, payload);
         };
         let peer = peer_in(&mut self.peers, id);
@@ -141,18 +142,29 @@ impl Shm {
         Sent::Taken(piece.len())
     }
 
+    fn take_cell(&mut self, id: PeerId, large: bool) -> Option<u16> {
+        let peer = peer_in(&mut self.peers, id);
+        let home = cells::home(large, peer.outbound, self.readers.len());
+        let at_home = self.cells.take(home.clone()).or_else(|| {
+            peer.reclaim(&self.own, &mut self.cells);
+            self.cells.take(home)
+        });
+        at_home.or_else(|| self.cells.take(cells::all(large))).or_else(|| {
+            let busy = self.peers.iter_mut().flatten().filter(|peer| peer.in_flight() > 0);
+            busy.for_each(|peer| peer.reclaim(&self.own, &mut self.cells));
+            self.cells.take(cells::all(large))
+        })
+    }
+
     fn copy_to_cell(
         &mut self,
+        id: PeerId,
         piece: &[u8],
         large: bool,
         origin: Origin,
         stores: Stores,
     ) -> Option<u16> {
-        let cell = self.cells.take(large).or_else(|| {
-            let busy = self.peers.iter_mut().flatten().filter(|peer| peer.in_flight() > 0);
-            busy.for_each(|peer| peer.reclaim(&self.own, &mut self.cells));
-            self.cells.take(large)
-        })?;
+        let cell = self.take_cell(id, large)?;
         let (offset, _) = cells::extent(cell)?;
         // SAFETY: the cell is free, and of the piece's class.
         unsafe { copy(piece.as_ptr(), self.own.cell_at(offset), piece.len(), stores) };
@@ -259,7 +271,7 @@ impl Transport for Shm {
         if let Payload::Inline(bytes) = payload {
             peer.last_inline_bytes = bytes.len();
         }
-        Some(Packet { header, payload: peer.segment.bytes_of(payload) })
+        Some(Packet { header, payload: peer.segment.bytes_of(payload, &mut peer.mapped_cells) })
     }
 
     fn release(&mut self, id: PeerId) {
@@ -300,7 +312,7 @@ impl Transport for Shm {
                 None => looks -= 1,
             }
         };
-        let (theirs, payload) = (packet.0, peer.segment.bytes_of(packet.1));
+        let (theirs, payload) = (packet.0, peer.segment.bytes_of(packet.1, &mut peer.mapped_cells));
         if payload.len() != bytes || (0..header.len()).any(|word| theirs[word] != header[word]) {
             return false;
         }
@@ -340,7 +352,12 @@ impl Transport for Shm {
     }
 
     fn awaits_receiver(&self, _: PeerId, data: *const u8, bytes: usize) -> bool {
-        bytes > self.eager_max
+        // Two messages to every peer should fit the pool.
+        let fits_pool = bytes <= cells::SMALL_BYTES
+            || bytes.saturating_mul(2 * self.readers.len()) <= cells::LARGE_TOTAL_BYTES
+            || self.eager_max == usize::MAX;
+        !fits_pool
+            || bytes > self.eager_max
             || bytes >= MAPPED_MIN_BYTES && shared_memory::locate(data, bytes).is_some()
     }
 

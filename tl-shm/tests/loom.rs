@@ -121,7 +121,7 @@ fn a_shared_cell_is_published_with_its_packets_and_reused_after_the_last_release
             })
         });
         let (mut pool, origin) = (Cells::new(), Origin { version: 1, address: 0, bytes: 4 });
-        let cell = pool.take(false).unwrap();
+        let cell = pool.take(cells::all(false)).unwrap();
         // SAFETY: the cell is free.
         unsafe { *bytes.for_writing() = 7 };
         pool.note_origin(cell, origin);
@@ -130,7 +130,7 @@ fn a_shared_cell_is_published_with_its_packets_and_reused_after_the_last_release
 
         let released = rings.iter().filter(|ring| ring.released() == 1);
         released.for_each(|_| pool.put_back(cell));
-        if pool.take(false) == Some(cell) {
+        if pool.take(cells::all(false)) == Some(cell) {
             // SAFETY: the pool says that the cell is free.
             unsafe { *bytes.for_writing() = 8 };
         }

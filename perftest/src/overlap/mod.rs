@@ -168,6 +168,11 @@ impl Overlap {
             buffers.fill(&case, &layouts[0])?;
             let (together, kernel) = share_gpu(rank, &mut entrant, load.as_mut())?;
             let needs_sms = needs_sms(rank, &mut entrant, duration, alone)?;
+            if rank.is_first() && flow == "executor" && needs_sms == Some(false) {
+                eprintln!(
+                    "ucc_perftest: warning: the executor ran although the kernel should have held every SM, so \"Needs SMs\" says nothing here"
+                );
+            }
             let subject =
                 format!("wrong result beside the kernel ({flow}) on rank {}", rank.index());
             buffers.verify(&case, &layouts[0], &subject)?;

@@ -103,6 +103,7 @@ impl Tree {
             if memory.is_device() {
                 launch::count_gpus()?;
             }
+            crate::verdict::report_on_every_rank();
             let key = std::env::var("UCC_JOB_KEY").ok();
             let job = Job::at(node - 1, nodes, &self.host, self.port, key.as_deref())?;
             let timeout = ucc::Config::from_env()?.get(&ucc::bootstrap::TIMEOUT)?;
@@ -119,6 +120,16 @@ impl Tree {
     }
 
     fn run_rank(&self, rank: &Rank, elements: usize) -> Result {
+        let flags = rank.gather([
+            elements,
+            self.warmup,
+            self.iterations,
+            self.base,
+            self.common.seed as usize,
+        ])?;
+        if let Some(other) = flags.iter().position(|theirs| *theirs != flags[0]) {
+            refuse!("nodes 1 and {} differ in -d, -w, -i, -b or --seed", other + 1);
+        }
         memory::ensure_room(rank, 2 * elements * size_of::<f32>(), "use smaller --dimensions")?;
         let mut tree = TreeAllreduce::new(rank, self.base, elements)?;
         let (src, dst) = (Array::zeroed(rank, elements)?, Array::zeroed(rank, elements)?);

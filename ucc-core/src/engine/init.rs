@@ -210,7 +210,11 @@ impl TeamState {
                     bytes: key.selection_bytes,
                     on_device: key.on_device,
                     topology: &roster.topology,
-                    transports: &roster.transports(),
+                    transports: &if key.on_device || roster.topology.accelerated {
+                        roster.transports()
+                    } else {
+                        roster.packet_transports()
+                    },
                 })?;
                 let plan =
                     choice.algorithm.plan(&key.shape, &roster.topology, roster.rank, &choice.knobs);

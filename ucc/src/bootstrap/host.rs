@@ -21,6 +21,7 @@ pub(super) struct Host {
 }
 
 struct Stranger {
+    since: Instant,
     link: Link,
     challenge: Nonce,
 }
@@ -80,7 +81,7 @@ impl Host {
 
     /// Admits a stranger, or tells it why not.
     fn consider(&mut self, job: &Job, stranger: Stranger, message: Message) -> Result<()> {
-        let Stranger { link, challenge } = stranger;
+        let Stranger { link, challenge, .. } = stranger;
         let Message::Join { rank, size, nonce, proof } = message else { return Ok(()) };
         let handshake = Handshake { challenge, nonce, rank, size };
         let (rank, size) = (rank as usize, size as usize);
@@ -170,14 +171,19 @@ fn accept(listener: &Listener, strangers: &mut VecDeque<Stranger>, limit: usize)
         match listener.accept().and_then(|socket| Ok((Link::new(socket), socket::random()?))) {
             Ok((link, challenge)) => {
                 link.tell(&Message::Challenge(challenge));
-                strangers.push_back(Stranger { link, challenge });
+                strangers.push_back(Stranger { link, challenge, since: Instant::now() });
                 strangers.drain(..strangers.len().saturating_sub(limit));
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
             Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                 let problem = format!("rank 0 needs a descriptor for each rank: {error}");
-                let freed = strangers.pop_front();
-                return freed.map(drop).ok_or_else(|| Error::new(ErrorKind::NoResource, problem));
+                let oldest =
+                    strangers.front().ok_or_else(|| Error::new(ErrorKind::NoResource, problem))?;
+                // A rank answers at once. Dropping it would only make it come again, for ever.
+                if oldest.since.elapsed() > Duration::from_secs(1) {
+                    strangers.pop_front();
+                }
+                return Ok(());
             }
             Err(error) => log::debug!("dropped a connection to the rendezvous: {error}"),
         }

@@ -58,7 +58,7 @@ pub struct Dlrm {
     master_port: Option<u16>,
 
     /// PARAM's flags for its libraries, logging and targets, which change nothing here
-    #[arg(long = "backend", aliases = ["nw-stack", "log", "num-workers", "round-targets"], hide = true)]
+    #[arg(long = "backend", aliases = ["nw-stack", "log", "num-workers", "round-targets", "init-method", "data-size", "numpy-rand-seed"], hide = true)]
     without_effect: Vec<String>,
 
     #[command(flatten)]
