@@ -4,6 +4,12 @@
 //! [`launch::LaunchFlags::run`] the work of one rank, keeps data in [`memory::Array`]s, and reports
 //! through [`stats`] and [`output`].
 
+#![allow(
+    rustdoc::broken_intra_doc_links,
+    rustdoc::invalid_html_tags,
+    reason = "the comments on flags are --help's plain text"
+)]
+
 mod check;
 mod cli;
 mod contender;

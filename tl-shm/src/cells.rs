@@ -143,3 +143,18 @@ impl Cells {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn homes_tile_their_class_and_a_full_one_gives_nothing() {
+        assert_eq!([home(false, 0, 63), home(false, 62, 63)], [0..4, 248..252]);
+        assert_eq!([home(true, 1, 2), home(true, 700, 1024)], [288..320, 316..317]);
+        let mut pool = Cells::new();
+        assert_eq!([(); 3].map(|()| pool.take(63..65)), [Some(63), Some(64), None]);
+        pool.put_back(64);
+        assert_eq!(pool.take(63..65), Some(64));
+    }
+}

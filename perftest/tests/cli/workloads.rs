@@ -94,6 +94,16 @@ fn tree_nodes_started_by_hand_meet_in_any_order() {
 }
 
 #[test]
+fn tree_nodes_with_different_flags_each_say_so() {
+    let port = 1025 + std::process::id() % 60_000;
+    let flags = |node| format!("tree --host 127.0.0.1 -p {port} -n 2 -x {node} -d 9 -i {node}");
+    for node in [1, 2].map(|node| perftest(&flags(node)).spawn().unwrap()) {
+        let Ended { code, stderr, .. } = Ended::of(node);
+        assert!(code == Some(2) && stderr.contains("nodes 1 and 2 differ"), "{stderr}");
+    }
+}
+
+#[test]
 fn staging_sweeps_or_takes_one_count() {
     let report = perftest("staging -m host --np 3 -b 1 -e 200k -f 58 -n 2 -w 1").json();
     assert_eq!(column(&report, "count"), [1, 58, 3364, 195_112]);

@@ -148,6 +148,11 @@ pub struct BySize {
 }
 
 impl BySize {
+    /// Whether some call would get `value`.
+    pub(crate) fn holds(&self, value: usize) -> bool {
+        self.ranges.iter().map(|range| range.2).chain([self.otherwise]).any(|it| it == Some(value))
+    }
+
     /// The value for a call, or `None` for `auto`. As in UCC, a range holds both its ends and the
     /// first that fits counts.
     pub(crate) fn at(&self, bytes: usize, on_device: bool) -> Option<usize> {

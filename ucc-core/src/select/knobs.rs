@@ -7,7 +7,7 @@ use super::Query;
 use super::tuned::Tuned;
 use crate::Result;
 use crate::config::core::*;
-use crate::config::{BySize, Config, Pipeline, Setting, Value};
+use crate::config::{BySize, Config, Entry, Pipeline, Setting, Value};
 
 type Table<T> = [(&'static [Collective], &'static str, &'static Setting<T>)];
 
@@ -61,16 +61,25 @@ impl KnobSettings {
             config: &Config,
             algorithm: &Algorithm,
             table: &Table<T>,
+            check: fn(T, &str, &Entry) -> Result<T>,
         ) -> Result<Vec<Tuned<T>>> {
             let rows = table.iter().filter(|(collectives, name, _)| {
                 collectives.contains(&algorithm.collective) && algorithm.name == *name
             });
-            rows.map(|row| Tuned::read(config, row.2, |value, _, _| Ok(value))).collect()
+            rows.map(|row| Tuned::read(config, row.2, check)).collect()
         }
-        let mut radices = vec![Tuned::read(config, &KN_RADIX, |value, _, _| Ok(value))?];
-        radices.extend(read(config, algorithm, RADICES)?);
-        let windows = read(config, algorithm, WINDOWS)?;
-        Ok(Self { radices, windows, pipelines: read(config, algorithm, PIPELINES)? })
+        // 0 is UCC's way to leave a radix unset.
+        fn check_radix(radix: BySize, _: &str, entry: &Entry) -> Result<BySize> {
+            if radix.holds(1) { Err(entry.refuse("a radix is at least 2")) } else { Ok(radix) }
+        }
+        let mut radices = vec![Tuned::read(config, &KN_RADIX, check_radix)?];
+        radices.extend(read(config, algorithm, RADICES, check_radix)?);
+        let windows = read(config, algorithm, WINDOWS, |value, _, _| Ok(value))?;
+        Ok(Self {
+            radices,
+            windows,
+            pipelines: read(config, algorithm, PIPELINES, |value, _, _| Ok(value))?,
+        })
     }
 
     pub fn knobs(&self, query: &Query) -> Knobs {
