@@ -2,8 +2,10 @@
 //!
 //! The sender starts a tagged send for each piece and offers the first tag. The receiver posts a
 //! receive for each piece when it has room. To stop a transfer, either side closes the bulk
-//! endpoint and begins a new generation of it. Transfers of other teams on that endpoint fail too,
-//! and the core repeats them as packets.
+//! endpoint. Transfers of other teams on it fail too, and the core repeats them as packets.
+//!
+//! UCX crashes, at either end, if an endpoint is closed while it is being connected. So none is used
+//! before it is connected, and a closed one has no successor: only generation 0 has transfers.
 
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -60,13 +62,32 @@ struct Piece {
 pub(crate) struct Bulk {
     pub generation: u32,
     endpoint: Option<Endpoint>,
-    endpoints_made: u32,
+    is_connected: bool,
+    /// A flush, which ends when the endpoint is connected.
+    connecting: Option<Request>,
     pieces: Vec<Piece>,
 }
 
 impl Bulk {
     pub fn has_failed(&self, worker: &Worker) -> bool {
         self.endpoint.as_ref().is_some_and(|endpoint| worker.failure_of(endpoint).is_some())
+    }
+
+    /// Whether the endpoint may be sent on. The first call starts to find out.
+    fn is_ready(&mut self, worker: &Worker) -> bool {
+        if let (false, Some(endpoint)) = (self.is_connected, &self.endpoint) {
+            match self.connecting.take().map_or_else(|| worker.flush(endpoint), |it| Ok(Some(it))) {
+                Ok(Some(flush)) => match worker.test(&flush) {
+                    Poll::Pending => self.connecting = Some(flush),
+                    Poll::Ready(outcome) => {
+                        worker.release(flush);
+                        self.is_connected = outcome.is_ok();
+                    }
+                },
+                outcome => self.is_connected = outcome.is_ok(),
+            }
+        }
+        self.is_connected
     }
 
     pub fn is_idle(&self) -> bool {
@@ -110,7 +131,9 @@ impl Bulk {
 
     /// Ends every transfer, and says whether UCX has let go of all their buffers.
     pub fn stop(&mut self, worker: &Worker) -> bool {
-        self.close(worker);
+        if !self.is_idle() || self.has_failed(worker) {
+            self.close(worker);
+        }
         let start = Instant::now();
         while self.pieces.iter().any(|piece| worker.test(&piece.request).is_pending()) {
             if !worker.progress() && start.elapsed() > STOP_TIME {
@@ -123,18 +146,15 @@ impl Bulk {
 
     pub fn abandon(&mut self, worker: &Worker) {
         self.pieces.drain(..).for_each(|piece| worker.release(piece.request));
+        self.connecting.take().into_iter().for_each(|flush| worker.release(flush));
     }
 }
 
 impl Peer {
-    /// Makes the endpoint of this generation. Those of generations that this side sat out are made
-    /// too, so that UCX pairs the right ones.
     fn open_bulk(&mut self, worker: &Worker) -> Option<()> {
-        self.reach(worker).then_some(())?;
-        while self.bulk.endpoints_made <= self.bulk.generation {
-            self.bulk.close(worker);
+        (self.bulk.generation == 0 && self.reach(worker)).then_some(())?;
+        if self.bulk.endpoint.is_none() {
             self.bulk.endpoint = Some(self.new_endpoint(worker).ok()?);
-            self.bulk.endpoints_made += 1;
         }
         Some(())
     }
@@ -150,6 +170,7 @@ impl Peer {
         (data, bytes, place): (*const u8, usize, Place),
     ) -> Option<Offer> {
         (bytes >= RENDEZVOUS_BYTES).then(|| self.open_bulk(worker))??;
+        self.bulk.is_ready(worker).then_some(())?;
         let terms = Terms {
             first_tag: *next_tag,
             peer: id as u64,

@@ -20,6 +20,25 @@ impl Keepalive {
         Self { interval, count: seconds / interval - 1 }
     }
 
+    /// What a TCP socket is set to.
+    pub fn of(socket: c_int) -> Option<Self> {
+        let option = |name| {
+            let (mut value, mut bytes) = (0, size_of::<c_int>() as u32);
+            // SAFETY: the call writes one integer.
+            let failed = unsafe {
+                libc::getsockopt(
+                    socket,
+                    libc::IPPROTO_TCP,
+                    name,
+                    (&raw mut value).cast(),
+                    &mut bytes,
+                )
+            };
+            (failed == 0).then_some(value)
+        };
+        Some(Self { interval: option(libc::TCP_KEEPINTVL)?, count: option(libc::TCP_KEEPCNT)? })
+    }
+
     pub fn seconds(self) -> c_int {
         self.interval * (self.count + 1)
     }
@@ -54,8 +73,13 @@ pub(crate) struct Listener {
 
 /// The TCP sockets that this process listens on.
 pub(crate) fn listeners() -> Vec<Listener> {
+    descriptors().filter_map(listener_at).collect()
+}
+
+/// The descriptors that this process has open.
+pub(crate) fn descriptors() -> impl Iterator<Item = c_int> {
     let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    entries.filter_map(|entry| listener_at(entry.file_name().to_str()?.parse().ok()?)).collect()
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 fn listener_at(descriptor: c_int) -> Option<Listener> {

@@ -14,6 +14,7 @@
 
 mod buffer;
 mod bulk;
+mod fork;
 mod keepalive;
 mod keeper;
 mod network;

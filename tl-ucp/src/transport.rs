@@ -7,6 +7,8 @@ use ucc_core::transport::{Access, Event, Header, Offer, Packet, PeerId, Pushing,
 use ucc_core::{Error, ErrorKind, Result};
 
 use crate::bulk::{Terms, piece_bytes};
+use crate::fork;
+use crate::keepalive::Keepalive;
 use crate::keeper::Keeper;
 use crate::network::Network;
 use crate::packet::{BULK_TAG, MAX_PAYLOAD_BYTES, Parcel};
@@ -21,6 +23,7 @@ pub(crate) struct Ucp {
     eager_max: usize,
     place: Place,
     /// It starts at random, so that no two senders use the same.
+    keepalive: Keepalive,
     next_tag: u64,
     /// Each peer's oldest packet, outside the lock while the core reads it.
     fronts: Vec<Option<Parcel>>,
@@ -41,11 +44,14 @@ impl Ucp {
         let place =
             if tuning::takes_device_memory(config, &context)? { Place::Any } else { Place::Host };
         let (worker, address) = tuning::open_worker(config, context)?;
+        let keepalive = Keepalive::within(config.get(&settings::PEER_TIMEOUT)?);
+        fork::cover(&address, keepalive);
         let key = ucc_core::host::unique_token() & !BULK_TAG;
         Ok(Self {
             address: [&key.to_le_bytes()[..], &address].concat(),
             eager_max: config.get(&settings::EAGER_MAX)?.0,
             place,
+            keepalive,
             next_tag: ucc_core::host::unique_token(),
             fronts: Vec::new(),
             last_events: Vec::new(),
@@ -96,6 +102,7 @@ impl Transport for Ucp {
             return Err(Error::new(ErrorKind::Transport, "its UCX address is cut short"));
         };
         self.fronts.resize_with(self.fronts.len().max(id.0 + 1), || None);
+        fork::cover(address, self.keepalive);
         let key = u64::from_le_bytes(*key);
         self.with_network(|network| network.add_peer(id, key, address)).ok_or_else(wedged)
     }

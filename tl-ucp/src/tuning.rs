@@ -40,6 +40,14 @@ fn is_set(name: &str) -> bool {
     std::env::var_os(format!("UCX_{name}")).is_some()
 }
 
+/// Whether UCX's files in shared memory could pass `ulimit -f`, which kills the process.
+fn limits_file_size() -> bool {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: `limit` is writable.
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
+    limit.rlim_cur < 64 << 20
+}
+
 pub(crate) fn open_context(config: &Config) -> Result<Context> {
     let library = load(config)?;
     let keepalive = Keepalive::within(config.get(&PEER_TIMEOUT)?);
@@ -52,6 +60,9 @@ pub(crate) fn open_context(config: &Config) -> Result<Context> {
         }
         if !devices.is_empty() && devices != "all" {
             options.push(("NET_DEVICES".into(), devices.clone()));
+        }
+        if !is_set("TLS") && limits_file_size() {
+            options.push(("TLS".into(), "^posix".into()));
         }
         Context::new(library, &options)
     };
@@ -121,7 +132,7 @@ fn tcp_options(version: [u32; 3], keepalive: Keepalive, is_set: impl Fn(&str) ->
         ("KEEPINTVL", format!("{interval}s")),
         ("KEEPCNT", count.to_string()),
         ("CONN_NB", "y".into()),
-        ("MAX_CONN_RETRIES", "1".into()),
+        ("MAX_CONN_RETRIES", "3".into()),
     ];
     let is_set = |name: &str| is_set(name) || is_set(&format!("TCP_{name}"));
     // Setting the first overwrites the second in UCX 1.13.

@@ -68,6 +68,13 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     let all_share = hellos.iter().all(|hello| hello.shares_device != 0);
     roster.routes.device = shared.components.device_name.filter(|_| all_share);
     route(shared, oob, &mut roster).await?;
+    if rank == 0 {
+        log::info!(
+            "{size} ranks on {} node(s) talk over {}",
+            roster.topology.nodes().len(),
+            roster.transports().join("+")
+        );
+    }
     Ok((hellos[0].nonce, roster))
 }
 

@@ -197,6 +197,12 @@ fn an_unknown_algorithm_is_refused_unless_ucc_has_it() {
 }
 
 #[test]
+fn a_radix_of_one_is_refused() {
+    let error = selector(&config("TL_UCP_BCAST_KN_RADIX=0-4k:1,2")).unwrap_err().to_string();
+    assert!(error.contains("UCC_TL_UCP_BCAST_KN_RADIX") && error.contains("at least 2"), "{error}");
+}
+
+#[test]
 fn knobs_reach_their_own_algorithm() {
     let radices = "TL_UCP_ALLREDUCE_KN_RADIX=0-64:host:3,4 TL_UCP_ALLREDUCE_SRA_KN_RADIX=7";
     let radix = |call: Call, more| call.choice(&format!("{radices} {more}")).knobs.radix;

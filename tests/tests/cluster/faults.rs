@@ -279,3 +279,57 @@ fn an_eager_sender_is_held_back_without_holding_back_others() {
         }
     });
 }
+
+#[test]
+#[ignore = "needs UCX"]
+fn large_calls_that_fail_again_and_again_crash_nobody() {
+    for warm_up_calls in [0, 3] {
+        on_nodes(&[0, 1, 2]).run(|context| {
+            let world = context.world();
+            let sum = |team: &Team, count| {
+                let mut data = vec![1u32; count];
+                team.run(Allreduce::in_place(&mut data, Op::Sum)).map(|()| data[count - 1])
+            };
+            (0..warm_up_calls).for_each(|_| assert_eq!(sum(world, 300_000).unwrap(), 3));
+            for round in 0..20 {
+                let team = world.subset(&[0, 1, 2])?.unwrap();
+                let count = 300_000 + usize::from(world.rank() == round % 3);
+                assert_eq!(sum(&team, count).unwrap_err().kind(), ErrorKind::Mismatch);
+            }
+            assert_eq!(sum(world, 300_000)?, 3);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_forked_child_does_not_hide_its_parents_death() {
+    on_nodes(&[0, 1]).env("UCC_TIMEOUT", "8s").expect_death(1).run(|context| {
+        let world = context.world();
+        process_ids(world)?;
+        // SAFETY: the child only makes system calls.
+        let child = if world.rank() == 1 { unsafe { libc::fork() } } else { -1 };
+        if child == 0 {
+            // SAFETY: as above. It lets go of the test's pipes, and outlives the timeout.
+            unsafe {
+                libc::close(1);
+                libc::close(2);
+                libc::sleep(12);
+                libc::_exit(0);
+            }
+        }
+        let mut children = [child];
+        world.run(Allreduce::in_place(&mut children, Op::Max))?;
+        if world.rank() == 1 {
+            sleep(Duration::from_millis(200));
+            die();
+        }
+        let error = world.barrier().unwrap_err();
+        assert!(children[0] > 0, "the fork failed");
+        // SAFETY: takes no pointer.
+        unsafe { libc::kill(children[0], libc::SIGKILL) };
+        assert_eq!((error.kind(), error.rank()), (ErrorKind::PeerLost, Some(1)), "{error}");
+        Ok(())
+    });
+}
