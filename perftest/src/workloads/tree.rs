@@ -120,15 +120,9 @@ impl Tree {
     }
 
     fn run_rank(&self, rank: &Rank, elements: usize) -> Result {
-        let flags = rank.gather([
-            elements,
-            self.warmup,
-            self.iterations,
-            self.base,
-            self.common.seed as usize,
-        ])?;
+        let flags = rank.gather([elements, self.warmup, self.iterations, self.base])?;
         if let Some(other) = flags.iter().position(|theirs| *theirs != flags[0]) {
-            refuse!("nodes 1 and {} differ in -d, -w, -i, -b or --seed", other + 1);
+            refuse!("nodes 1 and {} differ in -d, -w, -i or -b", other + 1);
         }
         memory::ensure_room(rank, 2 * elements * size_of::<f32>(), "use smaller --dimensions")?;
         let mut tree = TreeAllreduce::new(rank, self.base, elements)?;

@@ -107,7 +107,11 @@ fn overlap_reports_both_slowdowns_for_each_flow() {
     for (flags, knows_about_sms) in
         [("", true), ("-c allreduce -T -p", true), ("--processes", false)]
     {
-        let report = overlap(flags).json();
+        let ended = overlap(flags).args(["--format", "json"]).end();
+        assert_eq!(ended.code, Some(0), "{ended:#?}");
+        let report: serde_json::Value = serde_json::from_str(&ended.stdout).unwrap();
+        let control_has_failed = report["results"][1]["needs_sms"] == false;
+        assert_eq!(ended.stderr.contains("says nothing here"), control_has_failed, "{ended:#?}");
         assert_eq!(column(&report, "flow"), ["copy-engine", "executor"]);
         for row in report["results"].as_array().unwrap() {
             assert_eq!(row["needs_sms"].is_boolean(), knows_about_sms);
@@ -116,7 +120,7 @@ fn overlap_reports_both_slowdowns_for_each_flow() {
             }
         }
     }
-    let table = overlap("").text();
+    let table = overlap("").end().stdout;
     assert!(table.contains("simulated") && table.contains("Needs SMs"), "{table}");
 }
 

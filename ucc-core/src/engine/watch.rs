@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::init::TRANSFER_CALL;
 use super::{Engine, OperationId};
-use crate::exchange::{Envelope, Key, Kind};
+use crate::exchange::{Envelope, Key, Kind, Owner};
 use crate::transport::PeerId;
 use crate::{Error, ErrorKind, host};
 
@@ -139,7 +139,14 @@ impl Engine {
             let tag = self.team(slot).uses_of(job.call);
             let key = Key { team: job.team_id, call: job.call, tag };
             let envelope = Envelope { key, signature: job.signature };
-            awaited.iter().for_each(|&peer| self.exchange.tell(peer, Kind::Probe, envelope, &[]));
+            for &peer in awaited {
+                // A probe makes its receiver take in all that came before it. So a sender that is
+                // being held back probes late and for one call only, or nothing would hold it back.
+                let may_probe = |first: Owner| first.operation == id.0 && age >= PROBE_INTERVAL;
+                if self.exchange.held_back_send(peer).is_none_or(may_probe) {
+                    self.exchange.tell(peer, Kind::Probe, envelope, &[]);
+                }
+            }
         }
         self.operation_mut(id).stall = Some(stall);
     }

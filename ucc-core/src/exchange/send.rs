@@ -110,6 +110,12 @@ impl Exchange {
         false
     }
 
+    /// The oldest send for which `peer` has no room.
+    pub fn held_back_send(&self, peer: PeerId) -> Option<Owner> {
+        let first = self.peers[peer.0].outbox.front();
+        first.filter(|send| send.manner != Manner::Withheld).map(|send| send.owner)
+    }
+
     /// Tells `to` something that it should read at once. Only poison queues behind others.
     #[cold]
     pub fn tell(&mut self, to: PeerId, kind: Kind, envelope: Envelope, payload: &[u8]) {
