@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-/// Sending in cells costs a fill and a drain, which takes about half as long.
-const PUSH_COST_IN_FILLS: f32 = 1.5;
+/// Sending in cells costs a fill and a drain, which take about as long, and some handshakes.
+const PUSH_COST_IN_FILLS: f32 = 2.2;
 /// Slow reads in a row before they are given up. The first may only have found the cache cold.
 const SLOW_READS: u8 = 2;
 /// Messages that are sent in cells before reading is tried again.
@@ -66,7 +66,7 @@ mod tests {
 
     #[test]
     fn fast_reads_are_kept_and_slow_ones_only_sampled() {
-        assert_eq!(reads_at(1), 999);
-        assert_eq!(reads_at(2), 40);
+        assert_eq!(reads_at(2), 999);
+        assert_eq!(reads_at(3), 40);
     }
 }
