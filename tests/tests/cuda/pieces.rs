@@ -29,6 +29,9 @@ fn every_collective(context: &Context, captures: bool) -> Result<()> {
     let allocator = [Virtual, Pool, Device, Managed][rig.team.rank()];
     // Until all its GPUs are open, a process of threads offers any device memory in place.
     rig.check(&alltoall(1), Post::Plain)?;
+    // A graph lets go of its mappings some time after it is destroyed. Until then a new buffer at
+    // the same address cannot be mapped and goes through the host, so no address is reused here.
+    let mut finished = Vec::new();
     for Case { collective, in_place, .. } in Case::all(&[1]) {
         let mut call = rig.load_in(&Case { in_place, ..case(collective) }, [allocator; 2])?;
         for post in POSTS {
@@ -38,6 +41,7 @@ fn every_collective(context: &Context, captures: bool) -> Result<()> {
         if captures {
             replay(&rig, &mut call)?;
         }
+        finished.push(call);
     }
     Ok(())
 }
