@@ -3,18 +3,18 @@
 use std::io::Write;
 
 use tempfile::NamedTempFile;
-use ucc::raw::select::{Query, Selector};
-use ucc::raw::{Shape, Topology};
-use ucc::{Collective, Config, components};
+use ucc::internals::select::{Query, Selector};
+use ucc::internals::{Shape, Topology};
+use ucc::{Collective, Config, internals};
 
 /// Takes settings as far as a context does: to the plan of a call.
 pub fn apply(config: &Config) {
-    let settings = components::settings();
+    let settings = internals::settings();
     if config.validate(&settings).is_err() {
         return;
     }
     config.agreement(&settings);
-    let Ok(selector) = Selector::new(config, &components::layers()) else { return };
+    let Ok(selector) = Selector::new(config, &internals::layers()) else { return };
     let topology = &Topology::new([0, 0, 1, 1, 2]);
     for collective in Collective::ALL {
         let count = if collective.moves_data() && !collective.is_vector() { 5000 } else { 0 };

@@ -108,7 +108,7 @@ impl LaunchFlags {
                 let thread = std::thread::Builder::new().name(format!("rank {rank}"));
                 thread.spawn_scoped(scope, move || {
                     if !self.no_bind {
-                        ucc::launch::bind_thread(rank, ranks);
+                        ucc::internals::bind_thread(rank, ranks);
                     }
                     be_rank(Box::new(meeting), RankKind::Threads, memory, work)
                 })

@@ -216,6 +216,7 @@ impl Layout {
                 when(is_root, packed(Src, &sent, &|block| Data { from: root, block })),
                 when(!in_place, one(Dst, 0, Data { from: root, block: rank })),
             ),
+            Operation::Collective(other) => unreachable!("{other} has no layout"),
         };
         let operands = if case.operation.collective().is_some() { ranks } else { case.inputs };
         Self { root, inputs, outputs, operands, sent, received }

@@ -145,7 +145,7 @@ impl Tune {
         let mut buffers = Buffers::for_sizes(rank, &case, &sizes, 0)?;
 
         let mut contexts = vec![(None, rank.connect(&[("TUNE", "")])?)];
-        let layers = ucc::components::layers();
+        let layers = ucc::internals::layers();
         for algorithm in layers.iter().flat_map(|layer| layer.algorithms) {
             if algorithm.collective == collective {
                 let rule = format!("{collective}:inf:@{}", algorithm.name);

@@ -69,7 +69,8 @@ impl Side {
                 (address, Elements::Blocks { counts: Counts::Usize(counts), displacements })
             }
         };
-        Buffer { base: std::ptr::with_exposed_provenance_mut(*address), datatype, memory, elements }
+        let base = std::ptr::with_exposed_provenance_mut(*address);
+        Buffer::new(base, 0, datatype, memory).with_elements(elements)
     }
 }
 

@@ -19,7 +19,7 @@ impl Context {
     fn new(to_exception: &Bound<'_, PyAny>) -> PyResult<Self> {
         let make = || {
             let config = Config::from_env()?;
-            let components = raw::components(&config)?;
+            let components = ucc::internals::components(&config)?;
             raw::Context::new(config, components)
         };
         make().map(Self).map_err(|error| exception(to_exception, &error))

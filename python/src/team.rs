@@ -1,7 +1,7 @@
 //! A team, and the calls on it. Each releases the GIL.
 
 use pyo3::prelude::*;
-use ucc::raw::device::RawStream;
+use ucc::raw::RawStream;
 use ucc::raw::{self, Direction, Transfer};
 use ucc::{Error, Memory};
 
@@ -84,8 +84,7 @@ impl Team {
             let (address, bytes) = buffer;
             let direction = if is_send { Direction::Send } else { Direction::Recv };
             let data = std::ptr::with_exposed_provenance_mut(address);
-            let transfer =
-                Transfer { direction, peer, tag, data, bytes, memory: memory(on_device) };
+            let transfer = Transfer::new(direction, peer, tag, data, bytes, memory(on_device));
             // SAFETY: the package keeps the buffer alive until the request has ended.
             let mut request = unsafe { team.init_transfers(&[transfer], duration(timeout))? };
             request.post()?;

@@ -76,7 +76,7 @@ impl Case {
     }
 
     /// Runs the call on host memory, panics if any byte is wrong, and says how it ran.
-    pub fn check(&self, team: &Team) -> Result<raw::Route> {
+    pub fn check(&self, team: &Team) -> Result<ucc::Route> {
         let mut prepared = self.prepare(team);
         // SAFETY: `prepared` is left alone until the request has ended.
         let mut request = unsafe { team.raw().init(&prepared.host_call())? };
@@ -109,6 +109,7 @@ impl Case {
             Scatter | Scatterv => {
                 (each(&|to| case.block(root, to)).filter(|_| is_root), one(case.block(root, me)))
             }
+            _ => panic!("{collective} has no reference"),
         };
         let output = output.filter(|_| is_root || !matches!(collective, Gather | Gatherv | Reduce));
         let noise = |block: &Vec<u64>| block.iter().map(|value| !value).collect();
@@ -225,7 +226,7 @@ impl Side {
     /// A side that the rank lacks is null, and of a type that fits nothing.
     fn raw(&self, start: *mut u8, datatype: Datatype, memory: Memory) -> raw::Buffer<'_> {
         if self.bytes.is_empty() {
-            return raw::Buffer { datatype: Datatype::Opaque(0), ..raw::Buffer::NONE };
+            return raw::Buffer::new(std::ptr::null_mut(), 0, Datatype::Opaque(0), Memory::Host);
         }
         let base = start.wrapping_add(GUARD * datatype.bytes());
         let elements = match &self.blocks {
@@ -235,6 +236,6 @@ impl Side {
                 displacements: (!starts.is_empty()).then_some(raw::Counts::Usize(starts)),
             },
         };
-        raw::Buffer { base, datatype, memory, elements }
+        raw::Buffer::new(base, 0, datatype, memory).with_elements(elements)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::task::Poll;
 
 use ucc::Result;
-use ucc::transport::*;
+use ucc::internals::transport::*;
 
 /// Less than a chunk of staging in the tests, and no divisor of one.
 const PIECE_BYTES: usize = 23 * CHUNK_MULTIPLE * 2;

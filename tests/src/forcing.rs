@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use ucc::raw::Algorithm;
+use ucc::internals::Algorithm;
 use ucc::{Collective, Config, Context, ContextBuilder, Result};
 
 use crate::Case;
@@ -23,7 +23,7 @@ pub fn forcing(algorithm: &Algorithm) -> String {
 
 /// The algorithms of a built-in layer.
 pub fn algorithms(layer: &str) -> &'static [Algorithm] {
-    let layers = ucc::components::layers();
+    let layers = ucc::internals::layers();
     layers.iter().find(|other| other.name == layer).expect("the layer is built in").algorithms
 }
 

@@ -34,8 +34,8 @@ impl Cuda {
     /// Reads the component's [settings](crate::SETTINGS).
     pub fn new(config: &Config) -> Result<Self> {
         let flow = |copy_engine| if copy_engine { Flow::CopyEngine } else { Flow::Executor };
-        let chunk_bytes = config.get(&settings::STAGING_CHUNK)?.0;
-        let piece_bytes = config.get(&settings::STAGING_PIECE)?.0;
+        let chunk_bytes = config.get(&settings::HOST_STAGING_CHUNK)?.0;
+        let piece_bytes = config.get(&settings::DEVICE_STAGING_CHUNK)?.0;
         let max_sms = config.get(&settings::MAX_SMS)?;
         if max_sms == 0 {
             let message = "UCC_TL_CUDA_MAX_SMS is 0, but a kernel needs at least one SM";

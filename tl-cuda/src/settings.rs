@@ -30,15 +30,15 @@ pub static IPC_CACHE_SIZE: Setting<Option<Bytes>> = Setting::new(
      Its last four allocations always do.",
 );
 
-pub static STAGING_CHUNK: Setting<Bytes> = Setting::new(
-    "TL_CUDA_STAGING_CHUNK",
+pub static HOST_STAGING_CHUNK: Setting<Bytes> = Setting::new(
+    "TL_CUDA_HOST_STAGING_CHUNK",
     "1M",
     "The size of the pieces in which data goes through pinned memory, rounded up to 4K.",
 )
 .agreed();
 
-pub static STAGING_PIECE: Setting<Bytes> = Setting::new(
-    "TL_CUDA_STAGING_PIECE",
+pub static DEVICE_STAGING_CHUNK: Setting<Bytes> = Setting::new(
+    "TL_CUDA_DEVICE_STAGING_CHUNK",
     "8M",
     "The size of the pieces in which a larger send goes through shareable device memory, rounded \
      up to 4K.",
@@ -52,6 +52,6 @@ pub static SETTINGS: &[&dyn AnySetting] = &[
     &LOCAL_COPY_USE_SMS,
     &MAX_SMS,
     &IPC_CACHE_SIZE,
-    &STAGING_CHUNK,
-    &STAGING_PIECE,
+    &HOST_STAGING_CHUNK,
+    &DEVICE_STAGING_CHUNK,
 ];

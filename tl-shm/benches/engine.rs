@@ -102,9 +102,9 @@ impl Rank {
             counts: Counts::Usize(&counts),
             displacements: Some(Counts::Usize(&[0, 8])),
         };
-        let blocks = |data: &mut [u64; 2]| Buffer {
-            elements,
-            ..Buffer::new(data.as_mut_ptr().cast(), 0, Datatype::Uint8, Memory::Host)
+        let blocks = |data: &mut [u64; 2]| {
+            Buffer::new(data.as_mut_ptr().cast(), 0, Datatype::Uint8, Memory::Host)
+                .with_elements(elements)
         };
         // SAFETY: the blocks lie in the arrays, which outlive the call.
         unsafe { self.team.run(&Call::new(Collective::Alltoallv, blocks(src), blocks(dst))) }

@@ -49,7 +49,7 @@ fn run(
 
 fn post(team: &Team, direction: Direction, peer: usize, tag: u32, data: &mut [u32]) -> Request {
     let (bytes, data) = (size_of_val(data), data.as_mut_ptr().cast());
-    let transfer = Transfer { direction, peer, tag, data, bytes, memory: Memory::Host };
+    let transfer = Transfer::new(direction, peer, tag, data, bytes, Memory::Host);
     // SAFETY: each test waits for its requests before it drops their slices.
     let mut request = unsafe { team.init_transfers(&[transfer], None) }.unwrap();
     request.post().unwrap();

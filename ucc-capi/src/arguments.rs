@@ -3,8 +3,8 @@
 use std::slice;
 use std::time::Duration;
 
-use ucc::raw::{self, Buffer, Call, Counts, Direction, Elements, Memory, Transfer};
-use ucc::{Collective, Collective::*, Result};
+use ucc::raw::{self, Buffer, Call, Counts, Direction, Elements, Transfer};
+use ucc::{Collective, Collective::*, Memory, Result};
 
 use crate::abi::*;
 use crate::datatype::{datatype, reduction};
@@ -232,7 +232,7 @@ impl Arguments {
         let bytes = bytes
             .ok_or_else(|| invalid(format!("{count} elements of {datatype} exceed any memory")))?;
         let (tag, timeout) = (self.tag().map_or(NO_TAG, u32::from), self.timeout()?);
-        let transfer = |direction, peer| Transfer { direction, peer, tag, data, bytes, memory };
+        let transfer = |direction, peer| Transfer::new(direction, peer, tag, data, bytes, memory);
         // SAFETY: see the type.
         let init = |transfers: &[Transfer]| unsafe { team.init_transfers(transfers, timeout) };
         let mut sends =

@@ -45,7 +45,7 @@ impl Settings {
 
     /// Sets a value after checking it, so that the call at fault is the one that fails.
     fn modify(&mut self, function: &str, name: &str, value: &str) -> Result<ucc_status_t> {
-        let known = ucc::components::settings();
+        let known = ucc::internals::settings();
         let mut alone = Config::default();
         alone.set(name, value);
         let is_known = known.iter().any(|setting| alone.given(*setting).next().is_some());
@@ -68,7 +68,7 @@ impl Settings {
         if flags & UCC_CONFIG_PRINT_CONFIG == 0 {
             return text;
         }
-        for setting in ucc::components::settings() {
+        for setting in ucc::internals::settings() {
             if flags & UCC_CONFIG_PRINT_DOC != 0 {
                 text += &format!("\n# {}\n# Takes {}\n", setting.help(), setting.syntax());
             }

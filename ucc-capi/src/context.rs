@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use ucc::config::core::ABORT_ON_ERROR;
+use ucc::internals::config::core::ABORT_ON_ERROR;
 use ucc::{Error, ErrorKind, Result, raw};
 
 use crate::abi::*;
@@ -108,7 +108,7 @@ pub unsafe extern "C" fn ucc_context_create(
         let config = settings.config.clone();
         let serves_open_mpi = settings.is_for_open_mpi();
         let aborts_on_error = config.get(&ABORT_ON_ERROR)?.unwrap_or(serves_open_mpi);
-        let components = raw::components(&config)?;
+        let components = ucc::internals::components(&config)?;
         let raw = match oob.transpose()? {
             Some(mut oob) => raw::Context::connect(config, components, &mut oob)?,
             None => raw::Context::new(config, components)?,
@@ -120,7 +120,7 @@ pub unsafe extern "C" fn ucc_context_create(
             aborts_on_error: aborts_on_error.into(),
             kind: kind.unwrap_or(UCC_CONTEXT_SHARED),
             sync_type: sync_type.unwrap_or(UCC_NO_SYNC_COLLECTIVES),
-            address: raw::host::unique_token(),
+            address: ucc::internals::host::unique_token(),
         }));
         SHELLS.lock().push(shell);
         // SAFETY: the C contract.

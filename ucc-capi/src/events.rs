@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use parking_lot::{Condvar, Mutex};
-use ucc::raw::device::RawStream;
+use ucc::raw::RawStream;
 use ucc::{Error, ErrorKind, Result};
 
 use crate::abi::*;

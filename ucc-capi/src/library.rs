@@ -81,7 +81,7 @@ pub unsafe extern "C" fn ucc_init_version(
             return Err(invalid(format!("{thread_mode} is no thread mode")));
         }
         let settings = settings.cloned().map_or_else(|| Settings::read(None, None), Ok)?;
-        ucc::raw::logging::init(&settings.config)?;
+        ucc::internals::logging::init(&settings.config)?;
         HAS_STARTED.store(true, Relaxed);
         log::info!("ucc-rs {} serves UCC's interface", env!("CARGO_PKG_VERSION"));
         // SAFETY: the C contract.

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use ucc::raw::{self, Buffer, Call, MAX_TEAM_SIZE, Memory};
-use ucc::{Collective, Datatype, Result};
+use ucc::raw::{self, Buffer, Call, MAX_TEAM_SIZE};
+use ucc::{Collective, Datatype, Memory, Result};
 
 use crate::abi::*;
 use crate::status::{invalid, required};

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use ucc::raw::device::RawStream;
+use ucc::raw::RawStream;
 use ucc::{Result, raw};
 
 use crate::abi::*;
@@ -105,7 +105,7 @@ impl Started {
         // context cannot be destroyed during this call, and an engine's stream is live.
         unsafe {
             let raw: *const raw::Request = (*request).raw.as_ref().unwrap_unchecked();
-            let callback = raw::Callback::new(on_end, request.cast());
+            let callback = ucc::internals::Callback::new(on_end, request.cast());
             match stream {
                 None => raw::Request::post_with(raw, context, callback),
                 Some(stream) => raw::Request::post_on_with(raw, context, stream, callback),

@@ -22,7 +22,7 @@ pub struct Team {
 
 enum State {
     Ready(Arc<raw::Team>),
-    Connecting(raw::PendingTeam),
+    Connecting(ucc::internals::PendingTeam),
     Voting(Vote),
     /// This rank helped to make the team, but is not in it.
     Excluded,

@@ -20,6 +20,7 @@ pub enum Memory {
 /// One number for each rank, in elements.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "the names are the types")]
+#[non_exhaustive]
 pub enum Counts<'a> {
     U32(&'a [u32]),
     U64(&'a [u64]),
@@ -50,6 +51,7 @@ impl Counts<'_> {
 
 /// Which of a buffer's elements a call uses.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Elements<'a> {
     /// This many from the base on, all blocks together.
     Count(usize),
@@ -64,6 +66,7 @@ pub enum Elements<'a> {
 
 /// One side of a call.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Buffer<'a> {
     /// The first byte. It may be null if no element is used, or if displacements are addresses.
     pub base: *mut u8,
@@ -75,7 +78,7 @@ pub struct Buffer<'a> {
     pub elements: Elements<'a>,
 }
 
-impl Buffer<'_> {
+impl<'a> Buffer<'a> {
     /// The side that a call does not use.
     pub const NONE: Self = Self::new(std::ptr::null_mut(), 0, Datatype::Uint8, Memory::Host);
 
@@ -83,6 +86,13 @@ impl Buffer<'_> {
     #[inline]
     pub const fn new(base: *mut u8, count: usize, datatype: Datatype, memory: Memory) -> Self {
         Self { base, datatype, memory, elements: Elements::Count(count) }
+    }
+
+    /// The same buffer, of which a call uses these elements.
+    #[inline]
+    #[must_use]
+    pub const fn with_elements(self, elements: Elements<'a>) -> Self {
+        Self { elements, ..self }
     }
 }
 
@@ -157,6 +167,7 @@ pub enum Direction {
 /// A send or a receive. Between two ranks, those with equal tags match in the order of posting,
 /// and must have equal lengths.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Transfer {
     /// Which way it goes.
     pub direction: Direction,
@@ -170,4 +181,19 @@ pub struct Transfer {
     pub bytes: usize,
     /// Where the bytes live.
     pub memory: Memory,
+}
+
+impl Transfer {
+    /// A send of the bytes at `data`, or a receive into them.
+    #[inline]
+    pub const fn new(
+        direction: Direction,
+        peer: usize,
+        tag: u32,
+        data: *mut u8,
+        bytes: usize,
+        memory: Memory,
+    ) -> Self {
+        Self { direction, peer, tag, data, bytes, memory }
+    }
 }

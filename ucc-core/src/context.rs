@@ -67,6 +67,7 @@ pub(crate) struct Shared {
 
 impl Context {
     /// Makes a context that knows no other yet. Each of its teams needs an [`Oob`].
+    #[doc(hidden)] // Not API.
     pub fn new(config: Config, components: Components) -> Result<Self> {
         crate::logging::init(&config)?;
         config.validate(&components.settings)?;
@@ -92,6 +93,7 @@ impl Context {
     }
 
     /// Makes a context together with the other ranks of `oob`, and waits for them.
+    #[doc(hidden)] // Not API.
     pub fn connect(config: Config, components: Components, oob: &mut dyn Oob) -> Result<Self> {
         let context = Self::new(config, components).inspect_err(|why| Self::decline(oob, why))?;
         let (_, roster) = complete(wire_up(context.shared(), oob))?;
@@ -101,6 +103,7 @@ impl Context {
 
     /// Takes the place of [`connect`](Self::connect) on a rank that has failed before it, so that
     /// the other ranks get its error and do not wait.
+    #[doc(hidden)] // Not API.
     pub fn decline(oob: &mut dyn Oob, error: &Error) {
         complete(decline(oob, error.clone()));
     }
@@ -132,6 +135,7 @@ impl Context {
     }
 
     /// This rank and the number of ranks, if the context was [connected](Self::connect).
+    #[doc(hidden)] // Not API.
     pub fn position(&self) -> Option<(usize, usize)> {
         self.shared().world.get().map(|world| (world.rank, world.peers.len()))
     }
@@ -150,6 +154,7 @@ impl Context {
     }
 
     /// Starts to make a team of the ranks of `oob`, whose contexts need not know each other.
+    #[doc(hidden)] // Not API.
     pub fn start_team(&self, mut oob: Box<dyn Oob + Send>) -> PendingTeam {
         let context = self.clone();
         PendingTeam::new(async move {
@@ -174,6 +179,7 @@ impl Context {
     }
 
     /// Starts a thread that moves requests on while no caller does. It sleeps when there are none.
+    #[doc(hidden)] // Not API.
     pub fn start_progress_thread(&self) -> Result<()> {
         if self.0.thread.get().is_none() {
             // If another thread has just done the same, this one is stopped as it is dropped.
@@ -183,6 +189,7 @@ impl Context {
     }
 
     /// Whether the context has a progress thread.
+    #[doc(hidden)] // Not API.
     pub fn has_progress_thread(&self) -> bool {
         self.0.thread.get().is_some()
     }
@@ -195,6 +202,7 @@ impl Context {
     }
 
     /// Gives running requests a second to end, and fails the rest, as the last user's drop does.
+    #[doc(hidden)] // Not API.
     pub fn wind_down(&self) {
         if !self.is_inherited() {
             self.shared().wind_down();

@@ -125,6 +125,7 @@ impl Request {
     /// call. These are apart so that the callback may free the request. A request is posted either
     /// always in this way or never.
     #[inline]
+    #[doc(hidden)] // Not API.
     pub unsafe fn post_with(
         request: *const Self,
         context: &Context,
@@ -157,6 +158,7 @@ impl Request {
     ///
     /// # Safety
     /// As for both.
+    #[doc(hidden)] // Not API.
     pub unsafe fn post_on_with(
         request: *const Self,
         context: &Context,

@@ -49,6 +49,7 @@ impl Team {
     }
 
     /// Where the ranks run.
+    #[doc(hidden)] // Not API.
     pub fn topology(&self) -> &Topology {
         &self.roster.topology
     }

@@ -41,6 +41,7 @@ pub struct Packet<'a> {
 
 /// What became of a packet given to [`Transport::send`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Sent {
     /// Nothing was sent. The core tries again later.
     NoRoom,
@@ -121,6 +122,7 @@ pub trait Transport: Send {
 
     /// A faster [`send`](Self::send) for at most [`SHORT_BYTES`]. `true` means that all of it is
     /// [`Sent::Taken`], and `false` that nothing happened.
+    #[doc(hidden)] // Not API.
     fn send_short(&mut self, _peer: PeerId, _header: &Header, _payload: &[u8]) -> bool {
         false
     }
@@ -130,6 +132,7 @@ pub trait Transport: Send {
     ///
     /// # Safety
     /// `to` is writable for `bytes`.
+    #[doc(hidden)] // Not API.
     unsafe fn receive_short(
         &mut self,
         _peer: PeerId,
@@ -142,6 +145,7 @@ pub trait Transport: Send {
     }
 
     /// Something that the user should know after connecting. One rank logs it for all.
+    #[doc(hidden)] // Not API.
     fn take_warning(&mut self) -> Option<String> {
         None
     }
@@ -166,11 +170,13 @@ pub trait Transport: Send {
     }
 
     /// Whether a message should wait for its receiver, as opposed to leaving at once.
+    #[doc(hidden)] // Not API.
     fn awaits_receiver(&self, _peer: PeerId, _data: *const u8, bytes: usize) -> bool {
         bytes > 64 << 10
     }
 
     /// Lets `peer` read a message that awaits it, until [`withdraw`](Self::withdraw).
+    #[doc(hidden)] // Not API.
     fn offer(
         &mut self,
         _peer: PeerId,
@@ -182,15 +188,18 @@ pub trait Transport: Send {
     }
 
     /// Whether [`offer`](Self::offer) and [`fetch`](Self::fetch) take device memory too.
+    #[doc(hidden)] // Not API.
     fn reaches_devices(&self) -> bool {
         false
     }
 
     /// Ends an offer. If `revoke`, the peer has not read it all. If it is still reading, it must
     /// come to know.
+    #[doc(hidden)] // Not API.
     fn withdraw(&mut self, _offer: &Offer, _revoke: bool) {}
 
     /// Chooses how to get an offer's bytes. `reduces` says that they are an input of a reduction.
+    #[doc(hidden)] // Not API.
     fn access(&mut self, _peer: PeerId, _offer: &Offer, _bytes: usize, _reduces: bool) -> Access {
         Access::Push
     }
@@ -199,6 +208,7 @@ pub trait Transport: Send {
     ///
     /// # Safety
     /// `to` is writable host memory of that length.
+    #[doc(hidden)] // Not API.
     unsafe fn read(
         &mut self,
         _peer: PeerId,
@@ -214,6 +224,7 @@ pub trait Transport: Send {
     ///
     /// # Safety
     /// `to` is writable for the piece's `bytes`, until the piece has ended or is cancelled.
+    #[doc(hidden)] // Not API.
     unsafe fn fetch(
         &mut self,
         _peer: PeerId,
@@ -225,14 +236,17 @@ pub trait Transport: Send {
     }
 
     /// Whether a piece has come. If it has not, the core cancels, and asks for packets.
+    #[doc(hidden)] // Not API.
     fn poll_fetch(&mut self, _peer: PeerId, _offer: &Offer, _piece: usize) -> Poll<bool> {
         Poll::Ready(false)
     }
 
     /// Ends all fetching of an offer. Once this returns, nothing writes to its pieces.
+    #[doc(hidden)] // Not API.
     fn cancel_fetch(&mut self, _peer: PeerId, _offer: &Offer) {}
 
     /// Whether the offer was revoked. The core asks after it has read the bytes.
+    #[doc(hidden)] // Not API.
     fn is_revoked(&mut self, _peer: PeerId, _offer: &Offer) -> bool {
         false
     }
@@ -245,6 +259,7 @@ pub trait Transport: Send {
 
 /// How far a transport reaches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reach {
     /// Ranks on the same node.
     Node,

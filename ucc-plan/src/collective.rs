@@ -2,9 +2,11 @@
 
 use std::fmt;
 
-/// A collective operation. The order is UCC's: its bit for one is `1 << (collective as u32)`.
+/// A collective operation.
+// The order is UCC's: its bit for one is `1 << (collective as u32)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
+#[non_exhaustive]
 pub enum Collective {
     /// Every rank gets every rank's block.
     Allgather,
@@ -45,6 +47,7 @@ use Collective::*;
 impl Collective {
     /// Every collective, in order.
     #[rustfmt::skip]
+    #[doc(hidden)] // Not API.
     pub const ALL: [Self; 16] = [
         Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, Barrier, Bcast, Fanin, Fanout,
         Gather, Gatherv, Reduce, ReduceScatter, ReduceScatterv, Scatter, Scatterv,

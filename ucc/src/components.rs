@@ -1,10 +1,11 @@
 //! The components of this build. Nothing else in the library names a transport or a layer.
 
+use ucc_core::Components;
+use ucc_core::config::{self, AnySetting, NameList};
 use ucc_core::select::Layer;
 
-use crate::config::{self, AnySetting, NameList};
 use crate::transport::{Reach, TransportEntry};
-use crate::{Config, Error, ErrorKind, Result, bootstrap, raw};
+use crate::{Config, Error, ErrorKind, Result, bootstrap};
 
 struct BuiltIn {
     name: &'static str,
@@ -12,7 +13,7 @@ struct BuiltIn {
     /// Tries the component out, and describes what it found.
     probe: fn(&Config) -> Result<String>,
     /// Adds the component to a context. It loads nothing.
-    install: fn(&mut raw::Components),
+    install: fn(&mut Components),
 }
 
 /// Best first.
@@ -81,9 +82,9 @@ pub fn components(config: &Config) -> Result<Vec<Component>> {
 }
 
 /// What a context is made of: the built-in components and the user's, as far as `UCC_TLS` allows.
-pub(crate) fn assemble(config: &Config, users: &[TransportEntry]) -> Result<raw::Components> {
+pub(crate) fn assemble(config: &Config, users: &[TransportEntry]) -> Result<Components> {
     let tls = config.get(&config::core::TLS)?;
-    let mut components = raw::Components::default();
+    let mut components = Components::default();
     (components.layers, components.settings) = (layers(), settings());
     // Device memory works without cuda in `UCC_TLS` too, staged through the host.
     components.device = Some(std::sync::Arc::new(ucc_tl_cuda::Cuda::new(config)?));
@@ -102,7 +103,8 @@ pub(crate) fn assemble(config: &Config, users: &[TransportEntry]) -> Result<raw:
     Ok(components)
 }
 
-/// Naming cuda brings shm along, since a node's GPU ranks meet in its mailbox.
-fn allows(tls: &NameList, name: &str) -> bool {
+/// Whether `UCC_TLS` allows a built-in transport. Naming cuda brings shm along, since a node's GPU
+/// ranks meet in its mailbox.
+pub fn allows(tls: &NameList, name: &str) -> bool {
     tls.allows(name) || (name == "shm" && tls.names("cuda"))
 }

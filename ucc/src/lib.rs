@@ -26,13 +26,21 @@
 //! | Raw | [`raw::Team::init`] | pointers, under the caller's contract |
 //!
 //! Forgetting or dropping a request, or panicking while one runs, is safe.
+//!
+//! # Stability
+//!
+//! The API is what these pages show, and it keeps working in every later release. Items that they
+//! hide, and the crates that this one is built from, are not API.
 
 pub mod bootstrap;
 mod buffer;
-pub mod components;
+mod components;
+pub mod config;
 mod context;
 pub mod cuda;
 pub mod halo;
+#[doc(hidden)]
+pub mod internals;
 pub mod launch;
 mod operation;
 pub mod raw;
@@ -40,9 +48,10 @@ mod reduction;
 mod request;
 mod shared_buffer;
 mod team;
+pub mod transport;
 
 pub use buffer::{Blocks, Buffer, BufferMut, Element, InPlace};
-pub use components::components;
+pub use components::{Component, components};
 pub use context::{Context, ContextBuilder, run_threads};
 pub use half::{bf16, f16};
 pub use num_complex::{Complex32, Complex64};
@@ -55,5 +64,8 @@ pub use reduction::Reduction;
 pub use request::{Persistent, Request};
 pub use shared_buffer::SharedBuffer;
 pub use team::Team;
-pub use ucc_core::config::{self, Config};
-pub use ucc_core::{Collective, Datatype, Error, ErrorKind, Memory, Oob, Op, Result, transport};
+pub use ucc_core::config::Config;
+pub use ucc_core::device::Flow;
+pub use ucc_core::{
+    Collective, Datatype, Error, ErrorKind, Memory, Oob, Op, Result, Route, Staging,
+};

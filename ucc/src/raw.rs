@@ -1,18 +1,27 @@
 //! The raw tier: calls on pointers, as UCC has them.
 //!
-//! It serves the C interface, foreign tensors and graph capture. [`Team::raw`](crate::Team::raw)
-//! leads here from the safe tiers, and `From` leads back.
+//! It serves foreign tensors and streams, and graph capture. [`Team::raw`](crate::Team::raw) leads
+//! here from the safe tiers, and `From` leads back.
+//!
+//! ```
+//! use ucc::raw::{Buffer, Call};
+//! use ucc::{Collective, Datatype, Memory};
+//!
+//! ucc::run_threads(2, |context| {
+//!     let mut values = [1.5_f32; 4];
+//!     let dst = Buffer::new(values.as_mut_ptr().cast(), 4, Datatype::Float32, Memory::Host);
+//!     let mut call = Call::new(Collective::Allreduce, Buffer::NONE, dst);
+//!     call.in_place = true;
+//!     // SAFETY: `values` is what the call describes, and outlives it.
+//!     unsafe { context.world().raw().run(&call) }?;
+//!     assert_eq!(values, [3.0; 4]);
+//!     Ok(())
+//! })?;
+//! # Ok::<(), ucc::Error>(())
+//! ```
 
-pub use ucc_cl_hier::scale;
-pub use ucc_core::select::{self, Layer};
+pub use ucc_core::device::RawStream;
 pub use ucc_core::{
-    Buffer, Call, Callback, Components, Context, Counts, CustomOp, Direction, Elements,
-    MAX_TEAM_SIZE, Memory, PendingTeam, Reducer, Request, Route, Staging, Team, Topology, Transfer,
-    copy, device, host, logging,
+    Buffer, Call, Context, Counts, CustomOp, Direction, Elements, MAX_TEAM_SIZE, Request, Team,
+    Transfer,
 };
-pub use ucc_plan::{Algorithm, Knobs, Shape};
-
-/// The library's components that `config` allows, for making a [`Context`].
-pub fn components(config: &crate::Config) -> crate::Result<Components> {
-    crate::components::assemble(config, &[])
-}

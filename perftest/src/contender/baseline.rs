@@ -5,7 +5,7 @@ use std::ptr::without_provenance_mut;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ucc::cuda::{Event, Gpu, Stream};
-use ucc::raw::device::{DESCRIPTOR_BYTES, Region};
+use ucc::internals::device::{DESCRIPTOR_BYTES, Region};
 
 use super::{Contender, open_device};
 use crate::error::{Error, Result, refuse};

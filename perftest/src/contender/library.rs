@@ -3,7 +3,7 @@
 use clap::Args;
 use serde::Serialize;
 use ucc::cuda::Stream;
-use ucc::raw::device::RawStream;
+use ucc::raw::RawStream;
 use ucc::raw::{self, Buffer, Call, Counts, Elements};
 use ucc::{Collective, Memory};
 
@@ -127,7 +127,7 @@ impl Contender for Library<'_> {
             transport: Some(route.transports.join("+")).filter(|names| !names.is_empty()),
             algorithm: Some(route.algorithm),
             flow: route.flow.map(|flow| flow.to_string()),
-            staged: route.staging != raw::Staging::default(),
+            staged: route.staging != ucc::Staging::default(),
         })
     }
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use ucc::Op;
 use ucc::cuda::Stream;
-use ucc::raw::Reducer;
-use ucc::raw::copy::{Stores, copy};
-use ucc::raw::device::{Device, DeviceDriver, Flow, Fold, Target, Transfer};
+use ucc::internals::Reducer;
+use ucc::internals::copy::{Stores, copy};
+use ucc::internals::device::{Device, DeviceDriver, Flow, Fold, Target, Transfer};
 
 use super::{Contender, Route, open_device};
 use crate::error::{Result, refuse};

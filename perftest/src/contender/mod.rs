@@ -8,8 +8,9 @@ pub mod mpi;
 
 use clap::ValueEnum;
 use serde::Serialize;
-use ucc::raw::device::{Allocation, Device, DeviceDriver, Flow};
-use ucc::{Config, cuda};
+use ucc::Config;
+use ucc::internals::Cuda;
+use ucc::internals::device::{Allocation, Device, DeviceDriver, Flow};
 
 pub use self::baseline::{PlainCopy, UccScheme};
 pub use self::library::{Library, Posting};
@@ -68,8 +69,8 @@ pub struct Route {
 fn open_device(
     config: &Config,
     address: *mut u8,
-) -> Result<(cuda::Cuda, std::sync::Arc<dyn Device>, Allocation)> {
-    let driver = cuda::Cuda::new(config)?;
+) -> Result<(Cuda, std::sync::Arc<dyn Device>, Allocation)> {
+    let driver = Cuda::new(config)?;
     let unknown = || Error::Failed("the CUDA driver does not know its own allocation".into());
     let allocation = driver.locate(address.addr())?.ok_or_else(unknown)?;
     Ok((driver, driver.open(allocation.device)?, allocation))

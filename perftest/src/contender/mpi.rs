@@ -120,7 +120,7 @@ impl Mpi {
                 Allreduce => ffi::MPI_Allreduce(src, dst, count, kind, op, world),
                 Alltoall => ffi::MPI_Alltoall(src, count, kind, dst, count, kind, world),
                 Alltoallv => ffi::MPI_Alltoallv(src, sent, sent_at, kind, dst, got, got_at, kind, world),
-                Barrier | Fanin | Fanout => ffi::MPI_Barrier(world),
+                Barrier => ffi::MPI_Barrier(world),
                 Bcast => ffi::MPI_Bcast(dst, count, kind, root, world),
                 Gather => ffi::MPI_Gather(src, count, kind, dst, count, kind, root, world),
                 Gatherv => ffi::MPI_Gatherv(src, count, kind, dst, got, got_at, kind, root, world),
@@ -129,6 +129,7 @@ impl Mpi {
                 ReduceScatterv => ffi::MPI_Reduce_scatter(src, dst, got, kind, op, world),
                 Scatter => ffi::MPI_Scatter(src, count, kind, dst, count, kind, root, world),
                 Scatterv => ffi::MPI_Scatterv(src, sent, sent_at, kind, dst, count, kind, root, world),
+                other => unreachable!("`translate` refuses {other}"),
             };
         }
     }

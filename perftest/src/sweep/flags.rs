@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use ucc::raw::Reducer;
+use ucc::internals::Reducer;
 use ucc::{Collective, Datatype, Op};
 
 use crate::cli;

@@ -35,11 +35,11 @@ impl Volume {
             }
             Operation::Collective(collective) => match collective {
                 Allreduce => (block, block, 2.0 * remote * block as f64),
-                Bcast | Reduce | Barrier | Fanin | Fanout => (block, block, block as f64),
                 Allgather | Allgatherv | Gather | Gatherv => (block, whole, remote * whole as f64),
                 Alltoall | Alltoallv | ReduceScatter | ReduceScatterv | Scatter | Scatterv => {
                     (sent(0), busiest(), remote * whole as f64)
                 }
+                _ => (block, block, block as f64),
             },
         };
         let width = case.datatype.bytes();

@@ -1,6 +1,6 @@
 //! The sweep on host memory, and its formats.
 
-use ucc::raw::Reducer;
+use ucc::internals::Reducer;
 use ucc::{Collective, Datatype, Op};
 
 use crate::run::{BRIEF, Run, column, folder, perftest};

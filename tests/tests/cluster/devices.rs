@@ -18,7 +18,7 @@ fn select_gpu() -> Result<Gpu> {
 }
 
 /// Checks a case on device memory, with a plain post unless there is a stream.
-fn check(case: &Case, team: &Team, gpu: &Gpu, stream: Option<&Stream>) -> Result<raw::Route> {
+fn check(case: &Case, team: &Team, gpu: &Gpu, stream: Option<&Stream>) -> Result<ucc::Route> {
     let mut prepared = case.prepare(team);
     let src = DeviceBuffer::from_slice(gpu, &prepared.src.bytes)?;
     let dst = DeviceBuffer::from_slice(gpu, &prepared.dst.bytes)?;
@@ -41,19 +41,22 @@ fn check(case: &Case, team: &Team, gpu: &Gpu, stream: Option<&Stream>) -> Result
 #[test]
 #[ignore = "needs UCX"]
 fn device_memory_is_staged_for_plain_and_stream_ordered_posts() {
-    on_stand_in(on_nodes(&[0, 0, 1])).env("UCC_TL_CUDA_STAGING_CHUNK", "128K").run(|context| {
-        let gpu = select_gpu()?;
-        let (world, stream) = (context.world(), Stream::new(&gpu)?);
-        let large = [Collective::Alltoall, Collective::Allreduce].map(|it| Case::new(it, 100_000));
-        for case in Case::all(&[300]).chain(large) {
-            for stream in [None, Some(&stream)] {
-                let route = check(&case, world, &gpu, stream)?;
-                assert!(case.collective != Collective::Alltoall || route.staging.through_host);
+    on_stand_in(on_nodes(&[0, 0, 1])).env("UCC_TL_CUDA_HOST_STAGING_CHUNK", "128K").run(
+        |context| {
+            let gpu = select_gpu()?;
+            let (world, stream) = (context.world(), Stream::new(&gpu)?);
+            let large =
+                [Collective::Alltoall, Collective::Allreduce].map(|it| Case::new(it, 100_000));
+            for case in Case::all(&[300]).chain(large) {
+                for stream in [None, Some(&stream)] {
+                    let route = check(&case, world, &gpu, stream)?;
+                    assert!(case.collective != Collective::Alltoall || route.staging.through_host);
+                }
             }
-        }
-        assert!(carried_by(context, "ucp").unwrap().bytes_received > 0);
-        Ok(())
-    });
+            assert!(carried_by(context, "ucp").unwrap().bytes_received > 0);
+            Ok(())
+        },
+    );
 }
 
 /// # Safety
@@ -67,7 +70,7 @@ unsafe fn copy_by_driver(to: *mut u8, from: *const u8, bytes: usize) {
 /// No UCX can use the stand-in driver, so a transport of the tests' plays the CUDA-aware one.
 #[test]
 fn a_transport_that_reaches_devices_needs_no_staging_unless_it_fails() {
-    let job = on_stand_in(Ranks::new(1)).env("UCC_TL_CUDA_STAGING_CHUNK", "8K");
+    let job = on_stand_in(Ranks::new(1)).env("UCC_TL_CUDA_HOST_STAGING_CHUNK", "8K");
     job.env("UCC_TLS", "fetching").run_bare(|_| {
         for fails_every in [0, 1, 5] {
             let builder =

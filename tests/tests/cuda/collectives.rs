@@ -1,7 +1,6 @@
 //! Every collective and algorithm on device memory, and what a call costs in steady state.
 
 use ucc::cuda::DeviceBuffer;
-use ucc::raw::device::Flow;
 use ucc::*;
 use ucc_fake_cuda::{FakeCuda, Mode, Version, count, leaks};
 use ucc_tests::{Case, Ranks};
@@ -31,7 +30,7 @@ fn every_collective_with_long_messages() {
 #[test]
 fn every_flat_algorithm() {
     ranks(5).run_bare(|_| {
-        let algorithms = components::layers()[0].algorithms;
+        let algorithms = internals::layers()[0].algorithms;
         let of = |collective| algorithms.iter().filter(move |it| it.collective == collective);
         let batch =
             |index| Vec::from_iter(Collective::ALL.iter().filter_map(|&it| of(it).nth(index)));
@@ -86,14 +85,14 @@ fn the_executor_copies_at_every_mutual_alignment() {
                     for (direction, data) in
                         [(raw::Direction::Send, from), (raw::Direction::Recv, to)]
                     {
-                        transfers.push(raw::Transfer {
+                        transfers.push(raw::Transfer::new(
                             direction,
-                            peer: 0,
-                            tag: 0,
+                            0,
+                            0,
                             data,
                             bytes,
-                            memory: Memory::Device,
-                        });
+                            Memory::Device,
+                        ));
                     }
                 }
                 // SAFETY: the messages lie inside the buffers, which outlive the call.
@@ -193,7 +192,7 @@ fn stand_in_steady_state_is_three_submissions_and_no_handle_at_any_team_size() {
                     let route = call.request.route();
                     let expected = if flow == "y" { Flow::CopyEngine } else { Flow::Executor };
                     assert_eq!((route.flow, route.transports), (Some(expected), vec!["cuda"]));
-                    assert_eq!(route.staging, raw::Staging::default());
+                    assert_eq!(route.staging, ucc::Staging::default());
                     rig.team.barrier()?;
                 }
                 let batches = count("cuMemcpyBatchAsync");

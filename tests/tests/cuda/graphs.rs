@@ -36,7 +36,7 @@ fn replay_with_eager_calls_between(context: &Context) -> Result<()> {
 #[test]
 fn a_captured_collective_replays_with_eager_calls_in_between() {
     for (transports, flow) in [("all", "y"), ("all", "n"), ("shm", "y")] {
-        let job = ranks(3).env("UCC_TLS", transports).env("UCC_TL_CUDA_STAGING_CHUNK", "8K");
+        let job = ranks(3).env("UCC_TLS", transports).env("UCC_TL_CUDA_HOST_STAGING_CHUNK", "8K");
         job.flow(flow).run(replay_with_eager_calls_between);
     }
 }

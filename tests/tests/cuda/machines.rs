@@ -18,7 +18,7 @@ fn check_staged(context: &Context) -> Result<()> {
 }
 
 fn chunked(job: Ranks) -> Ranks {
-    job.env("UCC_TL_CUDA_STAGING_CHUNK", "8K")
+    job.env("UCC_TL_CUDA_HOST_STAGING_CHUNK", "8K")
 }
 
 #[test]

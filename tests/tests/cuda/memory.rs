@@ -32,8 +32,8 @@ fn mix_allocators(context: &Context) -> Result<()> {
 #[test]
 fn allocators_mix_across_ranks_and_sides() {
     for flow in FLOWS {
-        let job = ranks(3).flow(flow).env("UCC_TL_CUDA_STAGING_CHUNK", "16K");
-        job.env("UCC_TL_CUDA_STAGING_PIECE", "24K").run(mix_allocators);
+        let job = ranks(3).flow(flow).env("UCC_TL_CUDA_HOST_STAGING_CHUNK", "16K");
+        job.env("UCC_TL_CUDA_DEVICE_STAGING_CHUNK", "24K").run(mix_allocators);
     }
     ranks(3).flow("n").run_threads(mix_allocators);
     Ranks::new(3).on(&FakeCuda::new().devices(2)).flow("n").run_threads(mix_allocators);
@@ -84,7 +84,7 @@ fn freeing_and_reallocating_gives_fresh_data_in_bounded_memory() {
                 let case = Case { seed: round as u64, ..alltoall([2000, 8000, 4000][round % 3]) };
                 let mut call = rig.load(&case)?;
                 let route = rig.run(&mut call, POSTS[round / 3 % 2])?;
-                assert_eq!(route.staging, raw::Staging::default(), "round {round}");
+                assert_eq!(route.staging, ucc::Staging::default(), "round {round}");
                 // So that new allocations do not always take the old ones' addresses.
                 kept.extend((round % 9 == 0).then_some(call.buffers));
             }
@@ -123,13 +123,8 @@ fn wrong_pointers_get_errors_that_name_them() {
         );
         let copy = |from, bytes| {
             let ends = [(raw::Direction::Send, from), (raw::Direction::Recv, large.start)];
-            let transfers = ends.map(|(direction, data)| raw::Transfer {
-                direction,
-                peer: 0,
-                tag: 0,
-                data,
-                bytes,
-                memory: Memory::Device,
+            let transfers = ends.map(|(direction, data)| {
+                raw::Transfer::new(direction, 0, 0, data, bytes, Memory::Device)
             });
             // SAFETY: the library refuses both calls before it touches a buffer.
             unsafe { rig.team.raw().run_transfers(&transfers, None) }.unwrap_err().to_string()

@@ -9,7 +9,7 @@ use crate::rig::Allocator::*;
 use crate::rig::{Loaded, POSTS, Post, Rig, alltoall};
 use crate::{FLOWS, GpuRanks, ranks};
 
-const PIECE: &str = "UCC_TL_CUDA_STAGING_PIECE";
+const PIECE: &str = "UCC_TL_CUDA_DEVICE_STAGING_CHUNK";
 
 /// Blocks of up to five pieces of 4K, or ten in vector collectives.
 fn case(collective: Collective) -> Case {
@@ -93,7 +93,7 @@ fn a_late_receiver_does_not_hold_up_another() {
             let block = rig.upload(Pool, &before)?;
             let transfer = |(direction, peer)| {
                 let (data, bytes, memory) = (block.start, block.bytes, Memory::Device);
-                raw::Transfer { direction, peer, tag: 0, data, bytes, memory }
+                raw::Transfer::new(direction, peer, 0, data, bytes, memory)
             };
             let transfers: Vec<_> = group.into_iter().map(transfer).collect();
             // SAFETY: the block outlives the call.

@@ -86,8 +86,9 @@ fn every_type_and_operation_gives_the_bits_of_the_host() {
         let rig = Rig::new(context)?;
         let pairs = Datatype::predefined()
             .flat_map(|datatype| Op::predefined().map(move |op| (datatype, op)));
-        for (index, (datatype, op)) in
-            pairs.filter(|(datatype, op)| raw::Reducer::new(*datatype, op).is_ok()).enumerate()
+        for (index, (datatype, op)) in pairs
+            .filter(|(datatype, op)| ucc::internals::Reducer::new(*datatype, op).is_ok())
+            .enumerate()
         {
             let width = datatype.bytes();
             let skews = [[0, 0], [width * rig.team.rank(), width], [1, 3]][index % 3];

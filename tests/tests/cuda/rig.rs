@@ -146,7 +146,7 @@ impl<'a> Rig<'a> {
     }
 
     /// Waits for the call, on a stream without polling the library, and checks every byte.
-    pub fn verify(&self, loaded: &mut Loaded, post: Post) -> Result<raw::Route> {
+    pub fn verify(&self, loaded: &mut Loaded, post: Post) -> Result<ucc::Route> {
         if post == Post::OnStream {
             self.stream.synchronize()?;
         }
@@ -157,13 +157,13 @@ impl<'a> Rig<'a> {
         Ok(loaded.request.route())
     }
 
-    pub fn run(&self, loaded: &mut Loaded, post: Post) -> Result<raw::Route> {
+    pub fn run(&self, loaded: &mut Loaded, post: Post) -> Result<ucc::Route> {
         // The copies that fill the buffers must be done before an error frees those.
         self.post(loaded, post).inspect_err(|_| drop(self.stream.synchronize()))?;
         self.verify(loaded, post)
     }
 
-    pub fn check(&self, case: &Case, post: Post) -> Result<raw::Route> {
+    pub fn check(&self, case: &Case, post: Post) -> Result<ucc::Route> {
         self.run(&mut self.load(case)?, post)
     }
 

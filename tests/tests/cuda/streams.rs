@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ucc::cuda::{DeviceBuffer, Module};
-use ucc::raw::device::RawStream;
+use ucc::raw::RawStream;
 use ucc::*;
 use ucc_fake_cuda::{FakeCuda, Mode};
 use ucc_tests::{Case, Ranks};
@@ -107,7 +107,7 @@ fn a_halo_exchange_is_one_group_on_one_stream() {
         Ok(())
     };
     ranks(3).run(exchange);
-    ranks(2).env("UCC_TLS", "shm").env("UCC_TL_CUDA_STAGING_CHUNK", "32K").run(exchange);
+    ranks(2).env("UCC_TLS", "shm").env("UCC_TL_CUDA_HOST_STAGING_CHUNK", "32K").run(exchange);
     Ranks::new(3).on(&FakeCuda::new().mode(Mode::OneQueue)).run_threads(exchange);
 }
 
@@ -128,14 +128,8 @@ fn messages_with_one_tag_keep_their_order_whatever_their_memory() {
         }
         let direction = [raw::Direction::Send, raw::Direction::Recv][rank];
         let post = |block: &crate::rig::Block| {
-            let transfer = raw::Transfer {
-                direction,
-                peer: 1 - rank,
-                tag: 7,
-                data: block.start,
-                bytes: 3000,
-                memory: Memory::Unknown,
-            };
+            let transfer =
+                raw::Transfer::new(direction, 1 - rank, 7, block.start, 3000, Memory::Unknown);
             // SAFETY: the blocks outlive the waits.
             let mut request = unsafe { rig.team.raw().init_transfers(&[transfer], None) }?;
             request.post().map(|()| request)
@@ -199,7 +193,7 @@ fn stand_in_a_copy_engine_call_launches_nothing_and_passes_a_held_stream() {
             }
             for post in crate::rig::POSTS {
                 let route = free.check(&Case::new(Collective::Alltoallv, 10_000), post)?;
-                assert_eq!(route.flow, Some(raw::device::Flow::CopyEngine));
+                assert_eq!(route.flow, Some(ucc::Flow::CopyEngine));
             }
             assert!(rank == 0 || !held.stream.is_idle()?);
             context.world().barrier()?;

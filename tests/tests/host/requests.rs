@@ -96,7 +96,7 @@ fn a_callback_fires_once_for_each_post_of_a_pipeline() {
             for posts in 1..=20 {
                 // SAFETY: `count` ignores its pointer, and the request outlives the run.
                 unsafe {
-                    let callback = raw::Callback::new(count, std::ptr::null_mut());
+                    let callback = ucc::internals::Callback::new(count, std::ptr::null_mut());
                     raw::Request::post_with(&request, context.raw(), callback)?;
                 }
                 while CALLS.load(SeqCst) < posts {

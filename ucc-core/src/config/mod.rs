@@ -58,7 +58,9 @@ impl Entry {
     }
 }
 
-/// The values of settings. The default has none: it reads neither the environment nor a file.
+/// The values of settings, as the manual's settings page lists them.
+///
+/// The default has none: it reads neither the environment nor a file.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     entries: Entries,
@@ -104,6 +106,7 @@ impl Config {
 
     /// Like [`from_env`](Self::from_env). With the prefix `OMPI`, `OMPI_UCC_X` overrides `UCC_X`.
     /// `file` takes the place of `UCC_CONFIG_FILE`.
+    #[doc(hidden)] // Not API.
     pub fn from_env_with(prefix: Option<&str>, file: Option<&Path>) -> Result<Self> {
         let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
         let variables = std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
@@ -175,6 +178,7 @@ impl Config {
 
     /// The names (without `UCC_`) and values given for `setting`, outside sections. There is at
     /// most one, unless the setting exists for each transport.
+    #[doc(hidden)] // Not API.
     pub fn given<'a>(
         &'a self,
         setting: &'a dyn AnySetting,
@@ -185,6 +189,7 @@ impl Config {
 
     /// Checks every value against `known` and the core's own settings, and logs each of
     /// [`warnings`](Self::warnings) once per process.
+    #[doc(hidden)] // Not API.
     pub fn validate(&self, known: &[&'static dyn AnySetting]) -> Result<()> {
         self.warnings(known).into_iter().for_each(warn_once);
         for (name, entry) in self.all_entries() {
@@ -196,6 +201,7 @@ impl Config {
     }
 
     /// One line for each name that is probably misspelt or misplaced.
+    #[doc(hidden)] // Not API.
     pub fn warnings(&self, known: &[&'static dyn AnySetting]) -> Vec<String> {
         let known = with_core(known);
         let misspelt = self.all_entries().filter_map(|(name, entry)| {
@@ -214,6 +220,7 @@ impl Config {
     /// A digest for each agreed setting of `known` and the core, by name, and one for the file's
     /// sections that fit this machine. Ranks with equal lists select alike. All spellings of a
     /// value have one digest, and the list's names depend on `known` alone.
+    #[doc(hidden)] // Not API.
     pub fn agreement(&self, known: &[&'static dyn AnySetting]) -> Vec<(&'static str, u64)> {
         let mut agreed: Vec<_> = with_core(known).into_iter().filter(|s| s.is_agreed()).collect();
         agreed.sort_by_key(|setting| setting.name());

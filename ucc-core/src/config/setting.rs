@@ -4,18 +4,7 @@ use std::marker::PhantomData;
 
 use super::Value;
 
-/// A named, typed setting. Each crate declares its own as statics.
-///
-/// ```
-/// use ucc_core::config::{Bytes, Config, Setting};
-///
-/// static CHUNK: Setting<Bytes> = Setting::new("TL_MINE_CHUNK", "32K", "The size of one packet.");
-///
-/// let mut config = Config::default();
-/// config.set("UCC_TL_MINE_CHUNK", "4kb");
-/// assert_eq!(config.get(&CHUNK)?, Bytes(4096));
-/// # Ok::<(), ucc_core::Error>(())
-/// ```
+/// A named, typed setting, declared as a static and read with [`Config::get`](super::Config::get).
 #[derive(Debug)]
 pub struct Setting<T> {
     name: &'static str,
@@ -32,6 +21,7 @@ impl<T> Setting<T> {
     }
 
     /// Marks a setting that must be equal on all ranks of a team.
+    #[doc(hidden)] // Not API.
     pub const fn agreed(self) -> Self {
         Self { agreed: true, ..self }
     }
@@ -66,6 +56,7 @@ pub trait AnySetting: Sync {
     fn check(&self, text: &str) -> Result<String, String>;
 }
 
+#[doc(hidden)] // Not API.
 impl<T: Value> AnySetting for Setting<T> {
     fn name(&self) -> &'static str {
         self.name

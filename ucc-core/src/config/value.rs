@@ -58,7 +58,7 @@ impl Value for usize {
     }
 
     fn syntax() -> String {
-        "a whole number".into()
+        "a whole number or inf".into()
     }
 }
 
@@ -184,6 +184,7 @@ impl Value for NameList {
 }
 
 /// UCC's level names. Those finer than `debug` are all `Trace`.
+#[doc(hidden)] // Not API.
 impl Value for log::LevelFilter {
     fn parse(text: &str) -> Result<Self, String> {
         Ok(match text.to_ascii_lowercase().as_str() {

@@ -69,6 +69,7 @@ pub const DESCRIPTOR_BYTES: usize = 136;
 
 /// What moves the bytes of a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Flow {
     /// The driver's asynchronous copies. They can reach any memory.
     CopyEngine,

@@ -125,11 +125,6 @@ impl<T: Element> HaloExchange<T> {
         Ok(())
     }
 
-    /// The number of ranks that this one swaps strips with.
-    pub fn neighbours(&self) -> usize {
-        self.borders.len()
-    }
-
     /// The bytes that this rank receives in one exchange.
     pub fn received_bytes(&self) -> usize {
         let cells: usize = self.borders.iter().map(|border| border.received.area()).sum();

@@ -8,7 +8,7 @@
 //! # Ok::<(), ucc::Error>(())
 //! ```
 
-mod cores;
+pub(crate) mod cores;
 mod signals;
 
 use std::fmt;
@@ -17,7 +17,6 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-pub use self::cores::bind_thread;
 use self::signals::Signals;
 use crate::{Error, ErrorKind, Result, bootstrap};
 
@@ -44,6 +43,7 @@ pub enum Outcome {
     /// Every rank exited with 0.
     Success,
     /// A rank exited with another status, or was killed.
+    #[non_exhaustive]
     Failed {
         /// The first rank to fail.
         rank: usize,

@@ -80,7 +80,7 @@ pub(super) fn with_counts<'a>(
 ) -> raw::Buffer<'a> {
     let (counts, displacements) =
         (raw::Counts::Usize(counts), displacements.map(raw::Counts::Usize));
-    raw::Buffer { elements: raw::Elements::Blocks { counts, displacements }, ..whole }
+    whole.with_elements(raw::Elements::Blocks { counts, displacements })
 }
 
 /// Two blocks that share an element, if any do.

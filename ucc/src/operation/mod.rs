@@ -26,6 +26,7 @@ impl<T: Describe> Operation for T {}
 pub trait Describe {
     /// Shows `submit` the raw form of the operation on `rank`. Its pointers hold until `self` is
     /// next used, moved or dropped.
+    #[doc(hidden)] // Not API.
     fn describe<R>(&mut self, rank: usize, submit: impl FnOnce(Work) -> Result<R>) -> Result<R>;
 }
 

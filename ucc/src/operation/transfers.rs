@@ -78,12 +78,13 @@ impl<T: List> Transfers for T {}
 
 // `pub` only to appear in bounds.
 pub trait List {
+    #[doc(hidden)] // Not API.
     fn list(&mut self, transfers: &mut Vec<raw::Transfer>);
 }
 
 fn transfer(direction: raw::Direction, peer: usize, tag: u32, side: raw::Buffer) -> raw::Transfer {
     let bytes = length(&side) * side.datatype.bytes();
-    raw::Transfer { direction, peer, tag, data: side.base, bytes, memory: side.memory }
+    raw::Transfer::new(direction, peer, tag, side.base, bytes, side.memory)
 }
 
 impl<B: Buffer> List for SendTo<B> {

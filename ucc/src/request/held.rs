@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::task::{Poll, Waker};
 
 use crate::operation::Work;
-use crate::{Operation, Result, raw};
+use crate::{Operation, Result, Route, raw};
 
 /// Keeps the operation at one address, and out of reach while its request runs. Forgetting it
 /// leaks both. Dropping it leaves the operation with the request until that ends.
@@ -91,7 +91,7 @@ impl<T: Send + 'static> Held<T> {
         outcome
     }
 
-    pub fn route(&self) -> raw::Route {
+    pub fn route(&self) -> Route {
         self.request.route()
     }
 

@@ -10,7 +10,7 @@ use std::task::{Context, Poll, ready};
 pub(crate) use held::Held;
 pub use persistent::Persistent;
 
-use crate::{Result, raw};
+use crate::{Result, Route};
 
 /// An operation that has been [posted](crate::Team::post). It owns the buffers, and gives them back
 /// at the end.
@@ -47,7 +47,7 @@ impl<T: Send + 'static> Request<T> {
     }
 
     /// The algorithm and transports that serve the operation.
-    pub fn route(&self) -> raw::Route {
+    pub fn route(&self) -> Route {
         self.0.as_ref().expect(ENDED).route()
     }
 }

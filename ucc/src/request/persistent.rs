@@ -5,7 +5,7 @@ use std::future::poll_fn;
 
 use super::Held;
 use crate::operation::Work;
-use crate::{Error, ErrorKind, Operation, Result, raw};
+use crate::{Error, ErrorKind, Operation, Result, Route, raw};
 
 /// An operation that is checked and planned once, and started any number of times.
 ///
@@ -104,7 +104,7 @@ impl<T: Operation + Send + 'static> Persistent<T> {
     }
 
     /// The algorithm and transports that serve the operation.
-    pub fn route(&self) -> raw::Route {
+    pub fn route(&self) -> Route {
         self.held.route()
     }
 
@@ -147,6 +147,7 @@ fn each_argument(work: &Work, mut visit: impl FnMut(usize)) {
                             list.iter().copied().for_each(&mut visit);
                         }
                     }
+                    _ => unreachable!("descriptors give a count or blocks"),
                 }
             }
         }

@@ -4,7 +4,8 @@
 pub fn to_json(bytes: Vec<u8>) -> String {
     // Traces are large, and as programs write them they need no decoding.
     let is_plain = bytes.iter().all(|byte| matches!(byte, b' '..=b'~' | b'\n' | b'\t'));
-    let mut bytes = if is_plain { bytes } else { ucc::config::decode(&bytes).into_bytes() };
+    let mut bytes =
+        if is_plain { bytes } else { ucc::internals::config::decode(&bytes).into_bytes() };
     bytes.truncate(bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
     tidy(&mut bytes);
     String::from_utf8(bytes).expect("only whole characters are replaced")

@@ -1,10 +1,10 @@
 //! What one call would select, and what its plans add up to.
 
 use clap::{Args, ValueEnum};
-use ucc::config::{Bytes, Config, Value, core};
-use ucc::raw::scale::Job;
-use ucc::raw::select::{Candidate, Choice, Query, Selector};
-use ucc::{Collective, Error, ErrorKind, Result};
+use ucc::internals::config::{Bytes, Config, Value, core};
+use ucc::internals::scale::Job;
+use ucc::internals::select::{Candidate, Choice, Query, Selector};
+use ucc::{Collective, Error, ErrorKind, Result, internals};
 
 use crate::table::table;
 
@@ -26,7 +26,7 @@ pub struct Call {
     explain: Option<Collective>,
 
     /// The vector of an allreduce, bcast or reduce, and otherwise one rank's block
-    #[arg(long, alias = "bytes", default_value = "8", value_parser = size, requires = "explain")]
+    #[arg(long, default_value = "8", value_parser = size, requires = "explain")]
     size: usize,
 
     /// The number of nodes
@@ -47,7 +47,7 @@ pub struct Call {
 
     /// The nodes have fewer cores than ranks
     #[arg(long, requires = "explain")]
-    crowded: bool,
+    oversubscribed: bool,
 
     /// Count every algorithm, not only the selected one
     #[arg(long, requires = "explain")]
@@ -85,8 +85,8 @@ impl Call {
         }
         let transports = self.transports(config)?;
         let mut job = Job::new(collective, size, nodes, ppn);
-        job.topology.crowded = self.crowded;
-        job.topology.cache_bytes = ucc::raw::host::private_cache_bytes();
+        job.topology.crowded = self.oversubscribed;
+        job.topology.cache_bytes = internals::host::private_cache_bytes();
         job.topology.accelerated = transports.contains(&"cuda");
         let (bytes, on_device) = (job.collective_bytes(), self.memory == Memory::Cuda);
         let query = Query {
@@ -132,8 +132,7 @@ impl Call {
     fn transports(&self, config: &Config) -> Result<Vec<&'static str>> {
         let allowed = config.get(&core::TLS)?;
         let on_device = self.memory == Memory::Cuda;
-        // A node's GPU ranks meet in shm's mailbox, so naming cuda brings it along.
-        let allows = |name| allowed.allows(name) || name == "shm" && allowed.names("cuda");
+        let allows = |name| internals::allows(&allowed, name);
         let shm = self.ppn > 1 && allows("shm");
         let ucp = self.nodes > 1 || self.ppn > 1 && !shm;
         let cuda = on_device || self.gpus && allows("cuda");

@@ -1,8 +1,7 @@
 //! The lists of components, settings and algorithms.
 
-use ucc::components::{self, Component};
-use ucc::config::{AnySetting, Config};
-use ucc::{Collective, Result};
+use ucc::internals::config::AnySetting;
+use ucc::{Collective, Component, Config, Result, internals};
 
 use crate::table::table;
 
@@ -19,7 +18,7 @@ Set these in the environment, in a [`ucc.conf`](tuning.md#the-configuration-file
 - UCC's other settings are accepted and have no effect.
 - `y`, `yes`, `on`, `true` and `1` are the same. Sizes count in powers of 1,024.
 - The variables that start a job (`UCC_RANK`, `UCC_WORLD_SIZE`, `UCC_JOB_KEY`, `UCC_MASTER_ADDR`, `UCC_MASTER_PORT`)
-  are read from the environment alone, and are not listed here.
+  are read from the environment alone: see [Launching](launching.md#what-is-detected).
 ";
 
 pub fn components(config: &Config) -> Result<String> {
@@ -48,7 +47,7 @@ pub fn settings(config: &Config) -> String {
         text.extend(given.iter().map(|(name, value)| format!("UCC_{name}={value}\n")));
         text
     };
-    components::settings().into_iter().map(entry).collect::<Vec<_>>().join("\n")
+    internals::settings().into_iter().map(entry).collect::<Vec<_>>().join("\n")
 }
 
 fn heading(setting: &dyn AnySetting) -> String {
@@ -60,7 +59,7 @@ fn heading(setting: &dyn AnySetting) -> String {
 }
 
 pub fn settings_page() -> String {
-    let mut settings = components::settings();
+    let mut settings = internals::settings();
     settings.sort_by_key(|setting| heading(*setting));
     let mut page = PAGE_HEAD.to_owned();
     for group in settings.chunk_by(|left, right| heading(*left) == heading(*right)) {
@@ -83,7 +82,7 @@ pub fn settings_page() -> String {
 
 pub fn algorithms() -> String {
     let mut text = String::new();
-    for layer in components::layers() {
+    for layer in internals::layers() {
         text += &format!("cl/{} algorithms:\n", layer.name);
         for collective in Collective::ALL {
             let mut own: Vec<_> =

@@ -8,9 +8,8 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
-use ucc::Result;
-use ucc::config::Config;
-use ucc::raw::select::Selector;
+use ucc::internals::select::Selector;
+use ucc::{Config, Result, internals};
 
 /// Shows what the library has, how it is set up, and what it would select.
 ///
@@ -35,8 +34,8 @@ struct Arguments {
     #[arg(short = 'A', long)]
     algorithms: bool,
 
-    /// Write the settings page of the manual
-    #[arg(long, exclusive = true)]
+    // Not API: it writes the settings page of the manual.
+    #[arg(long, exclusive = true, hide = true)]
     markdown: bool,
 
     // UCC needs `-caf` for what `-c` shows here.
@@ -61,9 +60,9 @@ fn report(arguments: &Arguments) -> Result<String> {
     }
     if components || is_bare || config || call.is_given() {
         let settings = Config::from_env()?;
-        ucc::raw::logging::init(&settings)?;
-        settings.validate(&ucc::components::settings())?;
-        let selector = Selector::new(&settings, &ucc::components::layers())?;
+        internals::logging::init(&settings)?;
+        settings.validate(&internals::settings())?;
+        let selector = Selector::new(&settings, &internals::layers())?;
         if components || is_bare {
             parts.push(listing::components(&settings)?);
         }
