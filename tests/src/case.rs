@@ -86,6 +86,22 @@ impl Case {
         Ok(request.route())
     }
 
+    /// Checks calls that are all in flight at once, posted and awaited in each rank's own order.
+    pub fn check_together(cases: impl Iterator<Item = Self>, team: &Team) -> Result<()> {
+        let mut prepared = Vec::from_iter(cases.map(|case| case.prepare(team)));
+        let mut requests = Vec::new();
+        for (number, buffers) in (0..).zip(&mut prepared) {
+            // SAFETY: the buffers are left alone until all requests have ended.
+            let request = unsafe { team.raw().init(&buffers.host_call())? };
+            requests.push((mix(&[team.rank() as u64, number]), request));
+        }
+        requests.sort_by_key(|(order, _)| *order);
+        requests.iter_mut().try_for_each(|(_, request)| request.post())?;
+        requests.iter().rev().try_for_each(|(_, request)| request.wait())?;
+        prepared.iter().for_each(Prepared::verify);
+        Ok(())
+    }
+
     /// Fills this rank's buffers.
     pub fn prepare(&self, team: &Team) -> Prepared {
         let (me, size) = (team.rank(), team.size());

@@ -20,11 +20,7 @@ unsafe impl Sync for Mapping {}
 
 /// Makes a file of zeros that has no name, and takes memory only where it is touched.
 pub fn create_file(label: &CStr, bytes: usize) -> io::Result<File> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: `limit` is writable.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-    // Growing a file past the limit would kill the process with a signal.
-    if bytes as u64 > limit.rlim_cur {
+    if bytes as u64 > ucc_core::host::max_file_bytes() {
         return Err(io::Error::other(format!(
             "{bytes} bytes exceed the limit on file size (ulimit -f)"
         )));

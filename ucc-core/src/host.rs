@@ -60,6 +60,14 @@ pub(crate) fn allowed_cores() -> CoreSet {
     if failed == 0 { cores } else { [u64::MAX; 16] }
 }
 
+/// The limit on a file's size (`ulimit -f`). Growing one past it kills the process with a signal.
+pub fn max_file_bytes() -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: `limit` is writable.
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
+    limit.rlim_cur
+}
+
 /// The size of a core's private cache (L2).
 pub fn private_cache_bytes() -> usize {
     static BYTES: OnceLock<usize> = OnceLock::new();

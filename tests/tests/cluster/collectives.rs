@@ -1,7 +1,7 @@
 //! Every collective and algorithm gives the reference's result.
 
 use ucc::*;
-use ucc_tests::{Case, Ranks, force_each, mix};
+use ucc_tests::{Case, Ranks, force_each};
 
 use crate::{HUGE, LARGE, assert_silent, carried_by, on_nodes, over_tcp};
 
@@ -100,19 +100,6 @@ fn one_round_uses_shared_memory_and_ucx() {
 #[ignore = "needs UCX"]
 fn many_calls_in_flight_in_each_ranks_own_order() {
     on_nodes(&[0, 1, 2]).run(|context| {
-        let world = context.world();
-        let cases = Case::all(&[0, 700, 40_000, 9000, 1]);
-        let mut prepared = Vec::from_iter(cases.map(|case| case.prepare(world)));
-        let mut requests = Vec::new();
-        for (number, buffers) in (0..).zip(&mut prepared) {
-            // SAFETY: the buffers are left alone until all requests have ended.
-            let request = unsafe { world.raw().init(&buffers.host_call())? };
-            requests.push((mix(&[world.rank() as u64, number]), request));
-        }
-        requests.sort_by_key(|(order, _)| *order);
-        requests.iter_mut().try_for_each(|(_, request)| request.post())?;
-        requests.iter().rev().try_for_each(|(_, request)| request.wait())?;
-        prepared.iter().for_each(|buffers| buffers.verify());
-        Ok(())
+        Case::check_together(Case::all(&[0, 700, 40_000, 9000, 1]), context.world())
     });
 }

@@ -7,27 +7,14 @@ use std::task::{Poll, Wake, Waker};
 use std::thread::Thread;
 
 use ucc::*;
-use ucc_tests::{Case, Ranks, mix};
+use ucc_tests::{Case, Ranks};
 
 use crate::configured;
 
 #[test]
 fn many_calls_in_flight_posted_and_awaited_in_each_ranks_own_order() {
     Ranks::new(4).run(|context| {
-        let world = context.world();
-        let cases = Case::all(&[0, 3, 700, 5, 20_000, 64, 9000, 1]);
-        let mut prepared = Vec::from_iter(cases.map(|case| case.prepare(world)));
-        let mut requests = Vec::new();
-        for (number, buffers) in (0..).zip(&mut prepared) {
-            // SAFETY: the buffers are left alone until all requests have ended.
-            let request = unsafe { world.raw().init(&buffers.host_call())? };
-            requests.push((mix(&[world.rank() as u64, number]), request));
-        }
-        requests.sort_by_key(|(order, _)| *order);
-        requests.iter_mut().try_for_each(|(_, request)| request.post())?;
-        requests.iter().rev().try_for_each(|(_, request)| request.wait())?;
-        prepared.iter().for_each(|buffers| buffers.verify());
-        Ok(())
+        Case::check_together(Case::all(&[0, 3, 700, 5, 20_000, 64, 9000, 1]), context.world())
     });
 }
 
