@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::time::Duration;
 
+use crate::sockets::{Port, Socket, listeners, possible_ports};
+
 /// When a silent connection is probed, and when it is given up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Keepalive {
@@ -21,21 +23,8 @@ impl Keepalive {
     }
 
     /// What a TCP socket is set to.
-    pub fn of(socket: c_int) -> Option<Self> {
-        let option = |name| {
-            let (mut value, mut bytes) = (0, size_of::<c_int>() as u32);
-            // SAFETY: the call writes one integer.
-            let failed = unsafe {
-                libc::getsockopt(
-                    socket,
-                    libc::IPPROTO_TCP,
-                    name,
-                    (&raw mut value).cast(),
-                    &mut bytes,
-                )
-            };
-            (failed == 0).then_some(value)
-        };
+    pub fn of(socket: Socket) -> Option<Self> {
+        let option = |name| socket.option(libc::IPPROTO_TCP, name);
         Some(Self { interval: option(libc::TCP_KEEPINTVL)?, count: option(libc::TCP_KEEPCNT)? })
     }
 
@@ -45,55 +34,17 @@ impl Keepalive {
 
     /// Sets it on a worker's listening sockets, from which accepted ones inherit it. They are those
     /// that were not among `others` before the worker was made, and whose port is in its address.
-    pub fn apply(self, address: &[u8], others: &[Listener]) {
-        let is_workers = |listener: &Listener| {
-            !others.contains(listener) && address.windows(2).any(|bytes| bytes == listener.port)
+    pub fn apply(self, address: &[u8], others: &[(Socket, Port)]) {
+        let is_workers = |listener: &(Socket, Port)| {
+            !others.contains(listener) && possible_ports(address).any(|port| port == listener.1)
         };
-        for Listener { descriptor, .. } in listeners().into_iter().filter(is_workers) {
-            for (level, name, value) in [
-                (libc::IPPROTO_TCP, libc::TCP_KEEPIDLE, self.interval),
-                (libc::IPPROTO_TCP, libc::TCP_KEEPINTVL, self.interval),
-                (libc::IPPROTO_TCP, libc::TCP_KEEPCNT, self.count),
-                (libc::SOL_SOCKET, libc::SO_KEEPALIVE, 1),
-            ] {
-                let (value, bytes) = ((&raw const value).cast(), size_of::<c_int>() as u32);
-                // SAFETY: the call reads one integer.
-                unsafe { libc::setsockopt(descriptor, level, name, value, bytes) };
-            }
+        for (socket, _) in listeners().into_iter().filter(is_workers) {
+            socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPIDLE, self.interval);
+            socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPINTVL, self.interval);
+            socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPCNT, self.count);
+            socket.set_option(libc::SOL_SOCKET, libc::SO_KEEPALIVE, 1);
         }
     }
-}
-
-#[derive(PartialEq, Eq)]
-pub(crate) struct Listener {
-    descriptor: c_int,
-    /// In network order.
-    port: [u8; 2],
-}
-
-/// The TCP sockets that this process listens on.
-pub(crate) fn listeners() -> Vec<Listener> {
-    descriptors().filter_map(listener_at).collect()
-}
-
-/// The descriptors that this process has open.
-pub(crate) fn descriptors() -> impl Iterator<Item = c_int> {
-    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-}
-
-fn listener_at(descriptor: c_int) -> Option<Listener> {
-    let (mut listens, mut flag_bytes): (c_int, _) = (0, size_of::<c_int>() as u32);
-    // Both families of IP address start with the family and the port.
-    let (mut name, mut name_bytes) = ([0u16; 2], 4);
-    // SAFETY: each call writes at most the bytes that it is given, whatever the descriptor is.
-    unsafe {
-        let flag = (&raw mut listens).cast();
-        libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_ACCEPTCONN, flag, &mut flag_bytes);
-        libc::getsockname(descriptor, name.as_mut_ptr().cast(), &mut name_bytes);
-    }
-    let is_ip = [libc::AF_INET, libc::AF_INET6].contains(&name[0].into());
-    (listens != 0 && is_ip).then_some(Listener { descriptor, port: name[1].to_ne_bytes() })
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@
 //! UCX moves only while it is called. So that no peer depends on this rank's next call, a keeper
 //! thread makes progress whenever the program does not, and packets are flushed at exit.
 
+mod address;
 mod buffer;
 mod bulk;
 mod fork;
@@ -21,6 +22,7 @@ mod network;
 mod packet;
 mod peer;
 pub mod settings;
+mod sockets;
 mod transport;
 mod tuning;
 mod ucx;

@@ -211,20 +211,30 @@ impl Network {
 
     /// Waits until the peers have the packets sent so far, have gone, or seem stuck.
     pub fn flush(&mut self) {
+        let deadline = Instant::now() + LINGER;
+        // A flush need not wait for a send that has not completed.
+        self.poll_while(deadline, |network| {
+            network.peers.iter().flatten().any(|it| it.is_sending())
+        });
         let peers = self.peers.iter().flatten();
         let mut flushes: Vec<_> = peers.filter_map(|peer| peer.flush(&self.local.worker)).collect();
-        let start = Instant::now();
-        while !flushes.is_empty() && start.elapsed() < LINGER {
-            if !self.poll() {
-                std::thread::sleep(Duration::from_micros(100));
-            }
-            let worker = &self.local.worker;
+        self.poll_while(deadline, |network| {
+            let worker = &network.local.worker;
             let ended = flushes.extract_if(.., |flush| worker.test(flush).is_ready());
             ended.for_each(|flush| worker.release(flush));
-        }
+            !flushes.is_empty()
+        });
         flushes.into_iter().for_each(|flush| self.local.worker.release(flush));
         // Closing a socket with unread bytes would discard those that have not left.
         self.catch_up();
+    }
+
+    fn poll_while(&mut self, deadline: Instant, mut must_wait: impl FnMut(&Self) -> bool) {
+        while must_wait(self) && Instant::now() < deadline {
+            if !self.poll() {
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
     }
 }
 

@@ -217,6 +217,11 @@ impl Peer {
         }
     }
 
+    /// Whether packets are still leaving for a peer that may yet take them.
+    pub fn is_sending(&self) -> bool {
+        !self.leaving.is_empty() && matches!(self.health, Health::Fine)
+    }
+
     /// Starts to make sure that the peer has all packets, unless it is known to.
     pub fn flush(&self, worker: &Worker) -> Option<Request> {
         let is_in_doubt = self.sent != self.credited && matches!(self.health, Health::Fine);

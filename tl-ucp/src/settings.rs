@@ -5,7 +5,7 @@ use std::time::Duration;
 use ucc_core::config::{AnySetting, Bytes, Setting};
 
 /// Where UCX is.
-pub static LIBRARY: Setting<String> = Setting::new(
+pub(crate) static LIBRARY: Setting<String> = Setting::new(
     "TL_UCP_LIBRARY",
     "",
     "The path of libucp.so.0, or of the prefix that UCX is installed under. If it is empty, the \
@@ -13,7 +13,7 @@ pub static LIBRARY: Setting<String> = Setting::new(
 );
 
 /// The network devices that may be used.
-pub static NET_DEVICES: Setting<String> = Setting::new(
+pub(crate) static NET_DEVICES: Setting<String> = Setting::new(
     "NET_DEVICES",
     "all",
     "The network devices that UCX may use, such as mlx5_0:1 or eth0,eth1. Any value but all \
@@ -21,7 +21,7 @@ pub static NET_DEVICES: Setting<String> = Setting::new(
 );
 
 /// The largest message that is copied into packets.
-pub static EAGER_MAX: Setting<Bytes> = Setting::new(
+pub(crate) static EAGER_MAX: Setting<Bytes> = Setting::new(
     "TL_UCP_EAGER_MAX",
     "128K",
     "The largest message that is copied out before its receiver is ready. Larger ones go from \
@@ -29,7 +29,7 @@ pub static EAGER_MAX: Setting<Bytes> = Setting::new(
 );
 
 /// How long a peer's machine may be silent.
-pub static PEER_TIMEOUT: Setting<Duration> = Setting::new(
+pub(crate) static PEER_TIMEOUT: Setting<Duration> = Setting::new(
     "TL_UCP_PEER_TIMEOUT",
     "4s",
     "How long a peer's machine may leave keepalives unanswered before the peer counts as lost. \
@@ -37,13 +37,13 @@ pub static PEER_TIMEOUT: Setting<Duration> = Setting::new(
 );
 
 /// Whether UCX is given device memory.
-pub static CUDA_DIRECT: Setting<Option<bool>> = Setting::new(
+pub(crate) static CUDA_DIRECT: Setting<Option<bool>> = Setting::new(
     "TL_UCP_CUDA_DIRECT",
     "auto",
     "Give large device buffers to a CUDA-aware UCX, rather than stage them in pinned memory. With \
      auto that is done if UCX has an RDMA adapter, since over TCP it would stage them itself.",
 );
 
-/// All of the above.
+/// Every setting of the transport.
 pub static SETTINGS: &[&dyn AnySetting] =
     &[&LIBRARY, &NET_DEVICES, &EAGER_MAX, &PEER_TIMEOUT, &CUDA_DIRECT];

@@ -6,6 +6,7 @@ use ucc_core::config::Config;
 use ucc_core::transport::{Access, Event, Header, Offer, Packet, PeerId, Pushing, Sent, Transport};
 use ucc_core::{Error, ErrorKind, Result};
 
+use crate::address::Card;
 use crate::bulk::{Terms, piece_bytes};
 use crate::fork;
 use crate::keepalive::Keepalive;
@@ -18,12 +19,12 @@ use crate::{settings, tuning};
 
 pub(crate) struct Ucp {
     keeper: Keeper,
-    /// This context's key, then its worker's address.
-    address: Vec<u8>,
+    card: Card,
+    worker_address: Vec<u8>,
     eager_max: usize,
     place: Place,
-    /// It starts at random, so that no two senders use the same.
     keepalive: Keepalive,
+    /// It starts at random, so that no two senders use the same.
     next_tag: u64,
     /// Each peer's oldest packet, outside the lock while the core reads it.
     fronts: Vec<Option<Parcel>>,
@@ -43,12 +44,14 @@ impl Ucp {
         log::debug!("using {context}");
         let place =
             if tuning::takes_device_memory(config, &context)? { Place::Any } else { Place::Host };
-        let (worker, address) = tuning::open_worker(config, context)?;
-        let keepalive = Keepalive::within(config.get(&settings::PEER_TIMEOUT)?);
-        fork::cover(&address, keepalive);
         let key = ucc_core::host::unique_token() & !BULK_TAG;
+        let card = Card { key, version: context.version() };
+        let keepalive = tuning::keepalive(config)?;
+        let (worker, worker_address) = tuning::open_worker(context, keepalive)?;
+        fork::cover(&worker_address, keepalive);
         Ok(Self {
-            address: [&key.to_le_bytes()[..], &address].concat(),
+            card,
+            worker_address,
             eager_max: config.get(&settings::EAGER_MAX)?.0,
             place,
             keepalive,
@@ -93,17 +96,13 @@ fn is_ready(peer: &mut Peer, local: &mut Local) -> Result<bool> {
 
 impl Transport for Ucp {
     fn address(&self) -> Vec<u8> {
-        self.address.clone()
+        self.card.with_address(&self.worker_address)
     }
 
     fn connect(&mut self, id: PeerId, address: &[u8]) -> Result<()> {
-        let Some((key, address)) = address.split_first_chunk().filter(|(_, rest)| !rest.is_empty())
-        else {
-            return Err(Error::new(ErrorKind::Transport, "its UCX address is cut short"));
-        };
+        let (key, address) = self.card.admit(address)?;
         self.fronts.resize_with(self.fronts.len().max(id.0 + 1), || None);
         fork::cover(address, self.keepalive);
-        let key = u64::from_le_bytes(*key);
         self.with_network(|network| network.add_peer(id, key, address)).ok_or_else(wedged)
     }
 

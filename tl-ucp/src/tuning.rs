@@ -6,13 +6,17 @@ use ucc_core::config::Config;
 use ucc_core::{Error, ErrorKind, Result};
 use ucc_ucx_sys::Library;
 
-use crate::keepalive::{self, Keepalive};
+use crate::keepalive::Keepalive;
 use crate::packet::MAX_PACKET_BYTES;
 use crate::settings::{CUDA_DIRECT, LIBRARY, NET_DEVICES, PEER_TIMEOUT};
+use crate::sockets;
 use crate::ucx::{Context, Worker};
 
 /// Messages of this size and more go by rendezvous, the only protocol that can be stopped.
 pub(crate) const RENDEZVOUS_BYTES: usize = MAX_PACKET_BYTES + 1;
+
+/// A bound on the files that UCX's `posix` transport makes in shared memory.
+const POSIX_FILE_BYTES: u64 = 64 << 20;
 
 type Options = Vec<(String, String)>;
 
@@ -40,17 +44,13 @@ fn is_set(name: &str) -> bool {
     std::env::var_os(format!("UCX_{name}")).is_some()
 }
 
-/// Whether UCX's files in shared memory could pass `ulimit -f`, which kills the process.
-fn limits_file_size() -> bool {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: `limit` is writable.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-    limit.rlim_cur < 64 << 20
+pub(crate) fn keepalive(config: &Config) -> Result<Keepalive> {
+    Ok(Keepalive::within(config.get(&PEER_TIMEOUT)?))
 }
 
 pub(crate) fn open_context(config: &Config) -> Result<Context> {
     let library = load(config)?;
-    let keepalive = Keepalive::within(config.get(&PEER_TIMEOUT)?);
+    let keepalive = keepalive(config)?;
     let devices = config.get(&NET_DEVICES)?;
     let open = |fabric: Fabric| {
         let mut options = general_options(fabric, keepalive, is_set);
@@ -61,15 +61,34 @@ pub(crate) fn open_context(config: &Config) -> Result<Context> {
         if !devices.is_empty() && devices != "all" {
             options.push(("NET_DEVICES".into(), devices.clone()));
         }
-        if !is_set("TLS") && limits_file_size() {
+        if !is_set("TLS") && ucc_core::host::max_file_bytes() < POSIX_FILE_BYTES {
             options.push(("TLS".into(), "^posix".into()));
         }
         Context::new(library, &options)
     };
     let guess = Fabric::guess();
     let context = open(guess)?;
+    check_devices(&context, &devices)?;
     let fabric = Fabric::of(&context);
     if fabric == guess { Ok(context) } else { open(fabric) }
+}
+
+/// UCX starts without a network device, and would fail only when a peer is first talked to. Its
+/// shared memory is no way out: unless the user says so, that cannot report a failed peer.
+fn check_devices(context: &Context, devices: &str) -> Result<()> {
+    let local = ["self", "posix", "sysv", "cma", "knem", "xpmem", "cuda_", "gdr_", "rocm_", "ze_"];
+    let is_local = |resource: &String| local.iter().any(|start| resource.starts_with(start));
+    let resources = context.resources();
+    if resources.is_empty() || !resources.iter().all(is_local) || is_set("MM_ERROR_HANDLING") {
+        return Ok(());
+    }
+    let theirs = |name| std::env::var(name).unwrap_or_else(|_| "all".into());
+    let (theirs, tls) = (theirs("UCX_NET_DEVICES"), theirs("UCX_TLS"));
+    let message = format!(
+        "UCX has no network device with UCC_NET_DEVICES={devices}, UCX_NET_DEVICES={theirs} and \
+         UCX_TLS={tls}"
+    );
+    Err(Error::new(ErrorKind::Transport, message))
 }
 
 /// Whether device memory is given to UCX.
@@ -82,12 +101,11 @@ pub(crate) fn takes_device_memory(config: &Config, context: &Context) -> Result<
 }
 
 /// Makes a worker, and returns it with its address.
-pub(crate) fn open_worker(config: &Config, context: Context) -> Result<(Worker, Vec<u8>)> {
-    let others = keepalive::listeners();
-    let worker = Worker::new(context)?;
-    let address = worker.address()?;
+pub(crate) fn open_worker(context: Context, keepalive: Keepalive) -> Result<(Worker, Vec<u8>)> {
+    let others = sockets::listeners();
+    let (worker, address) = Worker::new(context)?;
     if !["KEEPIDLE", "KEEPINTVL", "KEEPCNT"].iter().any(|name| is_set(&format!("TCP_{name}"))) {
-        Keepalive::within(config.get(&PEER_TIMEOUT)?).apply(&address, &others);
+        keepalive.apply(&address, &others);
     }
     Ok((worker, address))
 }

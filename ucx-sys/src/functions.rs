@@ -43,7 +43,7 @@ functions! {
     fn ucp_cleanup(ucp_context_h);
     fn ucp_worker_create(ucp_context_h, *const ucp_worker_params_t, *mut ucp_worker_h)
         -> ucs_status_t;
-    fn ucp_worker_get_address(ucp_worker_h, *mut *mut c_void, *mut usize) -> ucs_status_t;
+    fn ucp_worker_query(ucp_worker_h, *mut ucp_worker_attr_t) -> ucs_status_t;
     fn ucp_worker_release_address(ucp_worker_h, *mut c_void);
     fn ucp_worker_progress(ucp_worker_h) -> c_uint;
     fn ucp_worker_destroy(ucp_worker_h);

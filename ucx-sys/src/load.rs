@@ -1,8 +1,11 @@
 //! Finds the library, once for the process.
 
 use std::error::Error;
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::ptr::{null, null_mut};
 use std::sync::Mutex;
 
 use libloading::os::unix::{Library as Handle, RTLD_LOCAL, RTLD_NOW};
@@ -76,27 +79,26 @@ fn open(path: &Path) -> Result<Handle, libloading::Error> {
         .iter()
         .any(|name| std::env::var_os(name).is_some());
     let signals = [libc::SIGILL, libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGHUP];
-    // SAFETY: each action is read by the kernel's rules and put back unchanged. The library's
-    // initialisers are trusted as the rest of it is.
-    unsafe {
-        let actions = signals.map(|signal| {
-            let mut action = std::mem::zeroed();
-            libc::sigaction(signal, std::ptr::null(), &mut action);
-            (signal, action)
-        });
-        let handle = Handle::open(Some(path), RTLD_NOW | RTLD_LOCAL);
-        for (signal, action) in actions.iter().filter(|_| !is_wanted) {
-            libc::sigaction(*signal, action, std::ptr::null_mut());
-        }
-        handle
+    let actions = signals.map(|signal| {
+        let mut action = MaybeUninit::zeroed();
+        // SAFETY: the call writes one structure.
+        unsafe { libc::sigaction(signal, null(), action.as_mut_ptr()) };
+        (signal, action)
+    });
+    // SAFETY: the library's initialisers are trusted as the rest of it is.
+    let handle = unsafe { Handle::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
+    for (signal, action) in actions.iter().filter(|_| !is_wanted) {
+        // SAFETY: it is the action that the program had.
+        unsafe { libc::sigaction(*signal, action.as_ptr(), null_mut()) };
     }
+    handle
 }
 
 fn file_of(functions: &Functions) -> Option<PathBuf> {
-    // SAFETY: `dladdr` fills the structure, whose name lives as long as the library.
-    unsafe {
-        let mut place: libc::Dl_info = std::mem::zeroed();
-        let found = libc::dladdr(functions.ucp_get_version as *const _, &mut place) != 0;
-        found.then(|| CStr::from_ptr(place.dli_fname).to_string_lossy().into_owned().into())
-    }
+    let mut place = MaybeUninit::uninit();
+    // SAFETY: the call only compares the address, and writes one structure.
+    let found = unsafe { libc::dladdr(functions.ucp_get_version as *const _, place.as_mut_ptr()) };
+    // SAFETY: on success it is filled, with a name that lives as long as the library.
+    let name = (found != 0).then(|| unsafe { CStr::from_ptr(place.assume_init().dli_fname) })?;
+    Some(OsStr::from_bytes(name.to_bytes()).into())
 }

@@ -1,7 +1,7 @@
 //! UCP's types and constants. `ucp.h` documents them.
 #![allow(non_camel_case_types, missing_docs)]
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_uint, c_void};
 
 pub type ucs_status_t = i8;
 /// Null for success, a small negative status, or else a request.
@@ -53,6 +53,7 @@ declare! {
     const UCS_ERR_UNREACHABLE: ucs_status_t = -6;
     const UCS_ERR_CANCELED: ucs_status_t = -16;
     const UCS_ERR_LAST: ucs_status_t = -100;
+    const UCS_THREAD_MODE_SINGLE: c_uint = 0;
     const UCS_THREAD_MODE_SERIALIZED: c_uint = 1;
     const UCS_MEMORY_TYPE_HOST: c_uint = 0;
     const UCS_MEMORY_TYPE_CUDA: c_uint = 1;
@@ -60,6 +61,8 @@ declare! {
     const UCP_FEATURE_TAG: u64 = 1;
     const UCP_ATTR_FIELD_MEMORY_TYPES: u64 = 1 << 2;
     const UCP_WORKER_PARAM_FIELD_THREAD_MODE: u64 = 1;
+    const UCP_WORKER_ATTR_FIELD_THREAD_MODE: u64 = 1;
+    const UCP_WORKER_ATTR_FIELD_ADDRESS: u64 = 1 << 1;
     const UCP_EP_PARAM_FIELD_REMOTE_ADDRESS: u64 = 1;
     const UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE: u64 = 1 << 1;
     const UCP_EP_PARAM_FIELD_ERR_HANDLER: u64 = 1 << 2;
@@ -72,11 +75,6 @@ declare! {
     struct ucp_params_t {
         field_mask: u64,
         features: u64,
-        request_size: usize,
-        request_init: *mut c_void,
-        request_cleanup: *mut c_void,
-        tag_sender_mask: u64,
-        mt_workers_shared: c_int,
     }
     struct ucp_context_attr_t {
         field_mask: u64,
@@ -88,6 +86,13 @@ declare! {
         field_mask: u64,
         thread_mode: c_uint,
     }
+    struct ucp_worker_attr_t {
+        field_mask: u64,
+        thread_mode: c_uint,
+        address_flags: u32,
+        address: *mut c_void,
+        address_length: usize,
+    }
     struct ucp_err_handler_t {
         cb: Option<ucp_err_handler_cb_t>,
         arg: *mut c_void,
@@ -97,8 +102,6 @@ declare! {
         address: *const c_void,
         err_mode: c_uint,
         err_handler: ucp_err_handler_t,
-        user_data: *mut c_void,
-        flags: c_uint,
     }
     struct ucp_request_param_t {
         op_attr_mask: u32,
@@ -109,8 +112,6 @@ declare! {
         user_data: *mut c_void,
         reply_buffer: *mut c_void,
         memory_type: c_uint,
-        recv_info: *mut c_void,
-        memh: *mut c_void,
     }
     struct ucp_tag_recv_info_t {
         sender_tag: ucp_tag_t,

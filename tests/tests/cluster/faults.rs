@@ -224,6 +224,28 @@ fn a_rank_may_leave_before_the_others_have_read_its_messages() {
 
 #[test]
 #[ignore = "needs UCX"]
+fn a_rank_that_aborts_and_leaves_is_heard_whatever_the_protocol() {
+    // A flush does not wait for a send by rendezvous.
+    for threshold in ["inf", "0"] {
+        on_nodes(&[0, 1]).env("UCX_RNDV_THRESH", threshold).run(|context| {
+            let world = context.world();
+            (0..3).try_for_each(|_| world.barrier())?;
+            if world.rank() == 0 {
+                sleep(Duration::from_millis(100));
+                world.abort("out of coffee");
+            } else {
+                // The abort finds this rank out of the library.
+                sleep(Duration::from_millis(400));
+                let error = world.barrier().unwrap_err();
+                assert!(error.to_string().contains("out of coffee"), "{error}");
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
 fn closing_does_not_wait_for_a_stopped_rank_and_leaves_nothing() {
     on_nodes(&[0, 1]).expect_death(1).run_bare(|me| {
         let count = |folder| std::fs::read_dir(format!("/proc/self/{folder}")).unwrap().count();

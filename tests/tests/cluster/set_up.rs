@@ -126,3 +126,37 @@ fn stray_connections_do_no_harm() {
         Case::new(Collective::Allreduce, 100).check(context.world()).map(drop)
     });
 }
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_rank_without_a_network_device_fails_the_set_up_of_all() {
+    // UCX itself starts, since it has shared memory.
+    let job = || on_nodes(&[0, 1]).env("UCX_TLS", "tcp,sm,self");
+    for (name, value) in
+        [("UCC_NET_DEVICES", "nope"), ("UCX_NET_DEVICES", "nope"), ("UCX_TLS", "sm")]
+    {
+        job().rank_env(1, name, value).run_bare(|_| {
+            let error = Context::from_env().unwrap_err().to_string();
+            assert!(error.contains("rank 1: UCX has no network device"), "{error}");
+            assert!(error.contains(&format!("{name}={value}")), "{error}");
+            Ok(())
+        });
+    }
+    job().run_bare(|_| {
+        let error = configured(&[("UCC_NET_DEVICES", "lo\0")])?.build().unwrap_err().to_string();
+        assert!(error.contains("UCX refuses NET_DEVICES=lo\\0"), "{error}");
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn the_systems_ucx_and_open_mpis_work_together_or_are_refused() {
+    let prefix = std::env::var("UCC_TEST_OPENMPI_PREFIX").expect("UCC_TEST_OPENMPI_PREFIX is set");
+    let job = on_nodes(&[0, 0, 1]).env("UCC_TL_UCP_LIBRARY", "");
+    job.rank_env(2, "UCC_TL_UCP_LIBRARY", prefix).run_bare(|_| match Context::from_env() {
+        Ok(context) => Case::new(Collective::Allreduce, LARGE).check(context.world()).map(drop),
+        Err(error) if error.to_string().contains("different releases of UCX, 1.") => Ok(()),
+        Err(error) => Err(error),
+    });
+}

@@ -16,28 +16,22 @@ impl Context {
     /// Reads UCX's own settings, and overrides them with `options`.
     pub fn new(library: &'static Library, options: &[(String, String)]) -> Result<Self> {
         let ucp = &library.functions;
-        let check = |status, what: &str| match status {
-            UCS_OK => Ok(()),
-            _ => Err(Error::new(
-                ErrorKind::Transport,
-                format!("{what}: {}", library.describe(status)),
-            )),
-        };
+        let check = |status, what: &str| super::check(library, status, what);
         let mut config = null_mut();
         // SAFETY: the call writes one handle.
         let status = unsafe { (ucp.ucp_config_read)(null(), null(), &mut config) };
         check(status, "UCX refuses one of its UCX_* settings")?;
         let modified = options.iter().try_for_each(|(name, value)| {
-            let [key, text] = [name, value].map(|text| CString::new(&**text).unwrap_or_default());
+            let refusal = format!("UCX refuses {name}={}", value.escape_debug());
+            let [Ok(key), Ok(text)] = [name, value].map(|text| CString::new(&**text)) else {
+                return Err(Error::new(ErrorKind::Config, refusal));
+            };
             // SAFETY: the configuration is live, and UCX copies the strings.
             let status = unsafe { (ucp.ucp_config_modify)(config, key.as_ptr(), text.as_ptr()) };
-            check(status, &format!("UCX refuses {name}={value}"))
+            check(status, &refusal)
         });
-        let params = ucp_params_t {
-            field_mask: UCP_PARAM_FIELD_FEATURES,
-            features: UCP_FEATURE_TAG,
-            ..Default::default()
-        };
+        let params =
+            ucp_params_t { field_mask: UCP_PARAM_FIELD_FEATURES, features: UCP_FEATURE_TAG };
         let mut handle = null_mut();
         let [major, minor] = OLDEST_VERSION;
         let started = modified.and_then(|()| {
@@ -51,13 +45,19 @@ impl Context {
         started.map(|()| Self { library, handle })
     }
 
+    /// Major, minor and release.
+    pub fn version(&self) -> [u32; 3] {
+        self.library.version
+    }
+
     /// Whether UCX can send from CUDA memory and receive into it.
     pub fn is_cuda_aware(&self) -> bool {
         let field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
         let mut attributes = ucp_context_attr_t { field_mask, ..Default::default() };
         // SAFETY: the context is live, and the call writes the field that the mask names.
-        unsafe { (self.library.functions.ucp_context_query)(self.handle, &mut attributes) };
-        attributes.memory_types & 1 << UCS_MEMORY_TYPE_CUDA != 0
+        let status =
+            unsafe { (self.library.functions.ucp_context_query)(self.handle, &mut attributes) };
+        status == UCS_OK && attributes.memory_types & 1 << UCS_MEMORY_TYPE_CUDA != 0
     }
 
     /// Each transport with its device, such as `tcp/eth0`. UCP tells them only in print.

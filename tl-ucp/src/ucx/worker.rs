@@ -3,26 +3,21 @@
 //! Requests are polled, so the only callback is the one for a failed endpoint. An endpoint or a
 //! request is a plain handle: it is used only with the worker that made it, and given back to it.
 
-use std::cell::RefCell;
 use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Poll;
 
 use ucc_core::{Error, ErrorKind, Result};
 use ucc_ucx_sys::*;
 
-use super::Context;
-
-/// A failure as UCX reports it.
-pub(crate) type Status = ucs_status_t;
-
-type Failures = RefCell<Vec<(ucp_ep_h, Status)>>;
+use super::failures::Failures;
+use super::{Context, Status, check};
 
 pub(crate) struct Worker {
     handle: ucp_worker_h,
     ucp: &'static Functions,
-    failures: Rc<Failures>,
+    failures: Arc<Failures>,
     context: Context,
 }
 
@@ -47,11 +42,6 @@ impl Place {
     }
 }
 
-unsafe extern "C" fn note_failure(failures: *mut c_void, endpoint: ucp_ep_h, status: Status) {
-    // SAFETY: the list outlives the worker, and UCX calls back only from within calls to it.
-    unsafe { &*failures.cast::<Failures>() }.borrow_mut().push((endpoint, status));
-}
-
 /// `Ok(None)` is a call that has completed at once.
 fn started(pointer: ucs_status_ptr_t) -> Result<Option<Request>, Status> {
     match pointer as isize {
@@ -60,25 +50,45 @@ fn started(pointer: ucs_status_ptr_t) -> Result<Option<Request>, Status> {
     }
 }
 
+#[inline]
+fn outcome(status: Status) -> Poll<Result<(), Status>> {
+    match status {
+        UCS_INPROGRESS => Poll::Pending,
+        UCS_OK => Poll::Ready(Ok(())),
+        status => Poll::Ready(Err(status)),
+    }
+}
+
 impl Worker {
-    pub fn new(context: Context) -> Result<Self> {
-        let ucp = &context.library.functions;
+    /// Makes a worker that threads may take turns at, and returns it with its address.
+    pub fn new(context: Context) -> Result<(Self, Vec<u8>)> {
+        let (library, ucp) = (context.library, &context.library.functions);
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
         };
         let mut handle = null_mut();
         // SAFETY: the context is live, and the call writes one handle.
-        match unsafe { (ucp.ucp_worker_create)(context.handle, &params, &mut handle) } {
-            UCS_OK => Ok(Self { handle, ucp, failures: Rc::default(), context }),
-            status => {
-                let cause = context.library.describe(status);
-                Err(Error::new(
-                    ErrorKind::Transport,
-                    format!("UCX cannot open its devices: {cause}"),
-                ))
-            }
+        let status = unsafe { (ucp.ucp_worker_create)(context.handle, &params, &mut handle) };
+        check(library, status, "UCX cannot open its devices")?;
+        let worker = Self { handle, ucp, failures: Arc::default(), context };
+
+        let field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE | UCP_WORKER_ATTR_FIELD_ADDRESS;
+        let mut attributes = ucp_worker_attr_t { field_mask, ..Default::default() };
+        // SAFETY: the worker is live, and the call writes the fields that the mask names.
+        let status = unsafe { (ucp.ucp_worker_query)(handle, &mut attributes) };
+        check(library, status, "UCX has no address")?;
+        let ucp_worker_attr_t { thread_mode, address, address_length, .. } = attributes;
+        // SAFETY: the address is that long, until it is released.
+        let copy = unsafe { std::slice::from_raw_parts(address.cast(), address_length) }.to_vec();
+        // SAFETY: this is its last use.
+        unsafe { (ucp.ucp_worker_release_address)(handle, address) };
+        // The mode that was asked for is only a wish.
+        if thread_mode == UCS_THREAD_MODE_SINGLE {
+            let message = format!("{} lets only one thread call it", library.path.display());
+            return Err(Error::new(ErrorKind::NotSupported, message));
         }
+        Ok((worker, copy))
     }
 
     /// The error for an endpoint that has failed or could not be made.
@@ -91,24 +101,6 @@ impl Worker {
         Error::new(ErrorKind::PeerLost, format!("it has ended, or its link is down (UCX: {cause})"))
     }
 
-    pub fn address(&self) -> Result<Vec<u8>> {
-        let (mut address, mut length) = (null_mut(), 0);
-        // SAFETY: on success the address is that long, until it is released.
-        unsafe {
-            let status = (self.ucp.ucp_worker_get_address)(self.handle, &mut address, &mut length);
-            if status != UCS_OK {
-                let cause = self.context.library.describe(status);
-                return Err(Error::new(
-                    ErrorKind::Transport,
-                    format!("UCX has no address: {cause}"),
-                ));
-            }
-            let copy = std::slice::from_raw_parts(address.cast::<u8>(), length).to_vec();
-            (self.ucp.ucp_worker_release_address)(self.handle, address);
-            Ok(copy)
-        }
-    }
-
     /// Says whether anything happened.
     #[inline]
     pub fn progress(&self) -> bool {
@@ -119,17 +111,15 @@ impl Worker {
     /// Starts to connect. UCX pairs each side's n-th endpoint with the other's n-th.
     ///
     /// # Safety
-    /// `address` is what a worker's [`address`](Self::address) returned.
+    /// `address` is what [`new`](Self::new) returned, in some process.
     pub unsafe fn connect(&self, address: &[u8]) -> Result<Endpoint, Status> {
-        let arg = Rc::as_ptr(&self.failures).cast_mut().cast();
         let params = ucp_ep_params_t {
             field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
                 | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
                 | UCP_EP_PARAM_FIELD_ERR_HANDLER,
             address: address.as_ptr().cast(),
             err_mode: UCP_ERR_HANDLING_MODE_PEER,
-            err_handler: ucp_err_handler_t { cb: Some(note_failure), arg },
-            ..Default::default()
+            err_handler: self.failures.handler(),
         };
         let mut endpoint = null_mut();
         // SAFETY: the caller's contract.
@@ -142,11 +132,11 @@ impl Worker {
     /// Whether an endpoint that is still open has failed.
     #[inline]
     pub fn has_failures(&self) -> bool {
-        !self.failures.borrow().is_empty()
+        self.failures.has_any()
     }
 
     pub fn failure_of(&self, endpoint: &Endpoint) -> Option<Status> {
-        self.failures.borrow().iter().find(|(failed, _)| *failed == endpoint.0).map(|entry| entry.1)
+        self.failures.of(endpoint.0)
     }
 
     /// Closes at once, without the peer's help. The endpoint's requests fail in later progress.
@@ -158,10 +148,11 @@ impl Worker {
         if let Ok(Some(request)) = started(closing) {
             self.release(request);
         }
-        self.failures.borrow_mut().retain(|(failed, _)| *failed != endpoint.0);
+        self.failures.forget(endpoint.0);
     }
 
-    /// Completes when all that was sent has reached the peer.
+    /// Completes when the endpoint is connected and its transports have delivered what they hold.
+    /// That leaves out a send that has not completed, since it may wait for its receiver.
     pub fn flush(&self, endpoint: &Endpoint) -> Result<Option<Request>, Status> {
         // SAFETY: the endpoint is live.
         started(unsafe { (self.ucp.ucp_ep_flush_nbx)(endpoint.0, &Default::default()) })
@@ -214,11 +205,7 @@ impl Worker {
     #[inline]
     pub fn test(&self, request: &Request) -> Poll<Result<(), Status>> {
         // SAFETY: the request has not been released.
-        match unsafe { (self.ucp.ucp_request_check_status)(request.0.as_ptr()) } {
-            UCS_INPROGRESS => Poll::Pending,
-            UCS_OK => Poll::Ready(Ok(())),
-            status => Poll::Ready(Err(status)),
-        }
+        outcome(unsafe { (self.ucp.ucp_request_check_status)(request.0.as_ptr()) })
     }
 
     /// Tests a receive, and gives its message's tag and length.
@@ -226,11 +213,8 @@ impl Worker {
     pub fn test_receive(&self, request: &Request) -> Poll<Result<(u64, usize), Status>> {
         let mut info = ucp_tag_recv_info_t::default();
         // SAFETY: the request has not been released.
-        match unsafe { (self.ucp.ucp_tag_recv_request_test)(request.0.as_ptr(), &mut info) } {
-            UCS_INPROGRESS => Poll::Pending,
-            UCS_OK => Poll::Ready(Ok((info.sender_tag, info.length))),
-            status => Poll::Ready(Err(status)),
-        }
+        let status = unsafe { (self.ucp.ucp_tag_recv_request_test)(request.0.as_ptr(), &mut info) };
+        outcome(status).map_ok(|()| (info.sender_tag, info.length))
     }
 
     /// Ends a receive that no message has matched. It does nothing to any other request.
