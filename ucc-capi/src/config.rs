@@ -2,28 +2,31 @@
 
 use std::ffi::{CStr, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use libc::FILE;
 use ucc::{Config, Result};
 
 use crate::abi::*;
 use crate::library::Library;
-use crate::status::{guard, hand_out, report, required, take_back};
+use crate::status::{behind, guard, hand_out, invalid, report, required, take_back};
 
 #[derive(Clone)]
 pub struct Settings {
     pub config: Config,
     /// The client's prefix for variables, such as `OMPI`.
     prefix: Option<String>,
-    /// What the client has set, which also overrides a file that it names later.
+    /// The file that the client has named.
+    file: Option<PathBuf>,
+    /// What the client has set, which overrides whatever is read later.
     changes: Vec<(String, String)>,
 }
 
 impl Settings {
     pub fn read(prefix: Option<String>, file: Option<&Path>) -> Result<Self> {
-        let config = Config::from_env_with(prefix.as_deref(), file)?;
-        Ok(Self { config, prefix, changes: Vec::new() })
+        let file = file.and_then(existing);
+        let config = Config::from_env_with(prefix.as_deref(), file.as_deref())?;
+        Ok(Self { config, prefix, file, changes: Vec::new() })
     }
 
     /// Whether the client is Open MPI or its OpenSHMEM, which answer any error by falling back.
@@ -32,8 +35,10 @@ impl Settings {
         matches!(prefix.trim_end_matches('_'), "OMPI" | "OSHMEM")
     }
 
-    fn with_file(&self, file: &Path) -> Result<Self> {
-        let mut settings = Self::read(self.prefix.clone(), Some(file))?;
+    /// Reads the environment as it is now, and `file` or else the same file as before.
+    fn read_again(&self, file: Option<&Path>) -> Result<Self> {
+        let file = file.and_then(existing).or_else(|| self.file.clone());
+        let mut settings = Self::read(self.prefix.clone(), file.as_deref())?;
         self.changes.iter().for_each(|(name, value)| settings.set(name, value));
         Ok(settings)
     }
@@ -50,7 +55,7 @@ impl Settings {
         alone.set(name, value);
         let is_known = known.iter().any(|setting| alone.given(*setting).next().is_some());
         if let (false, Some(complaint)) = (is_known, alone.warnings(&known).pop()) {
-            report(function, &crate::status::invalid(complaint));
+            report(function, &invalid(complaint));
             return Ok(UCC_ERR_NOT_FOUND);
         }
         if is_known {
@@ -86,19 +91,19 @@ impl Settings {
     }
 }
 
-/// # Safety
-/// `pointer` is null or a C string.
-unsafe fn optional_text(pointer: *const c_char) -> Option<String> {
-    // SAFETY: the caller's contract.
-    (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned())
+/// UCC's interface lets a client name a file that does not exist.
+fn existing(file: &Path) -> Option<PathBuf> {
+    std::path::absolute(file).ok().filter(|file| !matches!(file.try_exists(), Ok(false)))
 }
 
+/// A string, unless it is null or empty.
+///
 /// # Safety
 /// `pointer` is null or a C string that outlives the result.
-unsafe fn optional_path<'a>(pointer: *const c_char) -> Option<&'a Path> {
+unsafe fn optional<'a>(pointer: *const c_char) -> Option<&'a OsStr> {
     // SAFETY: the caller's contract.
-    let bytes = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_bytes())?;
-    (!bytes.is_empty()).then(|| Path::new(OsStr::from_bytes(bytes)))
+    let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) })?;
+    (!text.is_empty()).then(|| OsStr::from_bytes(text.to_bytes()))
 }
 
 /// # Safety
@@ -113,9 +118,9 @@ unsafe fn modify(
         required(name, "name")?;
         required(value, "value")?;
         // SAFETY: the caller's contract.
-        let text = |pointer| unsafe { optional_text(pointer) }.unwrap_or_default();
-        let name = match text(component).as_str() {
-            "" => text(name),
+        let text = |pointer| unsafe { optional(pointer) }.unwrap_or_default().to_string_lossy();
+        let name = match &*text(component) {
+            "" => text(name).into_owned(),
             component => format!("{}_{}", component.replace('/', "_"), text(name)),
         };
         // SAFETY: the caller's contract.
@@ -127,24 +132,25 @@ unsafe fn modify(
 /// The C contract.
 unsafe fn print(
     function: &str,
-    settings: *const Settings,
+    settings: *mut Settings,
     stream: *mut FILE,
     title: *const c_char,
     flags: ucc_config_print_flags_t,
 ) {
     guard(function, || {
-        let (settings, stream) = (required(settings, "config")?, required(stream, "stream")?);
         // SAFETY: the caller's contract.
-        unsafe {
-            let text = settings.as_ref().describe(&optional_text(title).unwrap_or_default(), flags);
-            libc::fwrite(text.as_ptr().cast(), 1, text.len(), stream.as_ptr());
-        }
+        let (settings, title): (&Settings, _) =
+            unsafe { (behind(settings, "config")?, optional(title)) };
+        let stream = required(stream, "stream")?;
+        let text = settings.describe(&title.unwrap_or_default().to_string_lossy(), flags);
+        // SAFETY: the caller's contract.
+        unsafe { libc::fwrite(text.as_ptr().cast(), 1, text.len(), stream.as_ptr()) };
         Ok(UCC_OK)
     });
 }
 
 /// Reads the UCC_ variables and the configuration file. With the prefix "APP", APP_UCC_X overrides
-/// UCC_X. filename takes the place of UCC_CONFIG_FILE. Both may be NULL.
+/// UCC_X. filename, if that file exists, takes the place of UCC_CONFIG_FILE. Both may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_lib_config_read(
     env_prefix: *const c_char,
@@ -154,12 +160,11 @@ pub unsafe extern "C" fn ucc_lib_config_read(
     guard("ucc_lib_config_read", || {
         let handle = required(config, "config")?;
         // SAFETY: the C contract.
-        unsafe {
-            Ok(hand_out(
-                Settings::read(optional_text(env_prefix), optional_path(filename))?,
-                handle,
-            ))
-        }
+        let (prefix, file) = unsafe { (optional(env_prefix), optional(filename)) };
+        let prefix = prefix.map(|prefix| prefix.to_string_lossy().into_owned());
+        let settings = Settings::read(prefix, file.map(Path::new))?;
+        // SAFETY: the C contract.
+        Ok(unsafe { hand_out(settings, handle) })
     })
 }
 
@@ -193,7 +198,8 @@ pub unsafe extern "C" fn ucc_lib_config_release(config: ucc_lib_config_h) {
     unsafe { take_back(config.cast::<Settings>()) }
 }
 
-/// Copies a library's settings for a context. filename, unless NULL, replaces the library's file.
+/// Reads the settings again for a context, with the library's prefix and modified values. filename,
+/// if that file exists, takes the place of the library's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_context_config_read(
     lib: ucc_lib_h,
@@ -203,11 +209,8 @@ pub unsafe extern "C" fn ucc_context_config_read(
     guard("ucc_context_config_read", || {
         let handle = required(config, "config")?;
         // SAFETY: the C contract.
-        let (library, file) = unsafe { (Library::from_handle(lib)?, optional_path(filename)) };
-        let settings = match file {
-            Some(file) => library.settings.with_file(file)?,
-            None => library.settings.clone(),
-        };
+        let (library, file) = unsafe { (Library::from_handle(lib)?, optional(filename)) };
+        let settings = library.settings.read_again(file.map(Path::new))?;
         // SAFETY: the C contract.
         Ok(unsafe { hand_out(settings, handle) })
     })

@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use ucc::internals::config::core::ABORT_ON_ERROR;
-use ucc::{Error, ErrorKind, Result, raw};
+use ucc::{Error, ErrorKind, Result, internals, raw};
 
 use crate::abi::*;
 use crate::config::Settings;
-use crate::library::Library;
+use crate::library::{Library, note_sync_type};
 use crate::oob::ClientOob;
-use crate::status::{guard, invalid, report, required};
+use crate::status::{behind, guard, invalid, report, required, unsupported};
 use crate::team::Team;
 
 /// OpenSHMEM allocates this much, and takes an empty allocation for a failure.
@@ -30,7 +30,6 @@ pub struct Context {
     pub serves_open_mpi: bool,
     aborts_on_error: AtomicBool,
     kind: ucc_context_type_t,
-    sync_type: ucc_coll_sync_type_t,
     address: u64,
 }
 
@@ -44,7 +43,7 @@ impl Context {
     #[inline(always)]
     pub unsafe fn from_handle(handle: ucc_context_h) -> Result<&'static Self> {
         // SAFETY: the caller's contract, and shells are never freed.
-        Ok(unsafe { required(handle, "context")?.cast().as_ref() })
+        unsafe { behind(handle, "context") }
     }
 
     #[inline(always)]
@@ -96,31 +95,35 @@ pub unsafe extern "C" fn ucc_context_create(
         let handle = required(context, "context")?;
         required(params, "params")?;
         // SAFETY: the C contract.
-        let (settings, oob, kind, sync_type) = unsafe {
-            let library = Library::from_handle(lib)?;
+        let (library, settings) =
+            unsafe { (Library::from_handle(lib)?, config.cast::<Settings>().as_ref()) };
+        // SAFETY: the C contract.
+        let (oob, kind, sync_type) = unsafe {
             (
-                config.cast::<Settings>().as_ref().unwrap_or(&library.settings),
                 given!(params.oob, UCC_CONTEXT_PARAM_FIELD_OOB).map(|oob| ClientOob::new(oob)),
                 given!(params.r#type, UCC_CONTEXT_PARAM_FIELD_TYPE),
                 given!(params.sync_type, UCC_CONTEXT_PARAM_FIELD_SYNC_TYPE),
             )
         };
-        let config = settings.config.clone();
-        let serves_open_mpi = settings.is_for_open_mpi();
-        let aborts_on_error = config.get(&ABORT_ON_ERROR)?.unwrap_or(serves_open_mpi);
-        let components = ucc::internals::components(&config)?;
-        let raw = match oob.transpose()? {
-            Some(mut oob) => raw::Context::connect(config, components, &mut oob)?,
+        note_sync_type(sync_type);
+        let (settings, mut oob) = (settings.unwrap_or(&library.settings), oob.transpose()?);
+        let (config, serves_open_mpi) = (settings.config.clone(), settings.is_for_open_mpi());
+        let parts =
+            config.get(&ABORT_ON_ERROR).and_then(|it| Ok((it, internals::components(&config)?)));
+        // The other ranks would wait for this one in the OOB.
+        let decline = |why: &Error| oob.iter_mut().for_each(|oob| raw::Context::decline(oob, why));
+        let (aborts_on_error, components) = parts.inspect_err(decline)?;
+        let raw = match &mut oob {
+            Some(oob) => raw::Context::connect(config, components, oob)?,
             None => raw::Context::new(config, components)?,
         };
         let shell: &Context = Box::leak(Box::new(Context {
             raw: Some(raw).into(),
             teams: Mutex::default(),
             serves_open_mpi,
-            aborts_on_error: aborts_on_error.into(),
+            aborts_on_error: aborts_on_error.unwrap_or(serves_open_mpi).into(),
             kind: kind.unwrap_or(UCC_CONTEXT_SHARED),
-            sync_type: sync_type.unwrap_or(UCC_NO_SYNC_COLLECTIVES),
-            address: ucc::internals::host::unique_token(),
+            address: internals::host::unique_token(),
         }));
         SHELLS.lock().push(shell);
         // SAFETY: the C contract.
@@ -149,13 +152,14 @@ pub unsafe extern "C" fn ucc_context_get_attr(
     guard("ucc_context_get_attr", || {
         required(attr, "attr")?;
         // SAFETY: the C contract.
+        let context = unsafe { Context::from_handle(context) }?;
+        context.raw()?;
+        let address = (&raw const context.address).cast_mut().cast();
+        // SAFETY: the C contract.
         unsafe {
-            let context = Context::from_handle(context)?;
-            context.raw()?;
-            let address = (&raw const context.address).cast_mut().cast();
             fill!(attr,
                 UCC_CONTEXT_ATTR_FIELD_TYPE => r#type = context.kind,
-                UCC_CONTEXT_ATTR_FIELD_SYNC_TYPE => sync_type = context.sync_type,
+                UCC_CONTEXT_ATTR_FIELD_SYNC_TYPE => sync_type = UCC_NO_SYNC_COLLECTIVES,
                 UCC_CONTEXT_ATTR_FIELD_CTX_ADDR => ctx_addr = address,
                 UCC_CONTEXT_ATTR_FIELD_CTX_ADDR_LEN => ctx_addr_len = size_of_val(&context.address),
                 UCC_CONTEXT_ATTR_FIELD_WORK_BUFFER_SIZE => global_work_buffer_size = WORK_BUFFER_SIZE,
@@ -197,11 +201,16 @@ pub extern "C" fn ucc_mem_map(
     _memh_size: *mut usize,
     _memh: *mut ucc_mem_map_mem_h,
 ) -> ucc_status_t {
-    UCC_ERR_NOT_IMPLEMENTED
+    refuse_mapping("ucc_mem_map")
 }
 
 /// Returns UCC_ERR_NOT_IMPLEMENTED.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucc_mem_unmap(_memh: *mut ucc_mem_map_mem_h) -> ucc_status_t {
+    refuse_mapping("ucc_mem_unmap")
+}
+
+fn refuse_mapping(function: &str) -> ucc_status_t {
+    report(function, &unsupported("memory is never mapped: collectives take it without a handle"));
     UCC_ERR_NOT_IMPLEMENTED
 }

@@ -9,7 +9,7 @@ use ucc::{Error, ErrorKind, Result};
 use crate::abi::*;
 use crate::context::Context;
 use crate::request::Started;
-use crate::status::{guard, hand_out, invalid, required, take_back, unsupported};
+use crate::status::{behind, guard, hand_out, invalid, required, take_back, unsupported};
 use crate::team::Team;
 
 struct ExecutionEngine {
@@ -35,7 +35,7 @@ impl ExecutionEngine {
     /// The C contract.
     unsafe fn from_handle<'a>(handle: ucc_ee_h) -> Result<&'a Self> {
         // SAFETY: the caller's contract.
-        Ok(unsafe { required(handle, "ee")?.cast().as_ref() })
+        unsafe { behind(handle, "ee") }
     }
 
     fn announce(&self, request: ucc_coll_req_h) {
@@ -107,12 +107,10 @@ pub unsafe extern "C" fn ucc_collective_triggered_post(
     const NAME: &str = "ucc_collective_triggered_post";
     guard(NAME, || {
         // SAFETY: the C contract.
-        let (engine, request) = unsafe {
-            let engine = ExecutionEngine::from_handle(ee)?;
-            engine.context.raw()?;
-            check_trigger(event)?;
-            (engine, Started::new((*event).req)?)
-        };
+        let engine = unsafe { check_trigger(event).and(ExecutionEngine::from_handle(ee)) }?;
+        engine.context.raw()?;
+        // SAFETY: the C contract; the event is not null.
+        let request = unsafe { Started::new((*event).req) }?;
         if engine.stream.is_some() {
             let handle = request.handle();
             let status = request.post(NAME, engine.stream);

@@ -1,13 +1,14 @@
 //! The library handle and its version.
 
 use std::ffi::{c_char, c_uint};
+use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ucc::Result;
 
 use crate::abi::*;
 use crate::config::Settings;
-use crate::status::{guard, hand_out, invalid, required, take_back, unsupported};
+use crate::status::{behind, guard, hand_out, invalid, required, take_back, unsupported};
 
 const ALL_COLLECTIVES: u64 = 2 * UCC_COLL_TYPE_SCATTERV as u64 - 1;
 const ALL_REDUCTIONS: u64 = ((1 << UCC_OP_LAST) - 1) & !(1 << UCC_OP_MAXLOC | 1 << UCC_OP_MINLOC);
@@ -24,13 +25,25 @@ impl Library {
     /// The C contract.
     pub unsafe fn from_handle<'a>(handle: ucc_lib_h) -> Result<&'a Self> {
         // SAFETY: the caller's contract.
-        Ok(unsafe { required(handle, "lib")?.cast().as_ref() })
+        unsafe { behind(handle, "lib") }
     }
 }
 
 /// Whether a library has set up the log.
 pub fn has_started() -> bool {
     HAS_STARTED.load(Relaxed)
+}
+
+/// UCC takes a wish for synchronous collectives and does not meet it, so programs rely on the first.
+pub fn note_sync_type(wish: Option<ucc_coll_sync_type_t>) {
+    static WARNING: Once = Once::new();
+    if wish == Some(UCC_SYNC_COLLECTIVES) {
+        WARNING.call_once(|| {
+            log::warn!(
+                "UCC_SYNC_COLLECTIVES has no effect: a call may end before all ranks have made it"
+            );
+        });
+    }
 }
 
 /// Gives the release of UCC whose interface this is.
@@ -66,17 +79,24 @@ pub unsafe extern "C" fn ucc_init_version(
     guard("ucc_init", || {
         let handle = required(lib, "lib")?;
         required(params, "params")?;
-        if api_major != UCC_API_MAJOR {
-            return Err(unsupported(format!(
+        let difference = || {
+            format!(
                 "the program is built for UCC {api_major}.{api_minor}, but this library has the \
                  interface of {UCC_API_MAJOR}.{UCC_API_MINOR}"
-            )));
+            )
+        };
+        if api_major != UCC_API_MAJOR {
+            return Err(unsupported(difference()));
         }
         // SAFETY: the C contract.
-        let (settings, thread_mode) = unsafe {
-            let thread_mode = given!(params.thread_mode, UCC_LIB_PARAM_FIELD_THREAD_MODE);
-            (config.cast::<Settings>().as_ref(), thread_mode.unwrap_or(UCC_THREAD_SINGLE))
+        let (settings, thread_mode, sync_type) = unsafe {
+            (
+                config.cast::<Settings>().as_ref(),
+                given!(params.thread_mode, UCC_LIB_PARAM_FIELD_THREAD_MODE),
+                given!(params.sync_type, UCC_LIB_PARAM_FIELD_SYNC_TYPE),
+            )
         };
+        let thread_mode = thread_mode.unwrap_or(UCC_THREAD_SINGLE);
         if thread_mode > UCC_THREAD_MULTIPLE {
             return Err(invalid(format!("{thread_mode} is no thread mode")));
         }
@@ -84,6 +104,10 @@ pub unsafe extern "C" fn ucc_init_version(
         ucc::internals::logging::init(&settings.config)?;
         HAS_STARTED.store(true, Relaxed);
         log::info!("ucc-rs {} serves UCC's interface", env!("CARGO_PKG_VERSION"));
+        if api_minor > UCC_API_MINOR {
+            log::warn!("{}, and ignores newer fields and flags", difference());
+        }
+        note_sync_type(sync_type);
         // SAFETY: the C contract.
         Ok(unsafe { hand_out(Library { settings, thread_mode }, handle) })
     })
@@ -98,8 +122,9 @@ pub unsafe extern "C" fn ucc_lib_get_attr(
     guard("ucc_lib_get_attr", || {
         required(attr, "attr")?;
         // SAFETY: the C contract.
+        let library = unsafe { Library::from_handle(lib) }?;
+        // SAFETY: the C contract.
         unsafe {
-            let library = Library::from_handle(lib)?;
             fill!(attr,
                 UCC_LIB_ATTR_FIELD_THREAD_MODE => thread_mode = library.thread_mode,
                 UCC_LIB_ATTR_FIELD_COLL_TYPES => coll_types = ALL_COLLECTIVES,

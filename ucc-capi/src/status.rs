@@ -56,6 +56,17 @@ pub fn required<T>(pointer: *const T, name: &str) -> Result<NonNull<T>> {
     NonNull::new(pointer.cast_mut()).ok_or_else(|| missing(name))
 }
 
+/// The `T` behind a handle.
+///
+/// # Safety
+/// The handle is null, or that of a `T` which outlives the result.
+#[inline(always)]
+pub unsafe fn behind<'a, T, H>(handle: *mut H, name: &str) -> Result<&'a T> {
+    let object = required(handle, name)?.cast();
+    // SAFETY: the caller's contract.
+    Ok(unsafe { object.as_ref() })
+}
+
 /// Gives `object` to the client as a handle.
 ///
 /// # Safety

@@ -9,9 +9,10 @@ use ucc::{Error, Oob, Result, raw};
 
 use crate::abi::*;
 use crate::context::{self, Context};
+use crate::library::note_sync_type;
 use crate::members::{self, Vote};
 use crate::oob::ClientOob;
-use crate::status::{guard, invalid, required};
+use crate::status::{behind, guard, invalid, required, unsupported};
 
 pub struct Team {
     state: State,
@@ -35,7 +36,7 @@ impl Team {
     #[inline(always)]
     pub unsafe fn from_handle<'a>(handle: ucc_team_h) -> Result<&'a Self> {
         // SAFETY: the caller's contract.
-        Ok(unsafe { required(handle, "team")?.cast().as_ref() })
+        unsafe { behind(handle, "team") }
     }
 
     #[inline(always)]
@@ -81,35 +82,47 @@ impl State {
     /// The C contract.
     unsafe fn start(context: &raw::Context, params: *const ucc_team_params_t) -> Result<Self> {
         // SAFETY: the caller's contract.
-        let (oob, id, rank) = unsafe {
-            let range = given!(params.ep_range, UCC_TEAM_PARAM_FIELD_EP_RANGE);
-            let endpoint = given!(params.ep, UCC_TEAM_PARAM_FIELD_EP);
+        let (oob, id, endpoint, range, sync_type) = unsafe {
             (
                 given!(params.oob, UCC_TEAM_PARAM_FIELD_OOB).map(|oob| ClientOob::new(oob)),
                 given!(params.id, UCC_TEAM_PARAM_FIELD_ID),
-                endpoint.filter(|_| range == Some(UCC_COLLECTIVE_EP_RANGE_CONTIG)),
+                given!(params.ep, UCC_TEAM_PARAM_FIELD_EP),
+                given!(params.ep_range, UCC_TEAM_PARAM_FIELD_EP_RANGE),
+                given!(params.sync_type, UCC_TEAM_PARAM_FIELD_SYNC_TYPE),
             )
         };
-        let check_rank = |actual: usize| match rank.filter(|&rank| rank != actual as u64) {
-            Some(rank) => {
-                Err(invalid(format!("ep is {rank}, but this is the team's rank {actual}")))
+        note_sync_type(sync_type);
+        let is_contiguous = range == Some(UCC_COLLECTIVE_EP_RANGE_CONTIG);
+        // A root is named by its endpoint, which the core takes for its rank.
+        let check_endpoint = |rank: usize| match endpoint.filter(|&ep| ep != rank as u64) {
+            Some(ep) if is_contiguous => {
+                Err(invalid(format!("ep is {ep}, but this is the team's rank {rank}")))
+            }
+            Some(ep) => {
+                Err(unsupported(format!("ep is {ep}, but can only be the team's rank, {rank}")))
             }
             None => Ok(()),
         };
         if let Some(oob) = oob.transpose()? {
-            check_rank(oob.rank())?;
+            // SAFETY: the caller's contract.
+            unsafe { members::size(params, Some(oob.size() as u64)) }?;
+            // Otherwise oob_ep is the endpoint, as in UCC.
+            if is_contiguous {
+                check_endpoint(oob.rank())?;
+            }
             return Ok(Self::Connecting(context.start_team(Box::new(oob))));
         }
+        let position = context.position();
+        let (me, world) = position.unwrap_or((0, 1));
         // SAFETY: the caller's contract.
-        let listed = unsafe { members::listed(params) }?;
-        let world = context.position().map(|(_, size)| size);
-        let ranks = listed.unwrap_or_else(|| (0..world.unwrap_or(1)).collect());
-        let team = if world.is_none() && ranks.len() == 1 {
+        let ranks = unsafe { members::listed(params, world) }?;
+        // A refusal after the team is made would leave this rank one team ahead of its peers.
+        ranks.iter().position(|&rank| rank == me).map_or(Ok(()), check_endpoint)?;
+        let team = if position.is_none() && ranks.len() == 1 {
             context.start_team(Box::new(ThreadOob::group(1).remove(0))).wait()?
         } else {
             context.team(&ranks, id.unwrap_or(u64::MAX))?
         };
-        check_rank(team.rank())?;
         Ok(Self::of(Some(team)))
     }
 
@@ -143,14 +156,15 @@ pub unsafe extern "C" fn ucc_team_create_post(
         let (contexts, handle) = (required(contexts, "contexts")?, required(team, "team")?);
         required(params, "params")?;
         if num_contexts != 1 {
-            let refuse = if num_contexts == 0 { invalid } else { crate::status::unsupported };
+            let refuse = if num_contexts == 0 { invalid } else { unsupported };
             return Err(refuse(format!("a team has one context, not {num_contexts}")));
         }
         // SAFETY: the C contract.
-        unsafe {
-            let context = Context::from_handle(contexts.read())?;
-            handle.write(Team::register(context, State::start(context.raw()?, params)?));
-        }
+        let context = unsafe { Context::from_handle(contexts.read()) }?;
+        // SAFETY: the C contract.
+        let state = unsafe { State::start(context.raw()?, params) }?;
+        // SAFETY: the C contract.
+        unsafe { handle.write(Team::register(context, state)) };
         Ok(UCC_OK)
     })
 }

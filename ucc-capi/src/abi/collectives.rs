@@ -196,7 +196,8 @@ pub struct ucc_coll_args_t {
     pub tag: ucc_coll_id_t,
     pub global_work_buffer: *mut c_void,
     pub cb: ucc_coll_callback_t,
-    /// The seconds after each post at which the call fails with UCC_ERR_TIMED_OUT.
+    /// The seconds after each post at which the call fails with UCC_ERR_TIMED_OUT. On a CPU thread's
+    /// engine they count from the event.
     pub timeout: f64,
     pub active_set: ucc_active_set_t,
     pub src_memh: ucc_coll_memh_t,

@@ -22,7 +22,7 @@ c_enums! {
         UCC_THREAD_MULTIPLE = 2,
     }
 
-    /// Either way, a rank's buffers are touched only between its own post and completion.
+    /// Calls never synchronise more than they must. Asking for UCC_SYNC_COLLECTIVES logs a warning.
     #[repr(u32)]
     enum ucc_coll_sync_type_t {
         UCC_NO_SYNC_COLLECTIVES = 0,
@@ -288,14 +288,16 @@ pub struct ucc_ep_map_t {
 }
 
 /// How to make a team. Its members come from the first of these that is set: oob, ep_map, ep_list
-/// with team_size, team_size. With none of them, it has all ranks of the context.
+/// with team_size, team_size. With none of them, it has all ranks of the context. Their sizes must
+/// agree.
 #[repr(C)]
 pub struct ucc_team_params_t {
     pub mask: u64,
     pub flags: u64,
     pub ordering: ucc_post_ordering_t,
     pub outstanding_colls: u64,
-    /// This rank's endpoint. With a contiguous ep_range, it must be its rank in the team.
+    /// This rank's endpoint, which must be its rank in the team. With an oob it is read only if
+    /// ep_range is contiguous.
     pub ep: u64,
     /// Each member's rank in the context.
     pub ep_list: *mut u64,

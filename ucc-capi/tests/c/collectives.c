@@ -257,6 +257,13 @@ SCENARIO(generic_datatypes)
     OK(run(args, world));
     CHECK(triples[1].sum == 1 && triples[2].least == rank);
     ucc_dt_destroy(plain);
+
+    /* Elements of no size, as MPI has them. */
+    ucc_generic_dt_ops_t ops = {.mask = UCC_GENERIC_DT_OPS_FIELD_FLAGS, .flags = UCC_GENERIC_DT_OPS_FLAG_CONTIG};
+    OK(ucc_dt_create_generic(&ops, NULL, &args.src.info.datatype));
+    OK(run(args, world));
+    CHECK(triples[2].least == rank);
+    ucc_dt_destroy(args.src.info.datatype);
     ucc_dt_destroy(packed);
 }
 

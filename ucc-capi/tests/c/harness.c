@@ -224,12 +224,13 @@ int sum_over(ucc_team_h team, int number)
     return number;
 }
 
-static void run_rank(const struct scenario *scenario)
+static void run_scenario(const char *name)
 {
-    /* Ranks end with their parent, and those that abort on purpose leave no core file. */
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
-    alarm(WATCHDOG_SECONDS);
+    const struct scenario *scenario = scenarios;
+    while (scenario->name && strcmp(scenario->name, name))
+        scenario++;
+    CHECK(scenario->name);
+    context = NULL;
     if (!scenario->is_bare)
         open_world(getenv("CLIENT"));
     scenario->body();
@@ -238,20 +239,26 @@ static void run_rank(const struct scenario *scenario)
     CHECK(!exchange.is_open);
 }
 
+static void run_rank(char **names)
+{
+    /* Ranks end with their parent, and those that abort on purpose leave no core file. */
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+    alarm(WATCHDOG_SECONDS);
+    while (*names)
+        run_scenario(*names++);
+}
+
 int main(int argc, char **argv)
 {
-    CHECK(argc == 3 && (size = atoi(argv[2])) > 0 && size <= MAX_RANKS);
-    const struct scenario *scenario = scenarios;
-    while (scenario->name && strcmp(scenario->name, argv[1]))
-        scenario++;
-    CHECK(scenario->name);
+    CHECK(argc > 2 && (size = atoi(argv[1])) > 0 && size <= MAX_RANKS);
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(shared != MAP_FAILED);
     for (rank = 0; rank < size; rank++) {
         pid_t child = fork();
         CHECK(child >= 0);
         if (child == 0) {
-            run_rank(scenario);
+            run_rank(argv + 2);
             return 0;
         }
     }

@@ -1,4 +1,4 @@
-/* What the scenarios share. `client SCENARIO RANKS` forks the ranks, and each runs the scenario. */
+/* What the scenarios share. `client RANKS SCENARIO...` forks the ranks, and each runs them in turn. */
 #pragma once
 #include <stdbool.h>
 #include <stdlib.h>

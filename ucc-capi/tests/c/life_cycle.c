@@ -38,8 +38,8 @@ BARE_SCENARIO(settings)
     setenv("UCC_STALL_TIME", "7s", true);
     setenv("APP_UCC_STALL_TIME", "8s", true);
     ucc_lib_config_h of_lib;
-    INVALID(ucc_lib_config_read(NULL, "/no/such/ucc.conf", &of_lib));
-    OK(ucc_lib_config_read("APP", NULL, &of_lib));
+    INVALID(ucc_lib_config_read(NULL, "/", &of_lib));
+    OK(ucc_lib_config_read("APP", "/no/such/ucc.conf", &of_lib));
     OK(ucc_lib_config_modify(of_lib, "CLS", "basic"));
     EXPECT(ucc_lib_config_modify(of_lib, "TUEN", ""), UCC_ERR_NOT_FOUND);
     INVALID(ucc_lib_config_modify(of_lib, "TIMEOUT", "soon"));
@@ -67,6 +67,69 @@ BARE_SCENARIO(settings)
     ucc_context_config_release(of_context);
     ucc_lib_config_release(of_lib);
     OK(ucc_finalize(lib));
+    unsetenv("UCC_STALL_TIME");
+    unsetenv("APP_UCC_STALL_TIME");
+}
+
+/* The environment may change between the two, and the library's file applies to its contexts. */
+BARE_SCENARIO(contexts_read_the_settings_again)
+{
+    char path[] = "/tmp/ucc-conf-XXXXXX", *text;
+    int file = mkstemp(path);
+    dprintf(file, "UCC_TIMEOUT=9s\n");
+    close(file);
+    ucc_lib_config_h of_lib;
+    EXPECT(chdir("/tmp"), 0);
+    OK(ucc_lib_config_read("APP", path + strlen("/tmp/"), &of_lib));
+    OK(ucc_init_version(1, 9, &NO_PARAMS, of_lib, &lib));
+    ucc_lib_config_release(of_lib);
+
+    EXPECT(chdir("/"), 0);
+    setenv("APP_UCC_STALL_TIME", "8s", true);
+    ucc_context_config_h of_context;
+    OK(ucc_context_config_read(lib, "/no/such/ucc.conf", &of_context));
+    unlink(path);
+    size_t bytes;
+    FILE *stream = open_memstream(&text, &bytes);
+    ucc_context_config_print(of_context, stream, NULL, UCC_CONFIG_PRINT_CONFIG);
+    fclose(stream);
+    CHECK(strstr(text, "\nUCC_STALL_TIME=8s\n") && strstr(text, "\nUCC_TIMEOUT=9s\n"));
+    free(text);
+    ucc_context_config_release(of_context);
+    OK(ucc_finalize(lib));
+    unsetenv("APP_UCC_STALL_TIME");
+}
+
+BARE_SCENARIO(a_bad_setting_on_one_rank_fails_all)
+{
+    const char *names[] = {"UCC_TLS", "UCC_ABORT_ON_ERROR", "UCC_TIMEOUT"};
+    for (int index = 0; index < 3; index++) {
+        if (rank == 1)
+            setenv(names[index], "shm,^what?", true);
+        OK(ucc_init(&NO_PARAMS, NULL, &lib));
+        ucc_context_params_t params = {.mask = UCC_CONTEXT_PARAM_FIELD_OOB, .oob = world_oob()};
+        INVALID(ucc_context_create(lib, &params, NULL, &context));
+        OK(ucc_finalize(lib));
+        unsetenv(names[index]);
+    }
+}
+
+BARE_SCENARIO(synchronous_collectives_are_not_promised)
+{
+    const ucc_coll_sync_type_t wish = UCC_SYNC_COLLECTIVES;
+    OK(ucc_init(&(ucc_lib_params_t){UCC_LIB_PARAM_FIELD_SYNC_TYPE, .sync_type = wish}, NULL, &lib));
+    ucc_context_params_t params = {UCC_CONTEXT_PARAM_FIELD_SYNC_TYPE, .sync_type = wish};
+    OK(ucc_context_create(lib, &params, NULL, &context));
+    world = make_team((ucc_team_params_t){UCC_TEAM_PARAM_FIELD_SYNC_TYPE, .sync_type = wish});
+
+    ucc_lib_attr_t of_lib = {UCC_LIB_ATTR_FIELD_SYNC_TYPE, .sync_type = wish};
+    ucc_context_attr_t of_context = {UCC_CONTEXT_ATTR_FIELD_SYNC_TYPE, .sync_type = wish};
+    ucc_team_attr_t of_team = {UCC_TEAM_ATTR_FIELD_SYNC_TYPE, .sync_type = wish};
+    OK(ucc_lib_get_attr(lib, &of_lib));
+    OK(ucc_context_get_attr(context, &of_context));
+    OK(ucc_team_get_attr(world, &of_team));
+    CHECK(of_lib.sync_type != wish && of_context.sync_type != wish && of_team.sync_type != wish);
+    close_world();
 }
 
 SCENARIO(null_handles)

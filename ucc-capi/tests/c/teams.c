@@ -127,10 +127,21 @@ SCENARIO(bad_teams)
         {.mask = UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE, .ep = 5},
         {.mask = UCC_TEAM_PARAM_FIELD_EP_LIST},
         {.mask = UCC_TEAM_PARAM_FIELD_OOB},
+        {UCC_TEAM_PARAM_FIELD_OOB | UCC_TEAM_PARAM_FIELD_TEAM_SIZE, .oob = world_oob(), .team_size = 3},
+        {UCC_TEAM_PARAM_FIELD_OOB | UCC_TEAM_PARAM_FIELD_EP_MAP, .oob = world_oob(), .ep_map.ep_num = 4},
+        {UCC_TEAM_PARAM_FIELD_EP_MAP | UCC_TEAM_PARAM_FIELD_TEAM_SIZE, .team_size = 1,
+         .ep_map = {UCC_EP_MAP_FULL, .ep_num = 2}},
     };
     ucc_team_h team;
     for (size_t index = 0; index < sizeof bad / sizeof *bad; index++)
         INVALID(ucc_team_create_post(&context, 1, &bad[index], &team));
+
+    /* A rank that is refused may try again, and still meets the others. */
+    ucc_team_params_t named = {UCC_TEAM_PARAM_FIELD_EP, .ep = 20};
+    if (rank == 1)
+        UNSUPPORTED(ucc_team_create_post(&context, 1, &named, &team));
+    named.ep = rank;
+    expect_members(make_team(named), (int[]){0, 1}, 2);
 
     ucc_team_params_t params = {.mask = UCC_TEAM_PARAM_FIELD_OOB, .oob = world_oob()};
     UNSUPPORTED(ucc_team_create_post((ucc_context_h[]){context, context}, 2, &params, &team));

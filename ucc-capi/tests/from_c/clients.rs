@@ -20,13 +20,13 @@ static CLIENT: LazyLock<PathBuf> = LazyLock::new(|| {
     })
 });
 
-fn with_scenario(mut command: Command, name: &str, ranks: usize) -> Command {
-    command.args([name, &ranks.to_string()]).env_remove("LD_LIBRARY_PATH");
+fn with_scenarios(mut command: Command, names: &str, ranks: usize) -> Command {
+    command.arg(ranks.to_string()).args(names.split_whitespace()).env_remove("LD_LIBRARY_PATH");
     command
 }
 
 fn client(name: &str, ranks: usize) -> Command {
-    with_scenario(watched(&*CLIENT), name, ranks)
+    with_scenarios(watched(&*CLIENT), name, ranks)
 }
 
 /// Makes a test of each scenario, with its numbers of ranks and what its log must say.
@@ -46,8 +46,11 @@ macro_rules! scenarios {
 }
 
 scenarios! {
-    attributes [2];
-    settings [1] "UCC_TUEN" "did you mean UCC_TUNE" "UCC_TIMEOUT='soon'" "/no/such/ucc.conf";
+    attributes [2] "ucc_mem_map: memory is never mapped";
+    settings [1] "UCC_TUEN" "did you mean UCC_TUNE" "UCC_TIMEOUT='soon'" "cannot read /";
+    contexts_read_the_settings_again [1] "built for UCC 1.9";
+    a_bad_setting_on_one_rank_fails_all [2] "rank 1: bad value UCC_TLS";
+    synchronous_collectives_are_not_promised [1] "UCC_SYNC_COLLECTIVES has no effect";
     null_handles [1] "ucc_collective_init: team is NULL" "ucc_context_progress: context is NULL";
     team_outlives_context [2] "the context has been destroyed";
     context_closes_during_a_call [2] "closed its context";
@@ -59,7 +62,7 @@ scenarios! {
     teams_with_an_oob_alone [3];
     team_of_one_without_any_oob [1];
     teams_from_a_parent [4] "not included";
-    bad_teams [2] "elem_size is 3" "ep is 5" "not ready";
+    bad_teams [2] "elem_size is 3" "ep is 5" "ep is 20" "team_size is 3, but n_oob_eps" "not ready";
 
     every_collective [1, 2, 3];
     absolute_addresses [3];
@@ -116,10 +119,11 @@ fn valgrind_finds_nothing() {
     let scenarios = "attributes settings null_handles team_outlives_context failing_oob \
         context_closes_during_a_call contexts_come_and_go team_ids_are_reused teams_from_a_parent \
         bad_teams every_collective generic_datatypes active_sets finalize_inside_the_callback \
-        post_again_inside_the_callback mismatched_calls timeouts thread_engines";
-    for name in scenarios.split_whitespace() {
-        let mut valgrind = watched("valgrind");
-        valgrind.args(["--quiet", "--error-exitcode=9", "--leak-check=full"]).arg(&*CLIENT);
-        succeed(&mut with_scenario(valgrind, name, 2));
-    }
+        post_again_inside_the_callback mismatched_calls timeouts thread_engines \
+        contexts_read_the_settings_again a_bad_setting_on_one_rank_fails_all absolute_addresses \
+        unusual_reductions bad_arguments persistent_requests refusal_on_one_rank";
+    // They share one run, since valgrind takes seconds to read and translate the library.
+    let mut valgrind = watched("valgrind");
+    valgrind.args(["--quiet", "--error-exitcode=9", "--leak-check=full"]).arg(&*CLIENT);
+    succeed(&mut with_scenarios(valgrind, scenarios, 2));
 }

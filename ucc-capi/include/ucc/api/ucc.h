@@ -186,7 +186,7 @@ typedef enum ucc_thread_mode {
     UCC_THREAD_MULTIPLE = 2,
 } ucc_thread_mode_t;
 
-/* Either way, a rank's buffers are touched only between its own post and completion. */
+/* Calls never synchronise more than they must. Asking for UCC_SYNC_COLLECTIVES logs a warning. */
 typedef enum ucc_coll_sync_type {
     UCC_NO_SYNC_COLLECTIVES = 0,
     UCC_SYNC_COLLECTIVES = 1,
@@ -400,13 +400,15 @@ typedef struct ucc_ep_map_t {
 } ucc_ep_map_t;
 
 /* How to make a team. Its members come from the first of these that is set: oob, ep_map, ep_list
- * with team_size, team_size. With none of them, it has all ranks of the context. */
+ * with team_size, team_size. With none of them, it has all ranks of the context. Their sizes must
+ * agree. */
 typedef struct ucc_team_params {
     uint64_t mask;
     uint64_t flags;
     ucc_post_ordering_t ordering;
     uint64_t outstanding_colls;
-    /* This rank's endpoint. With a contiguous ep_range, it must be its rank in the team. */
+    /* This rank's endpoint, which must be its rank in the team. With an oob it is read only if
+     * ep_range is contiguous. */
     uint64_t ep;
     /* Each member's rank in the context. */
     uint64_t *ep_list;
@@ -615,7 +617,8 @@ typedef struct ucc_coll_args {
     ucc_coll_id_t tag;
     void *global_work_buffer;
     ucc_coll_callback_t cb;
-    /* The seconds after each post at which the call fails with UCC_ERR_TIMED_OUT. */
+    /* The seconds after each post at which the call fails with UCC_ERR_TIMED_OUT. On a CPU thread's
+     * engine they count from the event. */
     double timeout;
     ucc_active_set_t active_set;
     ucc_coll_memh_t src_memh;
@@ -663,7 +666,7 @@ typedef struct ucc_ee_params {
 const char *ucc_status_string(ucc_status_t status);
 
 /* Reads the UCC_ variables and the configuration file. With the prefix "APP", APP_UCC_X overrides
- * UCC_X. filename takes the place of UCC_CONFIG_FILE. Both may be NULL. */
+ * UCC_X. filename, if that file exists, takes the place of UCC_CONFIG_FILE. Both may be NULL. */
 ucc_status_t ucc_lib_config_read(const char *env_prefix, const char *filename,
         ucc_lib_config_h *config);
 
@@ -677,7 +680,8 @@ void ucc_lib_config_print(ucc_lib_config_h config, FILE *stream, const char *tit
 /* Frees the settings. A library that was made from them has its own copy. */
 void ucc_lib_config_release(ucc_lib_config_h config);
 
-/* Copies a library's settings for a context. filename, unless NULL, replaces the library's file. */
+/* Reads the settings again for a context, with the library's prefix and modified values. filename,
+ * if that file exists, takes the place of the library's. */
 ucc_status_t ucc_context_config_read(ucc_lib_h lib, const char *filename,
         ucc_context_config_h *config);
 
