@@ -206,21 +206,34 @@ impl Convolution {
     }
 }
 
-/// Keeps a few neighbouring sums in registers while it goes through the weights.
 fn convolve_row(sums: &mut [f32], pixels: &[f32], weights: &[f32], offsets: &[usize]) {
-    const LANES: usize = 16;
-    let (chunks, rest) = sums.as_chunks_mut::<LANES>();
-    for (index, chunk) in chunks.iter_mut().enumerate() {
-        let mut lanes = [0.0; LANES];
-        for (weight, offset) in weights.iter().zip(offsets) {
-            let pixels = &pixels[offset + index * LANES..][..LANES];
-            lanes.iter_mut().zip(pixels).for_each(|(sum, pixel)| *sum += weight * pixel);
+    let convolve = match sums.len() {
+        0 => return,
+        1 => convolve_in_runs::<1>,
+        2..4 => convolve_in_runs::<2>,
+        4..8 => convolve_in_runs::<4>,
+        8..32 => convolve_in_runs::<8>,
+        _ => convolve_in_runs::<32>,
+    };
+    convolve(sums, pixels, weights, offsets);
+}
+
+/// Keeps a run of neighbouring sums in registers while it goes through the weights. A lone sum takes
+/// nearly as long as a run, so the last run overlaps the one before rather than leave any over.
+fn convolve_in_runs<const RUN: usize>(
+    sums: &mut [f32],
+    pixels: &[f32],
+    weights: &[f32],
+    offsets: &[usize],
+) {
+    let last = sums.len() - RUN;
+    for start in (0..last).step_by(RUN).chain([last]) {
+        let (mut run, pixels) = ([0.0; RUN], &pixels[start..]);
+        for (weight, &offset) in weights.iter().zip(offsets) {
+            let pixels = &pixels[offset..][..RUN];
+            run.iter_mut().zip(pixels).for_each(|(sum, pixel)| *sum += weight * pixel);
         }
-        *chunk = lanes;
-    }
-    for (column, sum) in (chunks.len() * LANES..).zip(rest) {
-        let taps = weights.iter().zip(offsets);
-        *sum = taps.fold(0.0, |sum, (weight, offset)| sum + weight * pixels[offset + column]);
+        sums[start..][..RUN].copy_from_slice(&run);
     }
 }
 
@@ -244,9 +257,12 @@ pub fn interior_and_rim(shape: &Shape, tile: &Rect) -> (Rect, [Rect; 4]) {
 
 #[test]
 fn a_row_is_the_weighted_sum_of_its_shifted_pixels() {
-    let (pixels, mut sums) = (Vec::from_iter((0..21).map(|pixel| pixel as f32)), [f32::NAN; 19]);
-    convolve_row(&mut sums, &pixels, &[1.0, 10.0], &[0, 2]);
-    assert_eq!(sums, std::array::from_fn(|column| (11 * column + 20) as f32));
+    for width in 0..70 {
+        let pixels = Vec::from_iter((0..width + 2).map(|pixel| pixel as f32));
+        let mut sums = vec![f32::NAN; width];
+        convolve_row(&mut sums, &pixels, &[1.0, 10.0], &[0, 2]);
+        assert_eq!(sums, Vec::from_iter((0..width).map(|column| (11 * column + 20) as f32)));
+    }
 }
 
 #[test]
