@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 use ucc::config::{Bytes, Value};
 use ucc::{Collective, Datatype, Op};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, refuse};
 
 /// Times collectives over a range of sizes, and checks every result.
 ///
@@ -67,6 +67,18 @@ pub fn at_least<const LEAST: usize>(text: &str) -> Result<usize, String> {
     if count < LEAST { Err(format!("it must be at least {LEAST}")) } else { Ok(count) }
 }
 
+/// The first and last count, from `-b` and `-e`. Given alone, either moves the other's default as
+/// far as need be.
+pub fn count_range(given: [Option<usize>; 2], [first, last]: [usize; 2]) -> Result<[usize; 2]> {
+    Ok(match given {
+        [Some(first), Some(last)] if first > last => refuse!("-b ({first}) is above -e ({last})"),
+        [Some(first), Some(last)] => [first, last],
+        [Some(first), None] => [first, last.max(first)],
+        [None, Some(last)] => [first.min(last), last],
+        [None, None] => [first, last],
+    })
+}
+
 /// Reads the name of a collective.
 pub fn collective(text: &str) -> Result<Collective, String> {
     Collective::from_name(text).ok_or_else(|| one_of(Collective::ALL.map(Collective::name)))
@@ -90,4 +102,12 @@ pub fn one_of<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
 #[test]
 fn the_flags_do_not_clash() {
     <Cli as clap::CommandFactory>::command().debug_assert();
+}
+
+#[test]
+fn a_lone_end_of_the_range_moves_the_other() {
+    let range = |first, last| count_range([first, last], [4, 16]).ok();
+    assert_eq!([range(None, Some(2)), range(None, Some(8))], [Some([2, 2]), Some([4, 8])]);
+    assert_eq!([range(Some(32), None), range(Some(8), None)], [Some([32, 32]), Some([8, 16])]);
+    assert_eq!(range(Some(8), Some(2)), None);
 }

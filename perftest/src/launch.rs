@@ -62,16 +62,11 @@ impl LaunchFlags {
         work: impl Fn(&Rank) -> Result + Sync,
     ) -> Result<u8> {
         let gpus = if memory.is_device() { count_gpus()? } else { 0 };
-        let mut job = Job::from_env()?;
-        // A bad configuration is reported once for the whole job, when its ranks have met.
-        if let Ok(timeout) = ucc::Config::from_env().and_then(|it| it.get(&ucc::bootstrap::TIMEOUT))
-        {
-            job = job.with_timeout(timeout);
-        }
+        let job = Job::from_env()?;
         if let Some(launcher) = job.launcher() {
             let size = job.size();
             match (self.np.filter(|&np| np != size), self.threads) {
-                (None, false) => return join(&job, memory, work),
+                (None, false) => return join(job, memory, work),
                 // A launcher's only process is free to start ranks of its own.
                 _ if size == 1 => {}
                 (Some(np), _) => refuse!("--np is {np}, but {launcher} has started {size} ranks"),
@@ -123,7 +118,11 @@ impl LaunchFlags {
 }
 
 /// Runs `work` as this process's rank of `job`, as [`LaunchFlags::run`] does.
-pub fn join(job: &Job, memory: MemoryKind, work: impl Fn(&Rank) -> Result) -> Result<u8> {
+pub fn join(mut job: Job, memory: MemoryKind, work: impl Fn(&Rank) -> Result) -> Result<u8> {
+    // A bad configuration is reported once for the whole job, when its ranks have met.
+    if let Ok(timeout) = ucc::Config::from_env().and_then(|it| it.get(&ucc::bootstrap::TIMEOUT)) {
+        job = job.with_timeout(timeout);
+    }
     Ok(match job.connect() {
         Ok(meeting) => be_rank(Box::new(meeting), RankKind::Processes, memory, &work),
         Err(error) => {

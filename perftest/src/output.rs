@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
+use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
@@ -14,6 +15,13 @@ use crate::rank::Rank;
 
 /// Grows when a field of a JSON report goes away or changes its meaning.
 const FORMAT_VERSION: u32 = 1;
+
+/// How a subcommand prints its results.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+}
 
 /// Prints a line or several, at once. A closed pipe ends the run quietly.
 pub fn print(text: impl Display) -> Result {
@@ -53,25 +61,26 @@ impl Machine {
             memory: rank.memory.name(),
         })
     }
+}
 
-    /// Prints one JSON object: the versions, the benchmark's name, the machine and `body`'s fields.
-    pub fn print_json(&self, benchmark: &str, body: &impl Serialize) -> Result {
-        #[derive(Serialize)]
-        struct Report<'a, T> {
-            format_version: u32,
-            version: &'a str,
-            benchmark: &'a str,
-            #[serde(flatten)]
-            machine: &'a Machine,
-            #[serde(flatten)]
-            body: &'a T,
-        }
-
-        let (format_version, version) = (FORMAT_VERSION, env!("CARGO_PKG_VERSION"));
-        let report = Report { format_version, version, benchmark, machine: self, body };
-        let text = serde_json::to_string_pretty(&report);
-        print(text.map_err(|error| Error::Failed(format!("cannot write JSON: {error}")))?)
+/// Prints one JSON object: the versions, the benchmark's name, the machine if ranks have run, and
+/// `body`'s fields.
+pub fn print_json(benchmark: &str, machine: Option<&Machine>, body: &impl Serialize) -> Result {
+    #[derive(Serialize)]
+    struct Report<'a, T> {
+        format_version: u32,
+        version: &'a str,
+        benchmark: &'a str,
+        #[serde(flatten)]
+        machine: Option<&'a Machine>,
+        #[serde(flatten)]
+        body: &'a T,
     }
+
+    let (format_version, version) = (FORMAT_VERSION, env!("CARGO_PKG_VERSION"));
+    let report = Report { format_version, version, benchmark, machine, body };
+    let text = serde_json::to_string_pretty(&report);
+    print(text.map_err(|error| Error::Failed(format!("cannot write JSON: {error}")))?)
 }
 
 /// A bar of `steps` that the first rank shows, if its standard error is a terminal.

@@ -32,14 +32,13 @@ pub struct Tune {
     #[arg(short = 'c', value_name = "NAMES", value_delimiter = ',', value_parser = cli::collective)]
     collectives: Vec<Collective>,
 
-    /// The first count of float32 elements, per peer for alltoall
-    #[arg(short = 'b', value_name = "COUNT", default_value = "1")]
-    #[arg(value_parser = cli::at_least::<1>)]
-    min_count: usize,
+    /// The first count of float32 elements, per peer for alltoall [default: 1]
+    #[arg(short = 'b', value_name = "COUNT", value_parser = cli::at_least::<1>)]
+    min_count: Option<usize>,
 
-    /// The last count
-    #[arg(short = 'e', value_name = "COUNT", default_value = "1M", value_parser = cli::count)]
-    max_count: usize,
+    /// The last count [default: 1M, or -b if that is more]
+    #[arg(short = 'e', value_name = "COUNT", value_parser = cli::at_least::<1>)]
+    max_count: Option<usize>,
 
     /// The kind of memory
     #[arg(short = 'm', value_name = "MEMORY", default_value = "host", ignore_case = true)]
@@ -83,13 +82,12 @@ struct Win {
 impl Tune {
     /// Tunes on all ranks, and gives the status to exit with.
     pub fn run(&self) -> Result<u8> {
-        if self.min_count > self.max_count {
-            refuse!("-b ({}) is above -e ({})", self.min_count, self.max_count);
-        }
-        self.launch.run(self.memory, |rank| self.run_rank(rank))
+        let [first, last] = cli::count_range([self.min_count, self.max_count], [1, 1 << 20])?;
+        let sizes = generate::exponential(first, last, FACTOR);
+        self.launch.run(self.memory, |rank| self.run_rank(rank, &sizes))
     }
 
-    fn run_rank(&self, rank: &Rank) -> Result {
+    fn run_rank(&self, rank: &Rank, sizes: &[Size]) -> Result {
         let path = self.output.display();
         if rank.size() < 2 {
             refuse!("tune needs at least 2 ranks");
@@ -106,12 +104,13 @@ impl Tune {
         let is_wanted =
             |it: &Collective| self.collectives.is_empty() || self.collectives.contains(it);
         let collectives = Vec::from_iter(Collective::ALL.into_iter().filter(is_wanted));
-        let steps = collectives.iter().map(|&collective| self.sizes(collective).len()).sum();
+        let sizes_of = |it: Collective| if it.moves_data() { sizes } else { &[Size::Even(0)] };
+        let steps = collectives.iter().map(|&collective| sizes_of(collective).len()).sum();
         let bar = output::progress_bar(rank, steps);
         let mut wins = Vec::new();
         for collective in collectives {
             bar.set_message(collective.name());
-            let heats = self.race(rank, collective, || bar.inc(1))?;
+            let heats = self.race(rank, collective, sizes_of(collective), || bar.inc(1))?;
             wins.extend(winners(&heats).into_iter().map(|win| (collective, win)));
         }
         drop(bar);
@@ -130,19 +129,17 @@ impl Tune {
         ))
     }
 
-    fn sizes(&self, collective: Collective) -> Vec<Size> {
-        match collective.moves_data() {
-            true => generate::exponential(self.min_count, self.max_count, FACTOR),
-            false => vec![Size::Even(0)],
-        }
-    }
-
     /// Races a collective's algorithms against the default, each in a context that forces it.
-    fn race(&self, rank: &Rank, collective: Collective, step: impl Fn()) -> Result<Vec<Heat>> {
+    fn race(
+        &self,
+        rank: &Rank,
+        collective: Collective,
+        sizes: &[Size],
+        step: impl Fn(),
+    ) -> Result<Vec<Heat>> {
         let datatype = Datatype::Float32;
         let case = Case::plain(Operation::Collective(collective), datatype);
-        let sizes = self.sizes(collective);
-        let mut buffers = Buffers::for_sizes(rank, &case, &sizes, 0)?;
+        let mut buffers = Buffers::for_sizes(rank, &case, sizes, 0)?;
 
         let mut contexts = vec![(None, rank.connect(&[("TUNE", "")])?)];
         let layers = ucc::internals::layers();
@@ -154,7 +151,7 @@ impl Tune {
         }
 
         let mut heats = Vec::new();
-        for size in &sizes {
+        for size in sizes {
             let layouts = Layout::for_each_root(&case, size, rank);
             let (call, addresses) = ((&case, &layouts[..]), buffers.addresses());
             let (mut entrants, mut names) = (Vec::new(), Vec::new());

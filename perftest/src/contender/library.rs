@@ -75,14 +75,14 @@ impl<'a> Library<'a> {
     fn run_on_stream(&mut self, stream: RawStream, calls: usize) -> ucc::Result<()> {
         let posted = (0..calls).try_for_each(|_| {
             let index = self.advance();
-            // SAFETY: the contract of `new`, and the stream is ours and keeps the calls apart.
-            unsafe {
-                if self.requests.is_empty() {
-                    self.queued.push(self.team.init(&self.calls[index])?);
-                }
-                let request = self.requests.get_mut(index).or(self.queued.last_mut());
-                request.expect("there is one or the other").post_on(stream)
+            if self.requests.is_empty() {
+                // SAFETY: the contract of `new`, and the request is awaited below.
+                self.queued.push(unsafe { self.team.init(&self.calls[index]) }?);
             }
+            let request = self.requests.get_mut(index).or(self.queued.last_mut());
+            let request = request.expect("there is one or the other");
+            // SAFETY: the stream is ours, and keeps the calls apart.
+            unsafe { request.post_on(stream) }
         });
         let running = self.requests.iter().chain(&self.queued);
         let ended = running.map(raw::Request::wait).fold(posted, ucc::Result::and);
@@ -114,15 +114,14 @@ impl Contender for Library<'_> {
     fn route(&mut self) -> Result<Route> {
         // Only a call that has run knows what it had to stage.
         // SAFETY: the contract of `new`, and the request is awaited.
-        let route = unsafe {
-            let mut request = self.team.init(&self.calls[0])?;
-            match &self.stream {
-                Some(stream) => request.post_on(stream.raw())?,
-                None => request.post()?,
-            }
-            request.wait()?;
-            request.route()
-        };
+        let mut request = unsafe { self.team.init(&self.calls[0]) }?;
+        match &self.stream {
+            // SAFETY: the stream is ours, and idle.
+            Some(stream) => unsafe { request.post_on(stream.raw()) }?,
+            None => request.post()?,
+        }
+        request.wait()?;
+        let route = request.route();
         Ok(Route {
             transport: Some(route.transports.join("+")).filter(|names| !names.is_empty()),
             algorithm: Some(route.algorithm),

@@ -16,7 +16,7 @@ use crate::error::{Result, refuse};
 use crate::launch::{LaunchFlags, RankKind};
 use crate::layout::{Case, Layout, Operation, Size};
 use crate::memory::MemoryKind;
-use crate::output::{self, Machine, cells};
+use crate::output::{self, Format, Machine, cells};
 use crate::rank::Rank;
 use crate::stats::Percentiles;
 use crate::timing::{self, IterationMode, Schedule};
@@ -35,13 +35,12 @@ pub struct Overlap {
     #[arg(value_parser = cli::collective)]
     collective: Collective,
 
-    /// The first count of elements, per peer for alltoall
-    #[arg(short = 'b', value_name = "COUNT", default_value = "4k")]
-    #[arg(value_parser = cli::at_least::<1>)]
-    min_count: usize,
+    /// The first count of elements, per peer for alltoall [default: 4k, or -e if that is less]
+    #[arg(short = 'b', value_name = "COUNT", value_parser = cli::at_least::<1>)]
+    min_count: Option<usize>,
 
     /// The last count [default: 4M, or -b if that is more]
-    #[arg(short = 'e', value_name = "COUNT", value_parser = cli::count)]
+    #[arg(short = 'e', value_name = "COUNT", value_parser = cli::at_least::<1>)]
     max_count: Option<usize>,
 
     /// The factor from one count to the next
@@ -70,8 +69,8 @@ pub struct Overlap {
     kernel_ms: u64,
 
     /// How to print the results
-    #[arg(long, default_value = "table", value_parser = ["table", "json"])]
-    format: String,
+    #[arg(long, default_value = "table")]
+    format: Format,
 
     #[command(flatten)]
     launch: LaunchFlags,
@@ -118,17 +117,14 @@ struct Report {
 impl Overlap {
     /// Measures on all ranks, and gives the status to exit with.
     pub fn run(&self) -> Result<u8> {
-        let max_count = self.max_count.unwrap_or(self.min_count.max(4 << 20));
-        if self.min_count > max_count {
-            refuse!("-b ({}) is above -e ({max_count})", self.min_count);
-        }
+        let [first, last] = cli::count_range([self.min_count, self.max_count], [4 << 10, 4 << 20])?;
         if !self.collective.moves_data() {
             refuse!("overlap needs a collective that moves data, not {}", self.collective);
         }
         if let Err(error) = ucc::cuda::Gpu::count() {
             refuse!("overlap needs a GPU: {error}");
         }
-        let sizes = generate::exponential(self.min_count, max_count, self.factor);
+        let sizes = generate::exponential(first, last, self.factor);
         let mut launch = self.launch.clone();
         launch.threads |= !self.processes && Job::from_env()?.launcher().is_none();
         launch.run(MemoryKind::Cuda, |rank| self.run_rank(rank, &sizes))
@@ -139,7 +135,7 @@ impl Overlap {
         let mut buffers = Buffers::for_sizes(rank, &case, sizes, 0)?;
         let contexts = self.flows.connect(rank)?;
         let machine = Machine::survey(rank)?;
-        let prints_table = rank.is_first() && self.format == "table";
+        let prints_table = rank.is_first() && self.format == Format::Table;
         if prints_table {
             output::print(self.header(&machine))?;
         }
@@ -187,7 +183,7 @@ impl Overlap {
         if rank.is_first() && !prints_table {
             let (collective, datatype) = (self.collective.name(), self.datatype.name());
             let report = Report { collective, datatype, posting: self.posting, results };
-            machine.print_json("overlap", &report)?;
+            output::print_json("overlap", Some(&machine), &report)?;
         }
         Ok(())
     }

@@ -29,7 +29,7 @@ pub struct Sweep {
     #[arg(value_parser = Operation::parse)]
     pub operation: Operation,
 
-    /// The first count of elements, per peer for alltoall [default: 128]
+    /// The first count of elements, per peer for alltoall [default: 128, or -e if that is less]
     #[arg(short = 'b', value_name = "COUNT", value_parser = cli::count)]
     min_count: Option<usize>,
 
@@ -158,16 +158,9 @@ impl Sweep {
         if !self.registration.eq_ignore_ascii_case("none") {
             refuse!("-M {} is not supported: buffers need no registration", self.registration);
         }
-        match self.generator() {
-            Generator::Exponential { min, max } if min > max => {
-                refuse!("-b ({min}) is above -e ({max})")
-            }
-            Generator::File { .. } | Generator::Matrix { .. }
-                if collective != Some(Collective::Alltoallv) =>
-            {
-                refuse!("--gen file and --gen matrix need -c alltoallv, not {name}")
-            }
-            _ => {}
+        let is_uneven = !matches!(self.generator()?, Generator::Exponential { .. });
+        if is_uneven && collective != Some(Collective::Alltoallv) {
+            refuse!("--gen file and --gen matrix need -c alltoallv, not {name}");
         }
         if self.operation.reduces() {
             Reducer::new(self.datatype, &self.op)?;
@@ -207,10 +200,9 @@ impl Sweep {
         if self.buffers == BufferKind::Shared { MemoryKind::Shared } else { self.memory }
     }
 
-    pub(super) fn generator(&self) -> Generator {
-        let min = self.min_count.unwrap_or(self.max_count.unwrap_or(usize::MAX).min(DEFAULT_COUNT));
-        let max = self.max_count.unwrap_or(min.max(DEFAULT_COUNT));
-        self.generator.clone().unwrap_or(Generator::Exponential { min, max })
+    pub(super) fn generator(&self) -> Result<Generator> {
+        let [min, max] = cli::count_range([self.min_count, self.max_count], [DEFAULT_COUNT; 2])?;
+        Ok(self.generator.clone().unwrap_or(Generator::Exponential { min, max }))
     }
 
     fn inputs(&self) -> usize {

@@ -35,7 +35,7 @@ impl Sweep {
     fn run_rank(&self, rank: &Rank) -> Result {
         let case = self.case(rank.size())?;
         let (sizes, repeats) = match self.operation.moves_data() {
-            true => self.generator().sizes(rank, &case, self.factor, self.seed)?,
+            true => self.generator()?.sizes(rank, &case, self.factor, self.seed)?,
             false => (vec![Size::Even(0)], 1),
         };
         for size in &sizes {
@@ -104,22 +104,17 @@ impl<'a> Bench<'a> {
         let mut entrants = Vec::new();
         let flows = self.flows.iter().map(|(name, context)| (name.as_str(), context));
         for (name, context) in flows.chain(self.flows.is_empty().then(|| ("ucc", rank.context()))) {
-            // SAFETY: the buffers were made for this size and outlive the entrants. The race fills
-            // and reads them only between calls.
-            entrants.push(unsafe {
-                match collective {
-                    Some(collective) => {
-                        let team = context.world();
-                        Entrant::new(
-                            name,
-                            Library::new(rank, team, collective, call, addresses, posting)?,
-                        )
-                    }
-                    None => {
-                        let blocks = (case, size.between(0, 0));
-                        Entrant::new(name, Local::new(rank, context, blocks, addresses)?)
-                    }
-                }
+            entrants.push(if let Some(collective) = collective {
+                let team = context.world();
+                // SAFETY: the buffers were made for this size and outlive the entrants. The race
+                // fills and reads them only between calls.
+                let library =
+                    unsafe { Library::new(rank, team, collective, call, addresses, posting) };
+                Entrant::new(name, library?)
+            } else {
+                let blocks = (case, size.between(0, 0));
+                // SAFETY: as for the library.
+                Entrant::new(name, unsafe { Local::new(rank, context, blocks, addresses) }?)
             });
         }
         if let (Some(gpu), Some(arrays)) = (&rank.gpu, &mut self.copy_arrays) {

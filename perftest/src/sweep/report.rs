@@ -11,13 +11,13 @@ use super::row::Row;
 use crate::contender::Posting;
 use crate::error::Result;
 use crate::layout::{Case, Operation};
-use crate::output::{Machine, cells, print};
+use crate::output::{Machine, cells, print, print_json};
 use crate::rank::Rank;
 use crate::timing::IterationMode;
 
 const CSV_HEADER: &str = "collective,memory,datatype,ranks,contender,count,bytes,iterations,avg_us,\
     min_us,max_us,p50_us,p99_us,bus_avg_gb_per_s,bus_max_gb_per_s,bus_min_gb_per_s,ratio,transport,\
-    algorithm,flow,device";
+    algorithm,flow,staged,device";
 
 /// The results so far. Only the first rank's prints.
 pub struct Report<'a> {
@@ -92,8 +92,9 @@ impl<'a> Report<'a> {
                 print(format!("Total time: {} ms", six_digits(total / 1000.0)))
             }
             Format::Csv => Ok(()),
-            Format::Json => machine.print_json(
+            Format::Json => print_json(
                 "sweep",
+                Some(machine),
                 &Json {
                     collective: case.operation.name(),
                     datatype: case.datatype.name(),
@@ -191,12 +192,13 @@ impl<'a> Report<'a> {
         let numbers = times.map(Some).into_iter().chain(bus).chain([Some(row.ratio)]);
         let numbers =
             Vec::from_iter(numbers.map(|number| number.map(six_digits).unwrap_or_default()));
+        let staged = route.staged;
         let route = [route.transport.as_deref(), route.algorithm, route.flow.as_deref()];
         let (numbers, route) = (numbers.join(","), route.map(Option::unwrap_or_default).join(","));
         let device = devices.join(" + ").replace([',', '"'], " ");
         format!(
             "{name},{memory},{datatype},{ranks},{contender},{count},{bytes},{iterations},{numbers},\
-             {route},{device}"
+             {route},{staged},{device}"
         )
     }
 }

@@ -11,7 +11,7 @@ mod tree;
 
 use std::time::Instant;
 
-use clap::{Args, Subcommand, ValueEnum};
+use clap::{Args, Subcommand};
 use serde::Serialize;
 use ucc::Gather;
 use ucc::cuda::Gpu;
@@ -19,7 +19,7 @@ use ucc::cuda::Gpu;
 use crate::error::{Error, Result, refuse};
 use crate::launch::LaunchFlags;
 use crate::memory::MemoryKind;
-use crate::output::{self, Machine};
+use crate::output::{self, Format, Machine};
 use crate::rank::Rank;
 use crate::stats::Percentiles;
 
@@ -71,12 +71,6 @@ struct Common {
     launch: LaunchFlags,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Format {
-    Table,
-    Json,
-}
-
 impl Common {
     /// The memory that `-m` or the workload's own switch, with its name, asks for.
     fn chosen_memory(&self, switch: Option<(&str, MemoryKind)>) -> Result<Option<MemoryKind>> {
@@ -101,7 +95,7 @@ impl Common {
         let machine = Machine::survey(rank)?;
         match (report, self.format) {
             (None, _) => Ok(()),
-            (Some(report), Format::Json) => machine.print_json(name, report),
+            (Some(report), Format::Json) => output::print_json(name, Some(&machine), report),
             (Some(report), Format::Table) => output::print(report.lines(&machine).join("\n")),
         }
     }

@@ -8,8 +8,8 @@ use ucc::{Allreduce, BufferMut, Op};
 use super::compute::copy;
 use super::data::Data;
 use super::{Common, Report, Stopwatch, iterations, product, setting};
-use crate::cli::at_least;
-use crate::error::{Result, refuse};
+use crate::cli::{at_least, count_range};
+use crate::error::Result;
 use crate::memory::{self, Array};
 use crate::output::{self, Machine};
 use crate::rank::Rank;
@@ -20,13 +20,13 @@ pub struct Staging {
     #[arg(value_parser = at_least::<1>, conflicts_with_all = ["begin", "end", "factor"])]
     count: Option<usize>,
 
-    /// The sweep's first count
-    #[arg(short, long, default_value = "1", value_parser = at_least::<1>)]
-    begin: usize,
+    /// The sweep's first count [default: 1]
+    #[arg(short, long, value_parser = at_least::<1>)]
+    begin: Option<usize>,
 
-    /// The sweep's limit
-    #[arg(short, long, default_value = "4M", value_parser = at_least::<1>)]
-    end: usize,
+    /// The sweep's limit [default: 4M, or -b if that is more]
+    #[arg(short, long, value_parser = at_least::<1>)]
+    end: Option<usize>,
 
     /// From one count to the next
     #[arg(short, long, default_value = "4", value_parser = at_least::<2>)]
@@ -60,7 +60,7 @@ struct Outcome {
     /// The count from which on the strategy that wins at the last count wins everywhere, unless it
     /// wins from the first.
     crossover_count: Option<usize>,
-    faster_at_the_end: Strategy,
+    faster_at_last_count: Strategy,
 }
 
 #[derive(Default, Serialize)]
@@ -71,8 +71,8 @@ struct Row {
     /// The slowest rank's mean.
     direct_us: f64,
     staged_us: f64,
-    /// Each rank's means, direct and staged.
-    rank_us: Vec<[f64; 2]>,
+    direct_us_by_rank: Vec<f64>,
+    staged_us_by_rank: Vec<f64>,
 }
 
 impl Row {
@@ -88,10 +88,8 @@ fn crossover(rows: &[Row]) -> Option<usize> {
 
 impl Staging {
     pub fn run(&self) -> Result<u8> {
-        let (first, limit) = self.count.map_or((self.begin, self.end), |count| (count, count));
-        if first > limit {
-            refuse!("-b is {first}, which is beyond -e {limit}");
-        }
+        let given = [self.begin, self.end].map(|end| self.count.or(end));
+        let [first, limit] = count_range(given, [1, 4 << 20])?;
         product("a buffer", &[limit])?;
         let counts = std::iter::successors(Some(first), |count| count.checked_mul(self.factor));
         let counts = Vec::from_iter(counts.take_while(|&count| count <= limit));
@@ -122,7 +120,7 @@ impl Staging {
         let outcome = Outcome {
             places: rank.gather([gpus, local_rank])?,
             crossover_count: crossover(&results),
-            faster_at_the_end: results[results.len() - 1].faster(),
+            faster_at_last_count: results[results.len() - 1].faster(),
             results,
         };
         self.common.print(rank, "staging", rank.is_first().then_some(&outcome))
@@ -160,16 +158,17 @@ impl Staging {
             }
             tick();
         }
-        let rank_us = rank.gather(means)?;
-        let slowest = |turn: usize| rank_us.iter().map(|means| means[turn]).fold(0.0, f64::max);
-        let (direct_us, staged_us) = (slowest(0), slowest(1));
+        let (direct_us_by_rank, staged_us_by_rank) =
+            (rank.gather(means[0])?, rank.gather(means[1])?);
+        let slowest = |means: &[f64]| means.iter().copied().fold(0.0, f64::max);
         Ok(Row {
             count,
             bytes: src.len() * size_of::<f32>(),
             iterations,
-            direct_us,
-            staged_us,
-            rank_us,
+            direct_us: slowest(&direct_us_by_rank),
+            staged_us: slowest(&staged_us_by_rank),
+            direct_us_by_rank,
+            staged_us_by_rank,
         })
     }
 }
@@ -190,10 +189,12 @@ impl Report for Outcome {
         }
         let place = |[gpus, place]: &[usize; 2]| format!("Device count {gpus} Local Rank: {place}");
         lines.extend(self.places.iter().map(place));
-        if let [Row { count, rank_us, .. }] = &self.results[..] {
-            for (turn, buffers) in ["GPU buffers", "CPU buffers (+d2h +h2d)"].iter().enumerate() {
-                lines.extend(rank_us.iter().enumerate().map(|(rank, means)| {
-                    let seconds = means[turn] / 1e6;
+        if let [Row { count, direct_us_by_rank, staged_us_by_rank, .. }] = &self.results[..] {
+            for (buffers, means) in
+                [("GPU buffers", direct_us_by_rank), ("CPU buffers (+d2h +h2d)", staged_us_by_rank)]
+            {
+                lines.extend(means.iter().enumerate().map(|(rank, mean)| {
+                    let seconds = mean / 1e6;
                     format!("Rank {rank} Allreduce ({count} floats) on {buffers}: time {seconds:.9} second.")
                 }));
             }
@@ -208,7 +209,7 @@ impl Report for Outcome {
                 format!("{count:>12} {bytes:>12} {direct_us:>12.2} {staged_us:>12.2} {ratio:>14.2}")
             },
         ));
-        let faster = format!("{:?}", self.faster_at_the_end).to_lowercase();
+        let faster = format!("{:?}", self.faster_at_last_count).to_lowercase();
         match self.crossover_count {
             Some(count) => lines.push(format!(
                 "Crossover: {faster} is faster from {count} floats ({} bytes) on",

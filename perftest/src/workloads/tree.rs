@@ -71,10 +71,9 @@ struct Outcome {
     iterations: usize,
     checked_iterations: usize,
     /// The slowest node's.
-    seconds: f64,
+    tree_seconds: f64,
     default_seconds: f64,
     default_algorithm: String,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     traffic: Vec<Traffic>,
 }
 
@@ -106,8 +105,7 @@ impl Tree {
             crate::verdict::report_on_every_rank();
             let key = std::env::var("UCC_JOB_KEY").ok();
             let job = Job::at(node - 1, nodes, &self.host, self.port, key.as_deref())?;
-            let timeout = ucc::Config::from_env()?.get(&ucc::bootstrap::TIMEOUT)?;
-            return launch::join(&job.with_timeout(timeout), memory, work);
+            return launch::join(job, memory, work);
         }
         if self.num_nodes.is_some() && (self.common.launch.np != Some(nodes) || node > 1) {
             refuse!("--np starts all nodes itself: leave out --numNodes and --node");
@@ -168,7 +166,7 @@ impl Tree {
             elements,
             iterations: self.iterations,
             checked_iterations,
-            seconds: slowest(0),
+            tree_seconds: slowest(0),
             default_seconds: slowest(1),
             default_algorithm: default.route().algorithm.to_owned(),
             traffic: self.traffic(rank, &tree.context, &warm)?,
@@ -252,7 +250,7 @@ impl TreeAllreduce {
 
 impl Report for Outcome {
     fn lines(&self, machine: &Machine) -> Vec<String> {
-        let Self { base, elements, iterations, seconds, default_seconds, .. } = *self;
+        let Self { base, elements, iterations, tree_seconds: seconds, default_seconds, .. } = *self;
         let each = |seconds: f64| seconds * 1e6 / iterations as f64;
         let mut lines = vec![
             format!("Tree of base {base}, {elements} floats: {}", setting(machine)),

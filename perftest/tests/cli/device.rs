@@ -102,8 +102,7 @@ fn a_driver_error_ends_the_run_with_one_line() {
 
 #[test]
 fn overlap_reports_both_slowdowns_for_each_flow() {
-    let overlap =
-        |flags| on(FakeCuda::new(), &format!("overlap -b 1k -e 1k -n 2 --kernel-ms 2 {flags}"));
+    let overlap = |flags| on(FakeCuda::new(), &format!("overlap -e 1k -n 2 --kernel-ms 2 {flags}"));
     for (flags, knows_about_sms) in
         [("", true), ("-c allreduce -T -p", true), ("--processes", false)]
     {

@@ -110,7 +110,10 @@ fn json_and_csv_say_what_ran() {
     let lines = Vec::from_iter(csv.lines().map(|line| Vec::from_iter(line.split(','))));
     assert!(lines.len() == 3 && lines.iter().all(|line| line.len() == lines[0].len()), "{csv}");
     let field = |name| lines[2][lines[0].iter().position(|title| *title == name).unwrap()];
-    assert_eq!(["bytes", "transport", "algorithm"].map(field), ["262144", "shm", "ring"]);
+    assert_eq!(
+        ["bytes", "transport", "algorithm", "staged"].map(field),
+        ["262144", "shm", "ring", "false"]
+    );
     assert!(field("p99_us").parse::<f64>().unwrap() > 0.0);
 }
 

@@ -181,7 +181,7 @@ fn impossible_set_ups_are_refused() {
         ("tree -d 10,x", "whole number"),
         ("tree --cuda", "--cuda contradicts -m host"),
         ("staging 0", "at least 1"),
-        ("staging -b 8 -e 4", "beyond -e"),
+        ("staging -b 8 -e 4", "-b (8) is above -e (4)"),
         ("dlrm --arch-sparse-feature-size 4-8", "2 widths for 3 tables"),
         ("dlrm --arch-embedding-size 4-0", "at least 1"),
         ("dlrm --arch-embedding-size 1000G", "is free"),

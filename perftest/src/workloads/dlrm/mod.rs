@@ -122,7 +122,7 @@ impl Dlrm {
         let outcome = rank.is_first().then(|| {
             let (tables, batch) = (model.tables.len(), inputs.mini_batch_size);
             let mut outcome = Outcome::new(&samples, self.num_batches, tables, batch);
-            outcome.trace = folder.map(|folder| folder.display().to_string());
+            outcome.trace_folder = folder.map(|folder| folder.display().to_string());
             outcome
         });
         self.common.print(rank, "dlrm", outcome.as_ref())

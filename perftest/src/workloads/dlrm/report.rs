@@ -46,8 +46,7 @@ pub struct Outcome {
     mini_batch_size: usize,
     iterations: usize,
     regions: Vec<Region>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub trace: Option<String>,
+    pub trace_folder: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -84,7 +83,7 @@ impl Outcome {
         };
         let tiles = REGIONS.iter().enumerate().map(|(at, name)| region(name, at..at + 1));
         let regions = tiles.chain(SPANS.map(|(name, end)| region(name, 0..end))).collect();
-        Self { tables, mini_batch_size, iterations, regions, trace: None }
+        Self { tables, mini_batch_size, iterations, regions, trace_folder: None }
     }
 
     fn table(&self, title: &str, latency: fn(&Region) -> Latency) -> Vec<String> {
@@ -116,7 +115,7 @@ impl Report for Outcome {
         lines.extend(self.table("All iterations of all ranks", |region| region.latency_us));
         lines.extend(self.table("The mean of each rank", |region| region.rank_mean_us));
         lines.push("\nAll results verified.".into());
-        lines.extend(self.trace.iter().map(|folder| format!("The trace is in {folder}")));
+        lines.extend(self.trace_folder.iter().map(|folder| format!("The trace is in {folder}")));
         lines
     }
 }

@@ -14,10 +14,10 @@ use ucc::{Blocks, Gatherv, Scatterv};
 
 use self::player::Player;
 use super::trace::{Kind, Program, Trace};
-use super::{Common, Format, Latency, Report, collect, iterations, refusal, setting};
+use super::{Common, Latency, Report, collect, iterations, refusal, setting};
 use crate::cli::at_least;
 use crate::error::{Error, Result, refuse};
-use crate::output::{self, Machine};
+use crate::output::{self, Format, Machine};
 use crate::rank::Rank;
 
 #[derive(Args)]
@@ -56,7 +56,6 @@ struct Outcome {
     skipped_compute_entries: usize,
     passes: usize,
     /// The slowest rank's time in each pass.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pass_us: Option<Latency>,
     collectives: Vec<Row>,
 }
@@ -69,10 +68,8 @@ struct Row {
     /// In one pass, the larger buffer of each call, on all ranks together.
     bytes: u128,
     /// In one pass, on the slowest rank.
-    #[serde(skip_serializing_if = "Option::is_none")]
     total_us: Option<f64>,
     /// Of one call, among all ranks and passes.
-    #[serde(skip_serializing_if = "Option::is_none")]
     latency_us: Option<Latency>,
 }
 
@@ -82,13 +79,14 @@ impl Replay {
             let trace = self.read()?;
             let programs = self.programs(&trace, self.ranks(&trace)?)?;
             let outcome = Outcome::new(&trace, &programs, 0, &[]);
-            return output::print(match self.common.format {
-                Format::Table => outcome.table().join("\n"),
-                Format::Json => {
-                    serde_json::to_string_pretty(&outcome).map_err(|e| refusal(e.into()))?
-                }
-            })
-            .map(|()| 0);
+            match self.common.format {
+                Format::Table => output::print(outcome.table().join(
+                    "
+",
+                ))?,
+                Format::Json => output::print_json("replay", None, &outcome)?,
+            }
+            return Ok(0);
         }
         let (launch, memory) = (&self.common.launch, self.common.memory(None)?);
         let is_counted = launch.np.is_some() || Job::from_env()?.launcher().is_some();
