@@ -47,6 +47,20 @@ fn algorithms_have_the_numbers_of_ucc() {
     assert!(line(&text, "two_shot").starts_with("- : two_shot :"));
 }
 
+/// Each sample is a release's `ucc_info -c`, less its help, with `UCP` for `<NAME>`. It never changes.
+#[test]
+fn released_settings_keep_their_names_and_values() {
+    let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples");
+    for release in std::fs::read_dir(samples).unwrap() {
+        let path = release.unwrap().path().join("ucc.conf");
+        let listed = output("-c", &[("UCC_CONFIG_FILE", path.to_str().unwrap())]);
+        let sample = std::fs::read_to_string(&path).unwrap();
+        for setting in sample.lines().filter(|line| !line.starts_with("UCC_CONFIG_FILE=")) {
+            assert!(listed.lines().any(|line| line == setting), "{setting}");
+        }
+    }
+}
+
 #[test]
 fn the_listed_settings_load_as_a_file() {
     let tune = "allreduce:0-4k:@0#bcast:@dbt";

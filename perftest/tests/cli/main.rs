@@ -4,6 +4,7 @@ mod device;
 mod generators;
 mod launching;
 mod refusals;
+mod released;
 mod replay;
 mod run;
 mod sweep;
