@@ -4,7 +4,7 @@ use std::ffi::c_uint;
 use std::mem::MaybeUninit;
 
 use cudarc::driver::sys::{
-    CUresult, CUstream, CUstreamBatchMemOpParams, CUstreamBatchMemOpType, CUstreamWaitValue_flags,
+    CUstream, CUstreamBatchMemOpParams, CUstreamBatchMemOpType, CUstreamWaitValue_flags,
 };
 use ucc_core::Result;
 use ucc_core::device::{Signal, Target, Transfer};
@@ -81,17 +81,18 @@ unsafe fn copy_as_batch(
     let (attributes, firsts) = (attributes.as_ptr(), firsts.as_ptr());
 
     // SAFETY: the first `count` rows are written, and the caller vouches for what they name.
-    let status = unsafe {
-        match driver
-            .cuMemcpyBatchAsync_v2(to, from, bytes, count, attributes, firsts, kinds, stream)
-        {
-            status if status.is_missing() => driver.cuMemcpyBatchAsync(
-                to, from, bytes, count, attributes, firsts, kinds, &mut 0, stream,
-            ),
-            status => status,
-        }
+    let mut status = unsafe {
+        driver.cuMemcpyBatchAsync_v2(to, from, bytes, count, attributes, firsts, kinds, stream)
     };
-    if status.is_missing() || status.is(CUresult::CUDA_ERROR_NOT_SUPPORTED) {
+    if status.is_missing() {
+        // SAFETY: as above.
+        status = unsafe {
+            driver.cuMemcpyBatchAsync(
+                to, from, bytes, count, attributes, firsts, kinds, &mut 0, stream,
+            )
+        };
+    }
+    if status.is_unsupported() {
         return Ok(false);
     }
     status.check().map(|()| true)

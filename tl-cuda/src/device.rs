@@ -1,24 +1,21 @@
 //! CUDA as the engine sees it.
 
-use std::ffi::{c_uint, c_void};
 use std::num::NonZeroUsize;
-use std::ptr::null_mut;
 use std::sync::{Arc, Weak};
 
-use cudarc::driver::sys::{self, CUstream, CUstreamCaptureStatus};
+use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 use ucc_core::config::Config;
 use ucc_core::device::{
-    Allocation, Descriptor, Device, DeviceDriver, DeviceId, Flow, Fold, Owner, Policy, Presence,
-    RawStream, Region, Signal, Space, Target, Transfer,
+    Allocation, Claim, Descriptor, Device, DeviceDriver, DeviceId, Flow, Fold, Owner, Policy,
+    Presence, RawStream, Region, Signal, Space, Target, Transfer,
 };
 use ucc_core::{Datatype, Error, ErrorKind, Op, Result};
 
-use crate::driver::{self, Status, fetch};
 use crate::kernels::{Grid, Kernels};
 use crate::memory::{self, Block, Registration};
 use crate::sharing::Sharing;
-use crate::{Gpu, Memory, Stream, batch, settings};
+use crate::{Gpu, Memory, Stream, batch, driver, settings, target};
 
 /// The CUDA component. Making one does nothing to the process: it takes up the driver only once
 /// the program has loaded it.
@@ -74,45 +71,13 @@ impl DeviceDriver for Cuda {
     }
 
     unsafe fn target(&self, stream: RawStream) -> Result<Target> {
-        let invalid = |cause: String| {
-            Error::new(ErrorKind::InvalidArgument, format!("the stream is unusable: {cause}"))
-        };
-        let check = |status: Status| match status.is_fault() {
-            true => status.check(),
-            false => status.check().map_err(|error| invalid(error.to_string())),
-        };
-        let driver = driver::already_loaded()
-            .ok_or_else(|| invalid("the program has not loaded CUDA".into()))?;
-        let is_capturing = || {
-            let mut capture = 0;
-            // SAFETY: the caller vouches for the stream, and the call writes one integer.
-            check(unsafe { driver.cuStreamIsCapturing(stream.0 as CUstream, &mut capture) })?;
-            if capture == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED as c_uint {
-                return Err(invalid("an earlier call has spoiled its capture".into()));
-            }
-            Ok(capture != 0)
-        };
-        let mut context = null_mut();
-        // SAFETY: the call writes one handle.
-        check(unsafe { driver.cuCtxGetCurrent(&mut context) })?;
-        let has_current = !context.is_null();
-        // Asking a capturing stream for its context can spoil the capture. Whoever captures kernels
-        // has that context current.
-        let capturing = has_current && is_capturing()?;
-        if !capturing {
-            // SAFETY: the caller vouches for the stream, and the call writes one handle.
-            check(unsafe { driver.cuStreamGetCtx(stream.0 as CUstream, &mut context) })?;
-        }
-        let device = DeviceId(context as usize);
-        if has_current {
-            return Ok(Target { stream, device, capturing });
-        }
-        let _current = Gpu { driver, id: device, device: 0 }.enter()?;
-        Ok(Target { stream, device, capturing: is_capturing()? })
+        // SAFETY: the caller's contract.
+        unsafe { target::of(stream) }
     }
 
     fn open(&self, id: DeviceId) -> Result<Arc<dyn Device>> {
         let gpu = Gpu::of_context(driver::initialised()?, id)?;
+        gpu.retain_if_primary()?;
         Ok(Arc::new(CudaDevice {
             gpu,
             grid: Grid::new(gpu.multiprocessors()?, self.max_sms),
@@ -163,7 +128,8 @@ struct CudaDevice {
 impl Device for CudaDevice {
     fn export(&self, of: &Allocation, address: usize, same_process: bool) -> Option<Descriptor> {
         // Pool, virtual and managed memory are sure to be reachable only in their own context.
-        let reachable = of.shareable || (same_process && CONTEXTS.lock().len() == 1);
+        let is_alone = || CONTEXTS.lock().iter().filter(|it| it.1.strong_count() > 0).count() == 1;
+        let reachable = of.shareable || (same_process && is_alone());
         if !reachable || of.space != Space::Device || of.device != self.gpu.id {
             return None;
         }
@@ -174,9 +140,10 @@ impl Device for CudaDevice {
         &self,
         descriptor: &Descriptor,
         bytes: usize,
+        claim: Option<Box<dyn Claim>>,
         retired: &mut Vec<Owner>,
     ) -> Result<Region> {
-        self.context.sharing.lock().import(descriptor, bytes, self.mapped_bytes, retired)
+        self.context.sharing.lock().import(descriptor, bytes, claim, self.mapped_bytes, retired)
     }
 
     fn allocate(&self, space: Space, bytes: usize) -> Result<(Allocation, Owner)> {
@@ -196,10 +163,8 @@ impl Device for CudaDevice {
 
     fn create_stream(&self) -> Result<(Target, Owner)> {
         let stream = Stream::urgent(&self.gpu)?;
-        Ok((
-            Target { stream: stream.raw(), device: self.gpu.id, capturing: false },
-            Arc::new(stream),
-        ))
+        // SAFETY: the stream is live.
+        Ok((unsafe { target::running(&self.gpu, stream.raw()) }?, Arc::new(stream)))
     }
 
     fn is_idle(&self, on: &Target) -> Result<bool> {
@@ -239,28 +204,17 @@ impl Device for CudaDevice {
     }
 
     unsafe fn tie_to_graph(&self, on: &Target, owner: Owner) {
-        unsafe extern "C" fn release(owner: *mut c_void) {
-            // SAFETY: the driver calls this once, with the box that is leaked below.
-            drop(unsafe { Box::from_raw(owner.cast::<Owner>()) });
-        }
-        let (driver, stream) = (self.gpu.driver, on.stream.0 as CUstream);
-        // If a call fails, the box stays leaked, and so outlives any graph.
-        let owner = Box::into_raw(Box::new(owner)).cast();
-        let no_sync = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as c_uint;
-        let hand_over = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as c_uint;
-        let tied = self.gpu.enter_beside_capture().and_then(|_current| {
-            let (mut graph, nodes, count) = (null_mut(), null_mut(), null_mut());
-            // SAFETY: the stream is capturing, and each call writes only its outputs.
-            unsafe {
-                driver
-                    .cuStreamGetCaptureInfo_v2(stream, &mut 0, &mut 0, &mut graph, nodes, count)
-                    .check()?;
-                let object = fetch!(driver, cuUserObjectCreate(_, owner, release, 1, no_sync))?;
-                driver.cuGraphRetainUserObject(graph, object, 1, hand_over).check()
-            }
-        });
-        if let Err(error) = tied {
+        // SAFETY: the caller's contract.
+        if let Err(error) = unsafe { target::tie_to_graph(&self.gpu, on, owner) } {
             log::debug!("a captured call keeps its resources until its team is gone: {error}");
         }
+    }
+}
+
+impl Drop for CudaDevice {
+    /// Another context of the process may keep the other mappings.
+    fn drop(&mut self) {
+        let retired = self.context.sharing.lock().retire_claimed();
+        drop(retired);
     }
 }

@@ -16,83 +16,7 @@ use ucc_core::device::Presence;
 use ucc_core::{Error, ErrorKind, Result};
 
 use crate::batch::CopyAttributes;
-
-/// The outcome of a driver call.
-#[must_use]
-pub(crate) struct Status {
-    code: c_int,
-    call: &'static str,
-}
-
-/// Our own code for a function that the driver does not have.
-const MISSING: c_int = -1;
-
-impl Status {
-    pub fn is(&self, code: sys::CUresult) -> bool {
-        self.code == code as c_int
-    }
-
-    pub fn is_ok(&self) -> bool {
-        self.code == 0
-    }
-
-    pub fn is_missing(&self) -> bool {
-        self.code == MISSING
-    }
-
-    /// Whether it reports a fault of the GPU, which any later call on that context may do.
-    pub fn is_fault(&self) -> bool {
-        // Uncorrectable ECC and NVLink errors, a contained error, an illegal address, a watchdog,
-        // an assertion, a kernel's other exceptions, and an external device's error.
-        matches!(self.code, 214 | 220 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 911)
-    }
-
-    #[inline]
-    pub fn check(self) -> Result<()> {
-        if self.is_ok() { Ok(()) } else { Err(self.error()) }
-    }
-
-    /// For a query: whether the work is done.
-    pub fn ready(self) -> Result<bool> {
-        if self.is(sys::CUresult::CUDA_ERROR_NOT_READY) {
-            return Ok(false);
-        }
-        self.check().map(|()| true)
-    }
-
-    /// For clean-up, which fails harmlessly once the device has faulted or the process is exiting.
-    pub fn ignore(self) {
-        if !self.is_ok() {
-            log::debug!("{} failed with CUDA error {}", self.call, self.code);
-        }
-    }
-
-    #[cold]
-    fn error(self) -> Error {
-        let Self { code, call } = self;
-        if code == MISSING {
-            return Error::new(ErrorKind::NotSupported, format!("the CUDA driver has no {call}"));
-        }
-        let kind = if self.is(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY) {
-            ErrorKind::NoResource
-        } else if self.is(sys::CUresult::CUDA_ERROR_NOT_SUPPORTED) {
-            ErrorKind::NotSupported
-        } else {
-            ErrorKind::Transport
-        };
-        let mut name = c"an unknown error".as_ptr();
-        if let Some(driver) = DRIVER.get().and_then(Option::as_ref) {
-            let mut found = std::ptr::null();
-            // SAFETY: the call writes one pointer.
-            if unsafe { driver.cuGetErrorName(code, &mut found) }.is_ok() && !found.is_null() {
-                name = found;
-            }
-        }
-        // SAFETY: both choices are static C strings.
-        let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-        Error::new(kind, format!("{call} failed with {name} ({code})"))
-    }
-}
+use crate::status::{MISSING, Status};
 
 macro_rules! driver {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {
@@ -131,6 +55,7 @@ driver! {
     cuDeviceGetAttribute(value: *mut c_int, attribute: sys::CUdevice_attribute, device: c_int);
     cuDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int);
     cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: c_int);
+    cuDevicePrimaryCtxGetState(device: c_int, flags: *mut c_uint, active: *mut c_int);
     cuCtxGetCurrent(context: *mut CUcontext);
     cuCtxSetCurrent(context: CUcontext);
     cuCtxPushCurrent_v2(context: CUcontext);
@@ -164,6 +89,7 @@ driver! {
     cuStreamQuery(stream: CUstream);
     cuStreamSynchronize(stream: CUstream);
     cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
+    cuStreamGetId(stream: CUstream, id: *mut u64);
     cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
     cuStreamBatchMemOp_v2(stream: CUstream, count: c_uint,
         operations: *mut CUstreamBatchMemOpParams, flags: c_uint);
@@ -199,12 +125,12 @@ static DRIVER: OnceLock<Option<Driver>> = OnceLock::new();
 /// Loads the driver, and does not initialise it.
 fn load() -> Option<&'static Driver> {
     let resolve = || {
-        // A copy that the program already uses wins over any stub on the search path.
-        let flags = libc::RTLD_NOW | libc::RTLD_NOLOAD;
-        // SAFETY: opening a library that is already loaded runs no code.
-        let loaded = unsafe { libloading::os::unix::Library::open(Some("libcuda.so.1"), flags) };
+        // By this name it is the copy that the program already uses, if any. cudarc tries
+        // `libcuda.so` first, which may be the toolkit's stub for linking.
+        // SAFETY: loading the driver has no preconditions.
+        let loaded = unsafe { libloading::Library::new("libcuda.so.1") };
         match loaded {
-            Ok(library) => Some(Driver::resolve(Box::leak(Box::new(library.into())))),
+            Ok(library) => Some(Driver::resolve(Box::leak(Box::new(library)))),
             // SAFETY: loading the driver has no preconditions; `culib` panics only if it is absent.
             Err(_) => unsafe { sys::is_culib_present().then(|| Driver::resolve(sys::culib())) },
         }

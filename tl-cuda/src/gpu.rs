@@ -10,6 +10,7 @@ use ucc_core::device::DeviceId;
 use ucc_core::{Error, ErrorKind, Result};
 
 use crate::driver::{self, Driver, fetch};
+use crate::status::Status;
 
 /// One GPU. Everything made from it works on any thread, whatever context is current there.
 #[derive(Clone, Copy)]
@@ -52,20 +53,20 @@ impl Gpu {
             let message = format!("there is no GPU {ordinal}: {count} are visible");
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        Self::primary(driver::initialised()?, ordinal)
+        let driver = driver::initialised()?;
+        Self::primary(driver, device_at(driver, ordinal)?)
     }
 
-    pub(crate) fn primary(driver: &'static Driver, ordinal: usize) -> Result<Self> {
-        static OPENED: Mutex<Vec<(usize, Gpu)>> = Mutex::new(Vec::new());
+    pub(crate) fn primary(driver: &'static Driver, device: c_int) -> Result<Self> {
+        static OPENED: Mutex<Vec<Gpu>> = Mutex::new(Vec::new());
         let mut opened = OPENED.lock();
-        if let Some((_, gpu)) = opened.iter().find(|entry| entry.0 == ordinal) {
+        if let Some(gpu) = opened.iter().find(|gpu| gpu.device == device) {
             return Ok(*gpu);
         }
-        let device = device_at(driver, ordinal)?;
         // SAFETY: the call writes one handle.
         let context = unsafe { fetch!(driver, cuDevicePrimaryCtxRetain(_, device)) }?;
         let gpu = Self { driver, id: DeviceId(context as usize), device };
-        opened.push((ordinal, gpu));
+        opened.push(gpu);
         Ok(gpu)
     }
 
@@ -75,6 +76,16 @@ impl Gpu {
         let _current = unknown.enter()?;
         // SAFETY: the call writes one integer.
         Ok(Self { device: unsafe { fetch!(driver, cuCtxGetDevice(_)) }?, ..unknown })
+    }
+
+    /// Keeps the GPU's primary context if the program uses it. The program's last release would
+    /// otherwise destroy the streams and the memory that the library has there.
+    pub(crate) fn retain_if_primary(&self) -> Result<()> {
+        let mut is_active = 0;
+        // SAFETY: the call writes the two integers.
+        unsafe { self.driver.cuDevicePrimaryCtxGetState(self.device, &mut 0, &mut is_active) }
+            .check()?;
+        if is_active == 0 { Ok(()) } else { Self::primary(self.driver, self.device).map(drop) }
     }
 
     /// Makes the GPU current on this thread, for other CUDA code and for the default stream.
@@ -112,12 +123,6 @@ impl Gpu {
         unsafe { self.driver.cuCtxSynchronize() }.check()
     }
 
-    /// What names the GPU in every process, whatever `CUDA_VISIBLE_DEVICES` says.
-    pub(crate) fn uuid(&self) -> Result<[u8; 16]> {
-        // SAFETY: the call writes 16 bytes.
-        unsafe { fetch!(self.driver, cuDeviceGetUuid_v2(_, self.device)) }
-    }
-
     pub(crate) fn context(&self) -> CUcontext {
         self.id.0 as CUcontext
     }
@@ -145,7 +150,7 @@ impl Gpu {
     }
 
     /// Runs the call that releases a resource.
-    pub(crate) fn release(&self, call: impl FnOnce(&Driver) -> driver::Status) {
+    pub(crate) fn release(&self, call: impl FnOnce(&Driver) -> Status) {
         if let Ok(_current) = self.enter_beside_capture() {
             call(self.driver).ignore();
         }
@@ -158,7 +163,13 @@ impl fmt::Debug for Gpu {
     }
 }
 
-fn device_at(driver: &Driver, ordinal: usize) -> Result<c_int> {
+/// What names a GPU in every process, whatever `CUDA_VISIBLE_DEVICES` says.
+pub(crate) fn uuid_of(driver: &Driver, device: c_int) -> Result<[u8; 16]> {
+    // SAFETY: the call writes 16 bytes.
+    unsafe { fetch!(driver, cuDeviceGetUuid_v2(_, device)) }
+}
+
+pub(crate) fn device_at(driver: &Driver, ordinal: usize) -> Result<c_int> {
     // SAFETY: the call writes one integer.
     unsafe { fetch!(driver, cuDeviceGet(_, ordinal as c_int)) }
 }

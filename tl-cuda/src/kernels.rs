@@ -107,15 +107,14 @@ impl Kernels {
     pub unsafe fn copy(&self, stream: RawStream, grid: Grid, transfers: &[Transfer]) -> Result<()> {
         for transfers in transfers.chunks(MANY_SEGMENTS) {
             let threads = grid.threads as u32;
-            // SAFETY: the parameters mirror the kernels', and the caller vouches for the memory.
-            unsafe {
-                if transfers.len() <= FEW_SEGMENTS {
-                    let (copies, blocks) = share_out::<FEW_SEGMENTS>(transfers, grid);
-                    self.copy_few.launch_raw(stream, blocks, threads, &copies)?;
-                } else {
-                    let (copies, blocks) = share_out::<MANY_SEGMENTS>(transfers, grid);
-                    self.copy_many.launch_raw(stream, blocks, threads, &copies)?;
-                }
+            if transfers.len() <= FEW_SEGMENTS {
+                let (copies, blocks) = share_out::<FEW_SEGMENTS>(transfers, grid);
+                // SAFETY: the parameter mirrors the kernel's, and the caller vouches for the memory.
+                unsafe { self.copy_few.launch_raw(stream, blocks, threads, &copies) }?;
+            } else {
+                let (copies, blocks) = share_out::<MANY_SEGMENTS>(transfers, grid);
+                // SAFETY: as above.
+                unsafe { self.copy_many.launch_raw(stream, blocks, threads, &copies) }?;
             }
         }
         Ok(())

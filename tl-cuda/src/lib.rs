@@ -15,6 +15,7 @@
 //! ```
 
 mod batch;
+mod buffer;
 mod device;
 mod driver;
 mod gpu;
@@ -23,11 +24,14 @@ mod memory;
 mod module;
 mod settings;
 mod sharing;
+mod status;
 mod stream;
+mod target;
 
+pub use buffer::DeviceBuffer;
 pub use device::Cuda;
 pub use gpu::Gpu;
-pub use memory::{DeviceBuffer, Memory};
+pub use memory::Memory;
 pub use module::{Kernel, Module};
 pub use settings::SETTINGS;
 pub use stream::{Event, Graph, Stream};

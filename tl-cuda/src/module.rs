@@ -45,7 +45,7 @@ impl Module {
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        // SAFETY: the module is ours, and the driver waits for its kernels.
+        // SAFETY: the module is ours, and whoever launched a kernel held it until that had ended.
         self.gpu.release(|driver| unsafe { driver.cuModuleUnload(self.handle as CUmodule) });
     }
 }
@@ -66,7 +66,8 @@ impl Kernel {
     /// Enqueues `blocks` blocks of `threads` threads.
     ///
     /// # Safety
-    /// `P` has the layout of the kernel's parameter, and the kernel is sound with this value.
+    /// `P` has the layout of the kernel's parameter, the kernel is sound with this value, and it or
+    /// its module is kept until the launch has ended.
     pub unsafe fn launch<P>(
         &self,
         stream: &Stream,

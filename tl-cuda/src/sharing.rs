@@ -1,18 +1,19 @@
 //! Reaching another rank's device memory: by its address within a process, else by CUDA IPC.
 
 use std::collections::HashMap;
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_uint;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::{CUcontext, CUipcMem_flags, CUipcMemHandle, CUresult};
-use ucc_core::device::{Allocation, Descriptor, Owner, Region};
+use ucc_core::device::{Allocation, Claim, Descriptor, Owner, Region};
 use ucc_core::{Error, ErrorKind, Result};
 
 use crate::Gpu;
 use crate::driver::fetch;
+use crate::gpu::{device_at, uuid_of};
 
 /// Names this process. A pid would not, since namespaces reuse them.
 static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
@@ -44,6 +45,8 @@ struct Shared {
 struct Mapping {
     gpu: Gpu,
     address: usize,
+    /// Dropped after the mapping is closed.
+    claim: Option<Box<dyn Claim>>,
 }
 
 impl Drop for Mapping {
@@ -63,6 +66,10 @@ struct Cached {
 impl Cached {
     fn is_idle(&self) -> bool {
         Arc::strong_count(&self.mapping) == 1
+    }
+
+    fn is_recalled(&self) -> bool {
+        self.mapping.claim.as_ref().is_some_and(|claim| claim.is_recalled())
     }
 }
 
@@ -85,7 +92,14 @@ pub(crate) struct Sharing {
 impl Sharing {
     pub fn new(gpu: Gpu) -> Result<Self> {
         let (handles, mappings, reachable) = Default::default();
-        Ok(Self { gpu, uuid: gpu.uuid()?, handles, mappings, reachable, clock: 0 })
+        Ok(Self {
+            gpu,
+            uuid: uuid_of(gpu.driver, gpu.device)?,
+            handles,
+            mappings,
+            reachable,
+            clock: 0,
+        })
     }
 
     pub fn export(&mut self, of: &Allocation, address: usize, by_ipc: bool) -> Option<Descriptor> {
@@ -117,11 +131,12 @@ impl Sharing {
     }
 
     /// Maps what a descriptor names. A new mapping retires those of the same process that are
-    /// stale, or beyond `budget` bytes.
+    /// stale, recalled, or beyond `budget` bytes.
     pub fn import(
         &mut self,
         descriptor: &Descriptor,
         bytes: usize,
+        claim: Option<Box<dyn Claim>>,
         budget: usize,
         retired: &mut Vec<Owner>,
     ) -> Result<Region> {
@@ -143,7 +158,7 @@ impl Sharing {
         if !cache.contains_key(&shared.id) {
             let range = shared.start..shared.start.saturating_add(shared.bytes);
             let was_full = make_room(cache, &range, budget, retired);
-            let mapping = open(self.gpu, &shared)?.ok_or_else(|| {
+            let mapping = open(self.gpu, &shared, claim)?.ok_or_else(|| {
                 // Small allocations share a block, so a stale one can be in the way unseen.
                 if !was_full {
                     retire(cache, retired, |_| true);
@@ -157,6 +172,15 @@ impl Sharing {
         cached.last_use = self.clock;
         let address = cached.mapping.address + shared.offset as usize;
         Ok(Region { address, owner: Some(cached.mapping.clone()) })
+    }
+
+    /// Takes out the idle mappings that keep peers from freeing their memory.
+    pub fn retire_claimed(&mut self) -> Vec<Owner> {
+        let mut retired = Vec::new();
+        for cache in self.mappings.values_mut() {
+            retire(cache, &mut retired, |old| old.mapping.claim.is_some());
+        }
+        retired
     }
 
     fn can_reach(&mut self, shared: &Shared) -> bool {
@@ -180,14 +204,13 @@ fn unreachable(cause: &str) -> Error {
 /// Whether memory of the GPU called `uuid` is worth opening. If that GPU is hidden from this
 /// process, only the attempt can tell.
 fn may_open(gpu: Gpu, uuid: [u8; 16]) -> Result<bool> {
-    let driver = gpu.driver;
-    // SAFETY: each call writes one value.
-    unsafe {
-        for ordinal in 0..fetch!(driver, cuDeviceGetCount(_))? {
-            let peer: c_int = fetch!(driver, cuDeviceGet(_, ordinal))?;
-            if fetch!(driver, cuDeviceGetUuid_v2(_, peer))? == uuid {
-                return Ok(fetch!(driver, cuDeviceCanAccessPeer(_, gpu.device, peer))? != 0);
-            }
+    for ordinal in 0..Gpu::count()? {
+        let peer = device_at(gpu.driver, ordinal)?;
+        if uuid_of(gpu.driver, peer)? == uuid {
+            // SAFETY: the call writes one integer.
+            return Ok(
+                unsafe { fetch!(gpu.driver, cuDeviceCanAccessPeer(_, gpu.device, peer)) }? != 0
+            );
         }
     }
     Ok(true)
@@ -210,6 +233,7 @@ fn make_room(cache: &mut Cache, new: &Range<u64>, budget: usize, retired: &mut V
     let before = cache.len();
     // Live allocations do not overlap, so whatever overlaps the new one has been freed.
     retire(cache, retired, |old| old.range.start < new.end && new.start < old.range.end);
+    retire(cache, retired, Cached::is_recalled);
     let size = |range: &Range<u64>| range.end - range.start;
     while cache.len() >= ALWAYS_KEPT {
         let bytes = cache.values().map(|old| size(&old.range)).fold(size(new), u64::saturating_add);
@@ -227,7 +251,7 @@ fn retire(cache: &mut Cache, retired: &mut Vec<Owner>, goes: impl Fn(&Cached) ->
 }
 
 /// Gives `None` if the driver still has an older allocation mapped in its place.
-fn open(gpu: Gpu, shared: &Shared) -> Result<Option<Mapping>> {
+fn open(gpu: Gpu, shared: &Shared, claim: Option<Box<dyn Claim>>) -> Result<Option<Mapping>> {
     let _current = gpu.enter_beside_capture()?;
     let handle = CUipcMemHandle { reserved: bytemuck::cast(shared.handle) };
     let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as c_uint;
@@ -237,5 +261,5 @@ fn open(gpu: Gpu, shared: &Shared) -> Result<Option<Mapping>> {
     if status.is(CUresult::CUDA_ERROR_ALREADY_MAPPED) {
         return Ok(None);
     }
-    status.check().map(|()| Some(Mapping { gpu, address }))
+    status.check().map(|()| Some(Mapping { gpu, address, claim }))
 }

@@ -116,17 +116,16 @@ impl Stream {
         unsafe { driver.cuStreamBeginCapture_v2(self.handle(), mode) }.check()?;
         let enqueued = enqueue();
         let mut graph = std::ptr::null_mut();
-        // SAFETY: the stream is capturing; the graph is ours, and is destroyed once.
-        unsafe {
-            let ended = driver.cuStreamEndCapture(self.handle(), &mut graph).check();
-            let executable = enqueued
-                .and(ended)
-                .and_then(|()| fetch!(driver, cuGraphInstantiateWithFlags(_, graph, 0)));
-            if !graph.is_null() {
-                driver.cuGraphDestroy(graph).ignore();
-            }
-            Ok(Graph { gpu: self.gpu, executable: executable? as usize })
+        // SAFETY: the stream is capturing, and the call writes one handle.
+        let ended = unsafe { driver.cuStreamEndCapture(self.handle(), &mut graph) }.check();
+        // SAFETY: a capture that has ended well has given a graph.
+        let instantiate = |()| unsafe { fetch!(driver, cuGraphInstantiateWithFlags(_, graph, 0)) };
+        let executable = enqueued.and(ended).and_then(instantiate);
+        if !graph.is_null() {
+            // SAFETY: the graph is ours, and the executable does not need it.
+            unsafe { driver.cuGraphDestroy(graph) }.ignore();
         }
+        Ok(Graph { gpu: self.gpu, executable: executable? as usize })
     }
 }
 

@@ -11,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::config::{self, AnySetting, Config};
 use crate::device::DeviceDriver;
-use crate::engine::{Devices, Engine, serve_streams};
+use crate::engine::{Devices, Engine};
 use crate::pace::{Pace, Rest};
 use crate::progress_thread::ProgressThread;
 use crate::roster::Roster;
@@ -209,13 +209,16 @@ impl Context {
         }
     }
 
-    pub(crate) fn start_stream_thread(&self) -> Result<()> {
+    pub(crate) fn start_stream_thread(
+        &self,
+        turn: impl Fn(&Shared) + Send + 'static,
+    ) -> Result<()> {
         if self.0.stream_thread.get().is_none() {
             let shared = Arc::clone(&self.0.shared);
             drop(
                 self.0
                     .stream_thread
-                    .set(ProgressThread::spawn("ucc-streams", move || serve_streams(&shared))?),
+                    .set(ProgressThread::spawn("ucc-streams", move || turn(&shared))?),
             );
         }
         Ok(())
@@ -261,12 +264,16 @@ impl Shared {
     }
 
     /// Locks the engine for a thread that must not run the user's code. What ends meanwhile is
-    /// announced by the next ordinary lock.
-    pub fn with_quiet_lock<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
-        let mut engine = self.engine.lock();
+    /// announced by the next ordinary lock. It gives up after `patience`.
+    pub fn try_quiet_lock<T>(
+        &self,
+        patience: Duration,
+        action: impl FnOnce(&mut Engine) -> T,
+    ) -> Option<T> {
+        let mut engine = self.engine.try_lock_for(patience)?;
         let value = action(&mut engine);
         self.is_busy.store(engine.is_busy() || !engine.fired.is_empty(), Relaxed);
-        value
+        Some(value)
     }
 
     pub fn is_busy(&self) -> bool {

@@ -114,7 +114,12 @@ impl<'a> UccScheme<'a> {
             let mut from = match peer == me {
                 true => Region { address: src.addr(), owner: None },
                 false => device
-                    .import(&bytemuck::cast(descriptors[peer]), skipped + bytes, &mut Vec::new())
+                    .import(
+                        &bytemuck::cast(descriptors[peer]),
+                        skipped + bytes,
+                        None,
+                        &mut Vec::new(),
+                    )
                     .map_err(|why| {
                         Error::Refused(format!("--baselines: cannot map rank {peer}: {why}"))
                     })?,

@@ -58,10 +58,11 @@ fn one_queue_holds_other_streams_behind_a_wait() {
 }
 
 #[test]
-fn draining_holds_frees_and_module_loads() {
+fn draining_holds_allocations_frees_and_module_loads() {
     on(FakeCuda::new().mode(Mode::Draining), |gpu| {
         let buffer = gpu.filled(0, 8);
         assert!(blocks(&gpu, || cu!(cuMemFree_v2(buffer))));
+        assert!(blocks(&gpu, || _ = cu!(cuMemHostAlloc(_, 8, 3))));
         assert!(blocks(&gpu, || _ = load_all(PTX)));
     });
 }
@@ -106,6 +107,22 @@ fn work_on_freed_memory_faults() {
         cu!(cuMemFree_v2(from));
         segment.words[0].store(1, SeqCst);
         assert_eq!(code!(cuStreamSynchronize(gpu.stream)), ILLEGAL_ADDRESS);
+    });
+}
+
+#[test]
+fn what_the_header_forbids_is_refused() {
+    on(FakeCuda::new(), |gpu| {
+        let (buffer, unmapped) = (gpu.filled(0, 4096), cu!(cuMemHostAlloc(_, 8, 1)));
+        assert_eq!(code!(cuIpcGetMemHandle(&mut [0_usize; 8], buffer + 256)), INVALID_VALUE);
+        assert_eq!(code!(cuMemHostGetDevicePointer_v2(&mut 0_usize, unmapped, 0)), INVALID_VALUE);
+        assert_eq!(code!(cuCtxEnablePeerAccess(gpu.context, 0)), INVALID_CONTEXT);
+        let (mapping_size, mut value) = ([18_u32], [0_usize]);
+        let asked = code!(cuPointerGetAttributes(1, &mapping_size, &value.each_mut(), buffer));
+        assert_eq!(asked, INVALID_VALUE);
+        let other = new_stream();
+        cu!(cuStreamBeginCapture_v2(gpu.stream, 0));
+        assert_eq!(code!(cuStreamSynchronize(other)), CAPTURE_UNSUPPORTED);
     });
 }
 

@@ -41,7 +41,8 @@ impl Version {
 pub enum Mode {
     /// All streams of a context share one in-order queue.
     OneQueue,
-    /// Freeing, closing an IPC handle and loading a module wait for all streams of the context.
+    /// Allocating, pinning, freeing, opening or closing an IPC handle and loading a module wait for
+    /// all streams of the context.
     Draining,
     /// As `Draining`, and other threads cannot submit work meanwhile.
     DriverLock,
@@ -49,14 +50,23 @@ pub enum Mode {
     NoMemOps,
     /// A process that ends with driver objects alive lists them and exits with status 70.
     LeakCheck,
+    /// Freeing memory that another process has open, which CUDA leaves undefined, is a fault.
+    StrictIpc,
 }
 
 impl Mode {
-    pub(crate) const ALL: [Self; 5] =
-        [Self::OneQueue, Self::Draining, Self::DriverLock, Self::NoMemOps, Self::LeakCheck];
+    pub(crate) const ALL: [Self; 6] = [
+        Self::OneQueue,
+        Self::Draining,
+        Self::DriverLock,
+        Self::NoMemOps,
+        Self::LeakCheck,
+        Self::StrictIpc,
+    ];
 
     pub(crate) fn name(self) -> &'static str {
-        ["one-queue", "draining", "driver-lock", "no-memops", "leak-check"][self as usize]
+        ["one-queue", "draining", "driver-lock", "no-memops", "leak-check", "strict-ipc"]
+            [self as usize]
     }
 }
 

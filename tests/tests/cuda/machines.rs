@@ -101,9 +101,12 @@ fn stand_in_a_rank_changes_its_gpu_and_uses_two_in_one_call() {
 
 #[test]
 fn stand_in_a_driver_that_refuses_to_share_to_batch_or_to_load_kernels() {
-    for (call, code) in
-        [("cuIpcGetMemHandle", 801), ("cuIpcOpenMemHandle", 1), ("cuMemcpyBatchAsync", 801)]
-    {
+    for (call, code) in [
+        ("cuIpcGetMemHandle", 801),
+        ("cuIpcOpenMemHandle", 1),
+        ("cuMemcpyBatchAsync", 801),
+        ("cuMemcpyBatchAsync", 36),
+    ] {
         let refusal = FakeCuda::new().fail_always(call, code).env();
         let (name, value) = refusal.iter().find(|(name, _)| name == "FAKE_CUDA_FAIL").unwrap();
         chunked(ranks(2))

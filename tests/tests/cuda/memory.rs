@@ -1,5 +1,6 @@
 //! Memory from every allocator, and the cache of mappings.
 
+use ucc::cuda::Gpu;
 use ucc::*;
 use ucc_fake_cuda::{FakeCuda, Mode, count, is_active};
 use ucc_tests::{Case, Ranks};
@@ -92,6 +93,56 @@ fn freeing_and_reallocating_gives_fresh_data_in_bounded_memory() {
             Ok(())
         });
     }
+}
+
+/// Pool memory is staged, so peers map only the library's own blocks.
+#[test]
+fn stand_in_staging_memory_is_freed_only_after_peers_have_closed_it() {
+    for post in POSTS {
+        let job = Ranks::new(2).on(&FakeCuda::new().mode(Mode::StrictIpc));
+        job.env("UCC_TL_CUDA_DEVICE_STAGING_CHUNK", "64M").run(|context| {
+            let rig = Rig::new(context)?;
+            rig.run(&mut rig.load_in(&alltoall(1000), [Pool; 2])?, post)?;
+            let mut large = rig.load_in(&alltoall(1 << 20), [Pool; 2])?;
+            let frees = count("cuMemFree");
+            // A failed allocation makes the pool recall the small block.
+            ucc_fake_cuda::fail("cuMemAlloc", 1, 2);
+            rig.run(&mut large, post)?;
+            assert_eq!(count("cuMemFree"), frees);
+            // A peer closes it when it maps a new block, and a later call frees it.
+            for _ in 0..2 {
+                rig.team.barrier()?;
+                rig.run(&mut large, Post::Plain)?;
+            }
+            assert_eq!((count("cuMemFree"), count("live imports")), (frees + 1, 1));
+            Ok(())
+        });
+    }
+}
+
+/// The peer goes on with its mapping, so the memory stays until it has closed that.
+#[test]
+fn stand_in_a_closed_context_keeps_the_memory_that_a_peer_still_maps() {
+    Ranks::new(2).on(&FakeCuda::new().mode(Mode::StrictIpc)).run_bare(|rank| {
+        let (outer, inner) = (Context::from_env()?, Context::from_env()?);
+        let gpu = Gpu::open(0)?;
+        let stage = |context: &Context| {
+            let rig = Rig::new(context)?;
+            rig.run(&mut rig.load_in(&alltoall(1000), [Pool; 2])?, Post::Plain).map(drop)
+        };
+        stage(&inner)?;
+        let mut inner = Some(inner);
+        for turn in 0..2 {
+            drop(inner.take_if(|_| turn == rank));
+            assert!(turn == 1 || count("device bytes") > 0);
+            outer.world().barrier()?;
+        }
+        stage(&outer)?;
+        outer.world().barrier()?;
+        drop(outer);
+        assert_eq!(count("device bytes"), 0);
+        gpu.synchronize()
+    });
 }
 
 #[test]

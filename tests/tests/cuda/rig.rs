@@ -189,7 +189,7 @@ pub fn alltoall(count: usize) -> Case {
 }
 
 #[track_caller]
-fn succeed(result: sys::CUresult) {
+pub fn succeed(result: sys::CUresult) {
     assert_eq!(result, sys::CUresult::CUDA_SUCCESS);
 }
 

@@ -1,8 +1,6 @@
-//! Stream-ordered post, against drivers that serialise and block as CUDA may.
+//! Stream-ordered post, against drivers that serialise as CUDA may.
 
-use std::time::Duration;
-
-use ucc::cuda::{DeviceBuffer, Module};
+use ucc::cuda::DeviceBuffer;
 use ucc::raw::RawStream;
 use ucc::*;
 use ucc_fake_cuda::{FakeCuda, Mode};
@@ -51,36 +49,6 @@ fn a_persistent_request_starts_again_without_its_peers() {
             }
             rig.verify(&mut call, Post::OnStream).map(drop)
         });
-    }
-}
-
-/// Loading a module and freeing wait for the stream, so its end must need no further driver call.
-#[test]
-fn a_call_ends_while_its_caller_is_blocked_in_the_driver() {
-    for (transports, connections) in [("all", 1), ("shm", 1), ("shm", 8)] {
-        let machine = FakeCuda::new().mode(Mode::DriverLock);
-        let machine = if connections == 1 { machine.mode(Mode::OneQueue) } else { machine };
-        let job = Ranks::new(2).on(&machine).env("UCC_TLS", transports);
-        job.env("CUDA_MODULE_LOADING", "LAZY")
-            .env("CUDA_DEVICE_MAX_CONNECTIONS", connections)
-            .run_bare(|rank| {
-                let context = Context::builder().progress_thread(connections == 8).build()?;
-                let rig = Rig::new(&context)?;
-                let mut call = rig.load(&alltoall(1 << 19))?;
-                for _ in 0..2 {
-                    let unrelated = rig.allocate(Allocator::Device, 1 << 20)?;
-                    std::thread::sleep(Duration::from_millis(200) * rank as u32);
-                    rig.post(&mut call, Post::OnStream)?;
-                    Module::from_ptx(
-                        &rig.gpu,
-                        include_str!("../../cuda-contract/kernels/probes.ptx"),
-                    )?
-                    .kernel("probe_increment")?;
-                    drop(unrelated);
-                    rig.verify(&mut call, Post::OnStream)?;
-                }
-                Ok(())
-            });
     }
 }
 
@@ -162,6 +130,25 @@ fn the_default_streams_work_too() {
             rig.verify(&mut call, Post::Plain)?;
         }
         Ok(())
+    });
+}
+
+/// Its one handle names another stream on each thread, so the second run must wait for the first.
+#[test]
+fn a_request_moves_between_the_per_thread_streams_of_two_threads() {
+    ranks(2).run(|context| {
+        let rig = Rig::new(context)?;
+        let mut call = rig.load(&alltoall(100))?;
+        rig.run(&mut call, Post::OnStream)?;
+        rig.team.barrier()?;
+        std::thread::sleep(std::time::Duration::from_millis(200) * rig.team.rank() as u32);
+        for _ in 0..2 {
+            let (gpu, request) = (rig.gpu, &mut call.request);
+            // SAFETY: the stream's work outlives its thread, and the buffers outlive the wait.
+            let post = || gpu.select().and_then(|()| unsafe { request.post_on(RawStream(2)) });
+            std::thread::scope(|scope| scope.spawn(post).join().unwrap())?;
+        }
+        rig.verify(&mut call, Post::Plain).map(drop)
     });
 }
 

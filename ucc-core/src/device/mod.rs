@@ -61,6 +61,12 @@ pub struct Region {
     pub owner: Option<Owner>,
 }
 
+/// Keeps a peer from freeing memory of the library's while this process has it mapped.
+pub trait Claim: Send + Sync {
+    /// Whether the peer is done with the memory, and waits for the claim to be dropped.
+    fn is_recalled(&self) -> bool;
+}
+
 /// Tells another rank how to reach device memory. Only the driver understands it.
 pub type Descriptor = [u8; DESCRIPTOR_BYTES];
 
@@ -140,6 +146,8 @@ pub enum Signal {
 pub struct Target {
     /// The stream.
     pub stream: RawStream,
+    /// Tells it from every other stream of the process, as a handle need not. It is 0 in a capture.
+    pub identity: u64,
     /// The device that runs it.
     pub device: DeviceId,
     /// Whether its work is being recorded in a graph rather than run.
@@ -207,12 +215,14 @@ pub trait Device: Send + Sync {
 
     /// Maps `bytes` of another rank's memory. An error only means that they must come another way.
     ///
-    /// Mappings that have to go are put in `retired`, for the caller to drop where it may block.
+    /// A new mapping holds `claim` until it is closed, which is at the latest when the device is
+    /// dropped. Mappings that have to go are put in `retired`, for the caller to drop where it may block.
     /// If that happens with an error, a second attempt may succeed once they are dropped.
     fn import(
         &self,
         descriptor: &Descriptor,
         bytes: usize,
+        claim: Option<Box<dyn Claim>>,
         retired: &mut Vec<Owner>,
     ) -> Result<Region>;
 

@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-pub(crate) use device::{Devices, post_on, serve_streams};
+pub(crate) use device::{Devices, post_on};
 pub(crate) use operation::{Notify, OperationId};
 pub(crate) use teams::TeamSlot;
 

@@ -28,9 +28,8 @@ pub fn ipc(device: usize, answers: &mut Answers) {
     answers.must("opening twice gives one address", import(handle) == opened, true);
     cu!(cuIpcCloseMemHandle(opened));
     answers.must("it stays open after one close", gpu.holds(opened, 2, 1), true);
-    let interior = peer.ask("export", &[base + 4096]);
-    answers.guess("exporting an interior pointer", interior[0] as u32, SUCCESS);
-    answers.guess("that gives the base's handle", interior[1..] == handle.0, true);
+    // CUDA asks for the base. Drivers are known to take more, and the stand-in does not.
+    answers.note("exporting an interior pointer", peer.ask("export", &[base + 4096])[0]);
 
     peer.ask("free", &[base]);
     let (reused, fresh) = peer.allocate(3, CHUNK);

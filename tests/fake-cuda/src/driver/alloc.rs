@@ -6,14 +6,19 @@ use super::capture::refuse_unsafe_call;
 use super::context::{self, Context};
 use super::error::{Code, Result, ensure, invalid, valid};
 use super::physical::{self, Physical};
-use super::settings::SETTINGS;
+use super::settings::{SETTINGS, mode};
 use super::space::{Kind, PAGE, Region, space};
+use crate::Mode;
 use std::sync::Arc;
+
+/// The flag of both `cuMemHostAlloc` and `cuMemHostRegister`.
+const DEVICE_MAP: u32 = 2;
 
 fn allocating(len: usize) -> Result<Arc<Context>> {
     let context = context::current()?;
     refuse_unsafe_call()?;
     valid(len > 0, "the size is 0")?;
+    context.may_drain();
     Ok(context)
 }
 
@@ -28,6 +33,13 @@ fn free(base: usize, is_right_kind: fn(&Kind) -> bool) -> Result {
     let region = space().starting_at(base)?;
     valid(is_right_kind(&region.kind), "this call does not free this kind of memory")?;
     context.may_drain();
+    if let Kind::Device(memory) = &region.kind
+        && mode(Mode::StrictIpc)
+        && memory.is_open_elsewhere()
+    {
+        context.fail(Code::IllegalAddress.because("memory is freed while a peer has it open"));
+        return context.healthy();
+    }
     space().remove(base);
     Ok(())
 }
@@ -72,18 +84,18 @@ extern "C" fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) -> u32 {
 extern "C" fn cuMemHostAlloc(out: Out<usize>, len: usize, flags: u32) -> u32 {
     call("cuMemHostAlloc", || {
         valid(flags < 8, "unknown flags")?;
-        allocate_on_host(out, len, Kind::Pinned)
+        allocate_on_host(out, len, Kind::Pinned { is_mapped: flags & DEVICE_MAP != 0 })
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAllocHost_v2(out: Out<usize>, len: usize) -> u32 {
-    call("cuMemAllocHost", || allocate_on_host(out, len, Kind::Pinned))
+    call("cuMemAllocHost", || allocate_on_host(out, len, Kind::Pinned { is_mapped: true }))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFreeHost(base: usize) -> u32 {
-    call("cuMemFreeHost", || free(base, |kind| matches!(kind, Kind::Pinned)))
+    call("cuMemFreeHost", || free(base, |kind| matches!(kind, Kind::Pinned { .. })))
 }
 
 #[unsafe(no_mangle)]
@@ -100,7 +112,8 @@ extern "C" fn cuMemHostRegister_v2(base: usize, len: usize, flags: u32) -> u32 {
         space.resolve(base, len)?;
         let alias = space.take(len + base % PAGE, PAGE)? + base % PAGE;
         space.insert(Region::new(alias, len, base, Kind::Alias, &context));
-        space.insert(Region::new(base, len, base, Kind::Registered { alias }, &context));
+        let kind = Kind::Registered { alias, is_mapped: flags & DEVICE_MAP != 0 };
+        space.insert(Region::new(base, len, base, kind, &context));
         Ok(())
     })
 }
@@ -120,9 +133,9 @@ extern "C" fn cuMemHostGetDevicePointer_v2(out: Out<usize>, address: usize, flag
         valid(flags == 0, "the flags must be 0")?;
         let region = space().find(address).ok_or(invalid("the memory is not pinned"))?;
         match region.kind {
-            Kind::Pinned => out.set(address),
-            Kind::Registered { alias } => out.set(alias + (address - region.base)),
-            _ => Err(invalid("the memory is not pinned")),
+            Kind::Pinned { is_mapped: true } => out.set(address),
+            Kind::Registered { alias, is_mapped: true } => out.set(alias + (address - region.base)),
+            _ => Err(invalid("the memory is not pinned with DEVICEMAP")),
         }
     })
 }

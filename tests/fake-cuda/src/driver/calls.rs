@@ -31,7 +31,7 @@ pub const LEAKABLE: &[Gauge] = &[
     ("live allocations", || {
         regions(|k| matches!(k, Kind::Device(_) | Kind::Pooled(..) | Kind::Managed))
     }),
-    ("live pinned allocations", || regions(|kind| matches!(kind, Kind::Pinned))),
+    ("live pinned allocations", || regions(|kind| matches!(kind, Kind::Pinned { .. }))),
     ("live registrations", || regions(|kind| matches!(kind, Kind::Registered { .. }))),
     ("live imports", || regions(|kind| matches!(kind, Kind::Imported(_)))),
     ("live mappings", || regions(|kind| matches!(kind, Kind::Mapped(_)))),

@@ -230,6 +230,7 @@ extern "C" fn cuCtxEnablePeerAccess(peer: usize, flags: u32) -> u32 {
     call("cuCtxEnablePeerAccess", || {
         let (context, peer) = (current()?, find(peer)?);
         valid(flags == 0, "the flags must be 0")?;
+        ensure(peer.id != context.id, Code::InvalidContext, "the peer is the current context")?;
         capture::refuse_unsafe_call()?;
         let possible = device::are_peers(context.device, peer.device);
         ensure(possible, Code::PeerAccessUnsupported, "the devices are not peers")?;

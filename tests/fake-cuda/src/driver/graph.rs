@@ -129,6 +129,7 @@ extern "C" fn cuUserObjectRelease(handle: usize, count: u32) -> u32 {
 extern "C" fn cuGraphRetainUserObject(graph: usize, handle: usize, count: u32, flags: u32) -> u32 {
     const MOVE: u32 = 1;
     call("cuGraphRetainUserObject", || {
+        valid((1..=i32::MAX as u32).contains(&count) && flags <= MOVE, "bad count or flags")?;
         GRAPHS.get(graph)?.objects.lock().unwrap().push(OBJECTS.get(handle)?);
         if flags == MOVE { release(handle, count) } else { Ok(()) }
     })

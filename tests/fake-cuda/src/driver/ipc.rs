@@ -48,12 +48,11 @@ pub struct Import {
     opens: AtomicUsize,
 }
 
-/// Like the real driver, it accepts an interior pointer and exports the whole allocation.
 #[unsafe(no_mangle)]
 extern "C" fn cuIpcGetMemHandle(out: Out<Handle>, address: usize) -> u32 {
     call("cuIpcGetMemHandle", || {
         context::current()?;
-        let region = space().find(address).ok_or(invalid("the address is not allocated"))?;
+        let region = space().starting_at(address)?;
         let Kind::Device(memory) = &region.kind else {
             return Err(invalid("only memory from cuMemAlloc has an IPC handle"));
         };
@@ -71,6 +70,7 @@ extern "C" fn cuIpcOpenMemHandle_v2(out: Out<usize>, handle: Handle, flags: u32)
         ensure(exporter != *TOKEN, Code::InvalidContext, "the handle is this process's own")?;
         let reachable = device::reaches(context.device, handle.identity.device);
         ensure(reachable, Code::PeerAccessUnsupported, "the devices are not peers")?;
+        context.may_drain();
 
         let mut space = space();
         for region in space.regions() {

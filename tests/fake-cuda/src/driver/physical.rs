@@ -95,6 +95,11 @@ impl Physical {
         Ok(Arc::new(Self { identity, file, handle_types: 0, imported: true }))
     }
 
+    /// Asked only of memory that is being freed, since it keeps further importers out.
+    pub fn is_open_elsewhere(&self) -> bool {
+        self.file.try_lock().is_err()
+    }
+
     /// A new descriptor for the caller, which keeps the memory alive.
     pub fn export(&self) -> Result<i32> {
         let copy = Self::import(std::process::id(), self.file.as_raw_fd())?;
@@ -111,7 +116,7 @@ impl Drop for Physical {
         }
         let mut ledger = LEDGER.lock().unwrap();
         ledger.retain(|(entry, _)| *entry != self.identity);
-        if self.file.try_lock().is_err() {
+        if self.is_open_elsewhere() {
             // Under a new descriptor number, so that old handles no longer open it.
             ledger.extend(self.file.try_clone().map(|file| (self.identity, Some(file))));
         }

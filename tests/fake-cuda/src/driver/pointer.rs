@@ -28,10 +28,10 @@ fn value_of(attribute: u32, address: usize, region: &Region) -> usize {
         // CONTEXT
         (1, _) => region.context.as_ref().map_or(0, |context| context.handle),
         // MEMORY_TYPE
-        (2, Kind::Pinned | Kind::Registered { .. } | Kind::Alias) => HOST,
+        (2, Kind::Pinned { .. } | Kind::Registered { .. } | Kind::Alias) => HOST,
         (2, _) => DEVICE,
         // DEVICE_POINTER, HOST_POINTER
-        (3, Kind::Registered { alias }) => alias + offset,
+        (3, Kind::Registered { alias, .. }) => alias + offset,
         (3, _) => address,
         (4, _) if !region.is_on_device() => region.backing + offset,
         // BUFFER_ID, MEMORY_BLOCK_ID
@@ -80,7 +80,10 @@ extern "C" fn cuPointerGetAttributes(
     call("cuPointerGetAttributes", || {
         let region = look_up(address)?;
         let mut asked = attributes.slice(count as usize)?.iter().zip(outs.slice(count as usize)?);
-        asked.try_for_each(|(&attribute, out)| answer(out, attribute, address, region.as_deref()))
+        asked.try_for_each(|(&attribute, out)| {
+            valid(matches!(attribute, 1..=4 | 6..=14 | 17 | 21), "this call lacks the attribute")?;
+            answer(out, attribute, address, region.as_deref())
+        })
     })
 }
 

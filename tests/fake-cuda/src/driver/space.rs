@@ -26,10 +26,13 @@ pub enum Kind {
     Pooled(Arc<Physical>, Arc<Pool>),
     Mapped(Arc<Physical>),
     Managed,
-    Pinned,
+    Pinned {
+        is_mapped: bool,
+    },
     /// The caller's own memory. The GPU knows it only by its alias.
     Registered {
         alias: usize,
+        is_mapped: bool,
     },
     Alias,
 }
@@ -97,7 +100,7 @@ impl Region {
             Kind::Imported(_) => owner == context.id,
             Kind::Pooled(_, pool) => granted(&pool.access),
             Kind::Mapped(_) => granted(&self.access),
-            Kind::Managed | Kind::Pinned | Kind::Alias => true,
+            Kind::Managed | Kind::Pinned { .. } | Kind::Alias => true,
             Kind::Registered { .. } => false,
         }
     }
@@ -105,7 +108,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        if matches!(self.kind, Kind::Managed | Kind::Pinned) {
+        if matches!(self.kind, Kind::Managed | Kind::Pinned { .. }) {
             // SAFETY: `on_host` made this mapping, and running work holds the region.
             unsafe { libc::munmap(self.base as *mut _, self.len) };
         }
@@ -209,7 +212,7 @@ impl Space {
         }
         match region.kind {
             Kind::Mapped(_) => {}
-            Kind::Registered { alias } => self.remove(alias),
+            Kind::Registered { alias, .. } => self.remove(alias),
             _ => self.give_back(base - base % PAGE),
         }
     }

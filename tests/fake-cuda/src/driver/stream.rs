@@ -2,7 +2,7 @@
 
 use super::abi::{Out, Table, this_thread, unique_id};
 use super::calls::{IN_HOST_FUNCTION, call, injected, tally};
-use super::capture::Position;
+use super::capture::{Position, refuse_unsafe_call};
 use super::context::{self, Context};
 use super::error::{Code, Error, Result, ensure, invalid, valid};
 use super::queue::{Gpu, Mark, Queue, Work};
@@ -183,13 +183,14 @@ extern "C" fn cuStreamGetFlags(handle: usize, out: Out<u32>) -> u32 {
 extern "C" fn cuStreamQuery(handle: usize) -> u32 {
     call("cuStreamQuery", || {
         let stream = find(handle)?;
+        refuse_unsafe_call()?;
         ready(stream.outstanding()?.iter().all(Mark::is_reached), &stream.context)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(handle: usize) -> u32 {
-    call("cuStreamSynchronize", || find(handle)?.synchronize())
+    call("cuStreamSynchronize", || refuse_unsafe_call().and_then(|()| find(handle)?.synchronize()))
 }
 
 pub type HostFunction = extern "C" fn(usize);

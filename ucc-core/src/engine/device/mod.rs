@@ -4,6 +4,8 @@
 //! ([`ordered`]) settles every message with its peer first, and then enqueues the whole plan. Both
 //! read a peer's memory in place where they can, and otherwise stage it.
 
+mod lender;
+mod lockstep;
 mod ordered;
 mod pieces;
 mod plain;
@@ -19,8 +21,8 @@ use std::sync::Arc;
 
 use ucc_plan::{Collective, Extent};
 
-pub(crate) use ordered::{post_on, serve_streams};
-pub(super) use pieces::Lockstep;
+pub(super) use lockstep::Lockstep;
+pub(crate) use ordered::post_on;
 
 use super::operation::Operation;
 use super::{Engine, OperationId, TeamSlot};
@@ -83,8 +85,7 @@ pub(crate) struct Devices {
 /// What an operation has once it has run on a device. It stays with the slot.
 #[derive(Default)]
 pub(super) struct DeviceState {
-    lanes: Vec<plain::LaneRun>,
-    run: Option<plain::Run>,
+    plain: plain::Plain,
     tally: ordered::Tally,
     program: Option<ordered::Program>,
     /// Set from the first run of a request on.
@@ -112,6 +113,13 @@ impl Devices {
     pub fn counters(&self) -> Option<(&'static str, Counters)> {
         let fleet = self.fleet.as_ref().filter(|_| self.counters != Counters::default())?;
         Some((fleet.driver.name(), self.counters))
+    }
+
+    fn count(&mut self, moved: Counters) {
+        self.counters.messages_sent += moved.messages_sent;
+        self.counters.bytes_sent += moved.bytes_sent;
+        self.counters.messages_received += moved.messages_received;
+        self.counters.bytes_received += moved.bytes_received;
     }
 
     fn fleet(&self) -> Result<Arc<Fleet>> {
@@ -204,7 +212,7 @@ impl Engine {
         match (owner.lane & !DEVICE_LANE, event, &state.program) {
             (STREAM_LANE, Event::Sent | Event::Landed, Some(program)) => program.chore_done(step),
             (STREAM_LANE, ..) => state.tally.note(event, step),
-            (lane, ..) => state.lanes[lane as usize].note(event, step),
+            (lane, ..) => state.plain.note(lane, event, step),
         }
     }
 
@@ -218,7 +226,7 @@ impl Engine {
     /// buffers go on running until it has stopped; for an operation like that, this returns true.
     pub(super) fn winds_down(&mut self, id: OperationId, error: &Error) -> bool {
         let Some(state) = &mut self.operations[id.0 as usize].device_state else { return false };
-        let plain = state.run.as_mut().is_some_and(|run| run.fail(error));
+        let plain = state.plain.fail();
         state.program.as_mut().is_some_and(|program| program.fail(error)) || plain
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Acquire};
 use std::time::{Duration, Instant};
 
 use crate::Result;
-use crate::device::{Device, Owner, Signal, Space, Target};
+use crate::device::{Device, Flow, Owner, Signal, Space, Target, Transfer};
 
 /// A faulted device writes no marker, so a marker this late is followed up with the driver.
 const PATIENCE: Duration = Duration::from_millis(2);
@@ -53,6 +53,15 @@ impl Queue {
             quiet_since: None,
             _owners: [stream, marker],
         })
+    }
+
+    /// Enqueues at least one copy by the driver.
+    ///
+    /// # Safety
+    /// The memory stays valid until the copies are done.
+    pub unsafe fn copy(&self, transfers: &[Transfer]) -> Result<()> {
+        // SAFETY: the queue owns the stream, and the caller vouches for the memory.
+        unsafe { self.device.copy(&self.target, transfers, Flow::CopyEngine) }
     }
 
     /// What [`mark`](Self::mark) returns next.

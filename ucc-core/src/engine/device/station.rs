@@ -1,17 +1,18 @@
-//! A context's hold on its devices. It has locks of its own, so that a stream-ordered post can call
-//! the driver without the engine's.
+//! A context's hold on its devices. It has locks of its own, so that the driver is called without
+//! the engine's.
 
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 
-use super::pool::{Loan, Pool};
+use super::lender::Lender;
+use super::pool::{Loan, Pool, claim};
 use super::queue::Queue;
 use super::words::{WordStore, Words};
-use crate::Result;
 use crate::device::{
     Descriptor, Device, DeviceDriver, DeviceId, Owner, Policy, Region, Space, Target,
 };
+use crate::{Error, ErrorKind, Result};
 
 /// Held to read while a rank checks a lease and enqueues reads of the memory behind it. A rank in
 /// the same process could otherwise give up, and free that memory, in between.
@@ -29,6 +30,7 @@ pub(super) struct Fleet {
     pub driver: Arc<dyn DeviceDriver>,
     pub policy: Policy,
     pub words: Mutex<WordStore>,
+    pub lender: Lender,
     stations: Mutex<Vec<Arc<Station>>>,
 }
 
@@ -38,6 +40,7 @@ impl Fleet {
             policy: driver.policy(),
             driver,
             words: Mutex::default(),
+            lender: Lender::default(),
             stations: Mutex::default(),
         }
     }
@@ -51,7 +54,7 @@ impl Fleet {
         let queues = Queues { main: Queue::new(&device)?, download: Queue::new(&device)? };
         let station = Arc::new(Station {
             id,
-            own_stream: queues.main.target,
+            main_stream: queues.main.target,
             queues: Mutex::new(queues),
             device,
             pool: Mutex::default(),
@@ -73,20 +76,39 @@ pub(super) struct Station {
     pub id: DeviceId,
     pub device: Arc<dyn Device>,
     pub queues: Mutex<Queues>,
-    own_stream: Target,
-    pool: Mutex<Pool>,
+    /// The stream of [`Queues::main`].
+    pub main_stream: Target,
     /// Mappings and blocks that wait for a moment when freeing them may block.
     retired: Mutex<Vec<Owner>>,
+    /// Dropped last: it waits for peers, which wait for this rank's mappings to close.
+    pool: Mutex<Pool>,
 }
 
 impl Station {
-    pub fn import(&self, descriptor: &Descriptor, bytes: usize, may_block: bool) -> Result<Region> {
-        self.with_retries(may_block, |retired| self.device.import(descriptor, bytes, retired))
+    /// `readers` are the words of memory from a peer's pool.
+    pub fn import(
+        &self,
+        descriptor: &Descriptor,
+        bytes: usize,
+        readers: Option<Words>,
+        may_block: bool,
+    ) -> Result<Region> {
+        let recalled = || Error::new(ErrorKind::Aborted, "its owner has taken it back");
+        self.with_retries(may_block, |retired| {
+            let claim = readers.clone().map(|readers| claim(readers).ok_or_else(recalled));
+            self.device.import(descriptor, bytes, claim.transpose()?, retired)
+        })
     }
 
-    pub fn borrow(&self, space: Space, bytes: usize, may_block: bool) -> Result<Loan> {
+    pub fn borrow(
+        &self,
+        fleet: &Fleet,
+        space: Space,
+        bytes: usize,
+        may_block: bool,
+    ) -> Result<Loan> {
         self.with_retries(may_block, |retired| {
-            self.pool.lock().borrow(&*self.device, space, bytes, retired)
+            self.pool.lock().borrow(&*self.device, &fleet.words, (space, bytes), retired)
         })
     }
 
@@ -119,6 +141,6 @@ impl Station {
 
     /// Fails if the device has faulted.
     pub fn check_health(&self) -> Result<()> {
-        self.device.is_idle(&self.own_stream).map(drop)
+        self.device.is_idle(&self.main_stream).map(drop)
     }
 }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use super::pieces::Pieces;
 use super::pool::Loan;
 use super::station::{Fleet, Station};
+use super::steps::End;
+use super::words::{Words, WordsName};
 use crate::device::{Allocation, Descriptor, Region, Space, Transfer};
 use crate::{Error, ErrorKind, Result, Staging};
 
@@ -32,6 +34,10 @@ pub(super) struct Place {
 }
 
 impl Place {
+    pub fn plus(self, offset: usize) -> Self {
+        Self { address: self.address + offset, ..self }
+    }
+
     pub fn suits_kernels(self) -> bool {
         matches!(self.kind, Kind::Own | Kind::Peer | Kind::Staging)
     }
@@ -39,6 +45,15 @@ impl Place {
     pub fn suits_host(self) -> bool {
         matches!(self.kind, Kind::Staging | Kind::Host)
     }
+}
+
+/// Tells a peer how to read memory in place.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(super) struct Export {
+    descriptor: Descriptor,
+    /// Where another process claims it, if it is from the pool.
+    readers: WordsName,
 }
 
 /// Room that one round uses and the next uses again.
@@ -68,6 +83,8 @@ pub(super) struct Supplies {
     pub known: Vec<Allocation>,
     pub staging: Staging,
     scratch: Option<Loan>,
+    /// The readers of those that are from the pool, by their ids.
+    borrowed: Vec<(u64, WordsName)>,
 }
 
 impl Supplies {
@@ -79,6 +96,7 @@ impl Supplies {
             known: Vec::new(),
             staging: Staging::default(),
             scratch: None,
+            borrowed: Vec::new(),
         }
     }
 
@@ -87,10 +105,20 @@ impl Supplies {
         if bytes == 0 {
             return Ok(std::ptr::null_mut());
         }
-        let loan =
-            self.scratch.insert(self.station.borrow(Space::Device, bytes, self.may_block)?);
+        let loan = self.borrow(Space::Device, bytes)?;
+        Ok(self.scratch.insert(loan).address() as *mut u8)
+    }
+
+    fn borrow(&mut self, space: Space, bytes: usize) -> Result<Loan> {
+        let loan = self.station.borrow(&self.fleet, space, bytes, self.may_block)?;
         self.known.push(loan.allocation);
-        Ok(loan.address() as *mut u8)
+        self.borrowed.push((loan.allocation.id, loan.readers()));
+        Ok(loan)
+    }
+
+    /// Finds a peer's words, if this process can.
+    pub fn open_words(&self, name: &WordsName) -> Option<Words> {
+        self.fleet.words.lock().open(name)
     }
 
     pub fn allocation(&mut self, address: usize) -> Result<Option<Allocation>> {
@@ -111,6 +139,15 @@ impl Supplies {
         Ok(Place { address, kind })
     }
 
+    /// The place of a message that the host can send or receive where it is.
+    pub fn place_on_host(&mut self, end: &End) -> Result<Option<Place>> {
+        Ok(match end.address {
+            _ if end.bytes == 0 => Some(Place { address: 0, kind: Kind::Host }),
+            Some(address) => Some(self.place(address, end.bytes)?).filter(|at| at.suits_host()),
+            None => None,
+        })
+    }
+
     /// Takes room for `bytes`, aligned as `like` is.
     pub fn room(
         &mut self,
@@ -126,9 +163,7 @@ impl Supplies {
         };
         let index = arena.loans.iter().position(fits).unwrap_or(arena.loans.len());
         if index == arena.loans.len() {
-            let loan = self.station.borrow(space, size, self.may_block)?;
-            self.known.push(loan.allocation);
-            arena.loans.push((loan, 0));
+            arena.loans.push((self.borrow(space, size)?, 0));
         }
         let (loan, taken) = &mut arena.loans[index];
         let address = loan.address() + *taken + skew;
@@ -139,17 +174,21 @@ impl Supplies {
     }
 
     /// Maps what `rank` has described, unless it has to come through the host.
-    pub fn import(&self, descriptor: &Descriptor, bytes: usize, rank: usize) -> Option<Region> {
-        let region = self.station.import(descriptor, bytes, self.may_block);
+    pub fn import(&self, export: &Export, bytes: usize, rank: usize) -> Option<Region> {
+        let is_pooled = export.readers != WordsName::default();
+        let readers = if is_pooled { Some(self.open_words(&export.readers)?) } else { None };
+        let region = self.station.import(&export.descriptor, bytes, readers, self.may_block);
         region
             .inspect_err(|error| log::debug!("rank {rank}'s device memory is staged: {error}"))
             .ok()
     }
 
     /// Describes memory that a peer can read in place.
-    pub fn export(&mut self, address: usize, same_process: bool) -> Option<Descriptor> {
+    pub fn export(&mut self, address: usize, same_process: bool) -> Option<Export> {
         let allocation = self.allocation(address).ok()??;
-        self.station.device.export(&allocation, address, same_process)
+        let descriptor = self.station.device.export(&allocation, address, same_process)?;
+        let pooled = self.borrowed.iter().find(|(id, _)| !same_process && *id == allocation.id);
+        Some(Export { descriptor, readers: pooled.map(|it| it.1).unwrap_or_default() })
     }
 
     /// Whether a send has to be staged, and is more than one piece.
@@ -170,17 +209,17 @@ impl Supplies {
         (address, bytes): (usize, usize),
         same_process: bool,
         copies: &mut Vec<Transfer>,
-    ) -> Option<(Descriptor, bool)> {
-        if let Some(descriptor) = self.export(address, same_process) {
-            return Some((descriptor, false));
+    ) -> Option<(Export, bool)> {
+        if let Some(export) = self.export(address, same_process) {
+            return Some((export, false));
         }
         if let Some(copy) = copies.iter().find(|copy| (copy.from, copy.bytes) == (address, bytes)) {
             return Some((self.export(copy.to, same_process)?, true));
         }
         let to = self.room(arena, Space::Device, bytes, address).ok()?.address;
-        let descriptor = self.export(to, same_process)?;
+        let export = self.export(to, same_process)?;
         copies.push(Transfer { to, from: address, bytes, local: true });
-        Some((descriptor, true))
+        Some((export, true))
     }
 }
 

@@ -26,7 +26,7 @@ const SMALLEST_BLOCK: usize = 16;
 const RESTING_WORDS: usize = 16 << 10;
 
 /// Tells a peer where a [`Words`] is.
-#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub(super) struct WordsName {
     token: u64,

@@ -10,13 +10,20 @@ use super::steps::{Operand, Steps};
 use super::supplies::{Arena, Kind, Place, Supplies};
 use crate::copy::{Stores, copy};
 use crate::device::{Device, Flow, Fold, Space, Target, Transfer};
+use crate::roster::Roster;
 use crate::{Reducer, Result};
 
 /// How a call combines elements.
 #[derive(Clone, Copy)]
 pub(super) struct Arithmetic<'a> {
-    pub reducer: &'a Reducer,
-    pub ranks: usize,
+    reducer: &'a Reducer,
+    ranks: usize,
+}
+
+impl<'a> Arithmetic<'a> {
+    pub fn of(reducer: Option<&'a Reducer>, roster: &Roster) -> Option<Self> {
+        Some(Self { reducer: reducer?, ranks: roster.peers.len() })
+    }
 }
 
 struct PlacedFold {
@@ -107,19 +114,21 @@ impl Work {
         steps: &Steps,
         arrived: impl Fn(usize) -> Arrived,
         part: Part,
-        Arithmetic { reducer, ranks }: Arithmetic,
+        arithmetic: Option<Arithmetic>,
         supplies: &mut Supplies,
         arena: &mut Arena,
     ) -> Result<()> {
+        let Some(Arithmetic { reducer, ranks }) = arithmetic else { return Ok(()) };
         let on_host = !supplies.station.device.can_fold(reducer.datatype(), reducer.op());
         self.folds_on_host = on_host;
         let space = if on_host { Space::Pinned } else { Space::Device };
         let suits = |place: Place| if on_host { place.suits_host() } else { place.suits_kernels() };
         for fold in &steps.folds {
             let operands = &steps.operands[fold.operands.clone()];
-            let is_in_pieces = operands.iter().any(|operand| {
-matches!(*operand, Operand::Arrival(index) if arrived(index).ring_bytes.is_some())
-});
+            let is_in_pieces = operands.iter().any(|operand| match *operand {
+                Operand::Arrival(index) => arrived(index).ring_bytes.is_some(),
+                Operand::Local(_) => false,
+            });
             let Some(range) = part.of(is_in_pieces, fold.bytes) else { continue };
             let (at, bytes, first) = (range.start, range.len(), self.inputs.len());
             for operand in operands {

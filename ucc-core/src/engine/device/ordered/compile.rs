@@ -2,6 +2,7 @@
 
 mod offers;
 mod pipeline;
+mod staged;
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -9,16 +10,14 @@ use super::super::pieces::{Arrived, Part, Ring};
 use super::super::steps::{End, Steps};
 use super::super::supplies::{Arena, Kind, Place, Supplies};
 use super::super::words::Words;
-use super::super::work::{Arithmetic, Work};
+use super::super::work::Work;
 use super::Outline;
 use super::rendezvous::Rendezvous;
 use super::script::*;
 use crate::Result;
-use crate::device::{Signal, Space, Target, Transfer};
-use crate::engine::init::STAGED_CALL;
-use crate::exchange::{Envelope, Key};
-use crate::signature::Signature;
+use crate::device::{Signal, Target, Transfer};
 use offers::{make_offers, take_up, word_count};
+use staged::{Landing, chunks};
 
 /// A message has its own word, and one for each end to announce its submissions in.
 const WORDS_PER_MESSAGE: usize = 3;
@@ -123,17 +122,6 @@ pub(super) fn script(
     Ok(writer.finish())
 }
 
-/// The offset and size of each chunk. An empty message has one too.
-fn chunks(bytes: usize, chunk_bytes: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..bytes.max(1)).step_by(chunk_bytes).map(move |at| (at, chunk_bytes.min(bytes - at)))
-}
-
-/// A staged message on the host.
-struct Landing {
-    at: Place,
-    first_chore: usize,
-}
-
 struct Writer<'a> {
     script: Script,
     outline: &'a Outline,
@@ -213,17 +201,8 @@ impl Writer<'_> {
         for (end, landing) in steps.arrivals.iter().zip(landings) {
             landing.iter().for_each(|landing| self.upload(*end, landing));
         }
-        if let Some(reducer) = &self.outline.reducer {
-            let arithmetic = Arithmetic { reducer, ranks: self.outline.roster.peers.len() };
-            work.add_folds(
-                steps,
-                arrived,
-                Part::Whole,
-                arithmetic,
-                &mut self.script.supplies,
-                &mut self.arena,
-            )?;
-        }
+        let (arithmetic, supplies) = (self.outline.arithmetic(), &mut self.script.supplies);
+        work.add_folds(steps, arrived, Part::Whole, arithmetic, supplies, &mut self.arena)?;
         self.add_work(work);
         Ok(())
     }
@@ -239,81 +218,6 @@ impl Writer<'_> {
             self.script.actions.push(Action::Results(index));
         }
         self.script.works.push(work);
-    }
-
-    /// Where the bytes of a staged message are on the host: in place if they are host memory.
-    fn on_host(&mut self, end: End) -> Result<Place> {
-        let supplies = &mut self.script.supplies;
-        let place = match end.address {
-            _ if end.bytes == 0 => return Ok(Place { address: 0, kind: Kind::Host }),
-            Some(address) => Some(supplies.place(address, end.bytes)?),
-            None => None,
-        };
-        match place.filter(|place| place.suits_host()) {
-            Some(place) => Ok(place),
-            None => {
-                supplies.room(&mut self.arena, Space::Pinned, end.bytes, end.address.unwrap_or(0))
-            }
-        }
-    }
-
-    fn envelope(&self, way: &Way, bytes: usize) -> Envelope {
-        let mut signature = Signature::TRANSFER;
-        signature.bytes = bytes as u64;
-        Envelope {
-            key: Key { team: self.outline.team_id, call: STAGED_CALL, tag: way.channel },
-            signature,
-        }
-    }
-
-    /// Has the host receive a staged message.
-    fn land(&mut self, way: &Way) -> Result<Landing> {
-        let (at, first_chore) = (self.on_host(way.end)?, self.script.chores.len());
-        let from = self.outline.roster.peers[way.end.rank];
-        for (offset, bytes) in chunks(way.end.bytes, self.chunk_bytes) {
-            self.ask(Chore::Recv {
-                from,
-                envelope: self.envelope(way, bytes),
-                data: at.address + offset,
-                bytes,
-            });
-        }
-        Ok(Landing { at, first_chore })
-    }
-
-    /// Waits for each chunk, and copies it on to the device.
-    fn upload(&mut self, end: End, landing: &Landing) {
-        for (chunk, (offset, bytes)) in chunks(end.bytes, self.chunk_bytes).enumerate() {
-            self.await_chore(landing.first_chore + chunk);
-            if let (Some(to), Kind::Staging) = (end.address, landing.at.kind) {
-                self.copy(landing.at.address + offset, to + offset, bytes);
-            }
-        }
-    }
-
-    /// Copies the staged sends to the host chunk by chunk, and has it send each chunk.
-    fn download(&mut self, sends: &[Way]) -> Result<()> {
-        let staged: Vec<&Way> = sends.iter().filter(|way| way.word.is_none()).collect();
-        let span = |way: &Way| (way.end.address, way.end.bytes);
-        // Bytes that go to several ranks are copied once.
-        for ways in staged.chunk_by(|left, right| span(left) == span(right)) {
-            let (end, at) = (ways[0].end, self.on_host(ways[0].end)?);
-            for (offset, bytes) in chunks(end.bytes, self.chunk_bytes) {
-                if let (Some(from), Kind::Staging) = (end.address, at.kind) {
-                    self.copy(from + offset, at.address + offset, bytes);
-                }
-                for way in ways {
-                    let (to, envelope) =
-                        (self.outline.roster.peers[way.end.rank], self.envelope(way, bytes));
-                    self.ask(Chore::Send { to, envelope, data: at.address + offset, bytes });
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn copy(&mut self, from: usize, to: usize, bytes: usize) {
-        self.script.actions.push(Action::Copies(vec![Transfer { to, from, bytes, local: false }]));
     }
 
     fn ask(&mut self, chore: Chore) -> usize {

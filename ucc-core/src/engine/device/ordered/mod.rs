@@ -15,12 +15,12 @@ mod compile;
 mod program;
 mod rendezvous;
 mod script;
+mod server;
 
 use std::sync::Arc;
 
 use ucc_plan::Area;
 
-pub(crate) use program::serve_streams;
 pub(super) use program::{Program, holds_any_stream};
 pub(super) use rendezvous::Tally;
 
@@ -28,6 +28,7 @@ use super::pieces::Pieces;
 use super::station::Fleet;
 use super::steps::{Operand, Steps};
 use super::supplies::Supplies;
+use super::work::Arithmetic;
 use crate::device::{Flow, RawStream, Target};
 use crate::engine::init::TRANSFER_CALL;
 use crate::engine::{Engine, OperationId};
@@ -60,7 +61,8 @@ pub(crate) unsafe fn post_on(context: &Context, id: OperationId, stream: RawStre
     // SAFETY: the caller's contract.
     let target =
         unsafe { fleet.driver.target(stream) }.map_err(|cause| refuse(context, id, cause))?;
-    context.start_stream_thread()?;
+    let served = fleet.clone();
+    context.start_stream_thread(move |shared| server::serve_streams(shared, &served.lender))?;
     if target.capturing {
         // The graph gets an operation of its own, which outlives the request.
         let twin = shared.lock().twin_of(id)?;
@@ -89,7 +91,7 @@ pub(crate) unsafe fn post_on(context: &Context, id: OperationId, stream: RawStre
             script
         }
     };
-    let run = shared.lock().start_program(id, stream)?;
+    let run = shared.lock().start_program(id, &target)?;
     // SAFETY: the caller's contract.
     unsafe { enqueue(context, id, &script, &target, run) }
 }
@@ -116,8 +118,7 @@ fn settled_script(
     if is_running && !program.is_some_and(Program::is_on_stream) {
         return invalid("the request is still running");
     }
-    let follows =
-        is_collective && program.is_some_and(|program| program.stream() == Some(target.stream));
+    let follows = is_collective && program.is_some_and(|program| program.is_followed_on(target));
     let script = program.map(Program::script).filter(|_| is_collective);
     if is_running && !follows {
         // The words of a script serve one run at a time, and only one stream can see to that.
@@ -150,8 +151,12 @@ fn prepare(
     // The peers are on their way to the rendezvous, and must hear if this rank cannot come.
     let fail = |cause| shared.lock().device_failure(id, &cause);
     let station = fleet.station(target.device).map_err(fail)?;
-    let mut supplies = Supplies::new(fleet, station, true);
-    let scratch_bytes = shared.lock().operation(id).job.planned.plan.scratch_bytes;
+    let engine = shared.lock();
+    // Earlier calls on streams end by themselves, unless a peer first waits for a plain post here.
+    let may_block = engine.devices.plain.is_empty() || !holds_any_stream();
+    let scratch_bytes = engine.operation(id).job.planned.plan.scratch_bytes;
+    drop(engine);
+    let mut supplies = Supplies::new(fleet, station, may_block);
     let scratch = supplies.lend_scratch(scratch_bytes).map_err(fail)?;
     let mut outline = shared.lock().outline(id, scratch, &supplies.fleet);
     outline.check_buffers(&mut supplies).map_err(|cause| refuse(context, id, cause))?;
@@ -245,6 +250,10 @@ impl Engine {
 }
 
 impl Outline {
+    fn arithmetic(&self) -> Option<Arithmetic<'_>> {
+        Arithmetic::of(self.reducer.as_ref(), &self.roster)
+    }
+
     /// Notes the caller's allocations, and refuses memory that a stream cannot reach by itself.
     fn check_buffers(&mut self, supplies: &mut Supplies) -> Result<()> {
         for steps in &self.rounds {

@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 use super::super::station::revoke;
 use super::super::{Event, STREAM_LANE};
 use super::script::{Awaited, Chore, ENDED, FIRST_CHORE, POSITION, SERVED, Script, WANTED};
-use crate::context::Shared;
-use crate::device::RawStream;
+use crate::device::Target;
 use crate::engine::{Engine, OperationId};
 use crate::exchange::{Owner, Sink};
 use crate::transport::PeerId;
@@ -18,13 +17,6 @@ use crate::{Error, Result};
 
 /// How long a stream may show no sign of life before its device is checked for a fault.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(100);
-/// How long the serving thread sleeps: while a stream may ask for a chore at any moment, while
-/// callers do its work, and while it only watches for failures.
-const NAP_BEFORE_CHORES: Duration = Duration::from_micros(20);
-const NAP_BESIDE_CALLERS: Duration = Duration::from_micros(200);
-const NAP_ON_WATCH: Duration = Duration::from_millis(2);
-/// Idle polls that it makes between two chores without sleeping.
-const EAGER_POLLS: u32 = 4096;
 
 /// The programs of the whole process that are on a stream or in a graph.
 static LISTED: AtomicUsize = AtomicUsize::new(0);
@@ -54,7 +46,8 @@ pub(in super::super) struct Program {
     script: Arc<Script>,
     /// The driver holds a clone for as long as a graph has the script.
     graph: Option<Arc<()>>,
-    stream: Option<RawStream>,
+    /// The identity of the stream of its last run.
+    stream: Option<u64>,
     listing: Option<Listing>,
     /// The number of the last run that was enqueued.
     posted: u32,
@@ -93,8 +86,22 @@ impl Program {
         self.script.clone()
     }
 
-    pub(super) fn stream(&self) -> Option<RawStream> {
-        self.stream
+    /// Whether a run on this stream would come after the last.
+    pub(super) fn is_followed_on(&self, target: &Target) -> bool {
+        self.stream == Some(target.identity)
+    }
+
+    /// Whether the stream was inside the call when it was last seen.
+    pub(super) fn is_entered(&self) -> bool {
+        self.seen.0 != 0
+    }
+
+    pub(super) fn has_chores(&self) -> bool {
+        !self.script.chores.is_empty()
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.failure.is_some()
     }
 
     pub(super) fn is_on_stream(&self) -> bool {
@@ -158,7 +165,7 @@ impl Program {
 
     fn is_in_call(&self) -> bool {
         !self.is_dead
-            && if self.graph.is_some() { self.seen.0 != 0 } else { self.seen.1 != self.posted }
+            && if self.graph.is_some() { self.is_entered() } else { self.seen.1 != self.posted }
     }
 
     /// Asks the driver about a stream that has long been quiet. Another thread does the asking,
@@ -196,7 +203,7 @@ impl Engine {
     }
 
     /// Notes that one more run is about to be enqueued, and returns its number.
-    pub(super) fn start_program(&mut self, id: OperationId, stream: RawStream) -> Result<u32> {
+    pub(super) fn start_program(&mut self, id: OperationId, target: &Target) -> Result<u32> {
         if !self.operation(id).is_running() {
             self.begin(id)?;
             self.devices.ordered.push(id);
@@ -206,14 +213,10 @@ impl Engine {
         self.operation_mut(id).restart_clock();
         let program = self.program(id);
         program.listing.get_or_insert_with(Listing::new);
-        (program.stream, program.quiet_since) = (Some(stream), None);
+        (program.stream, program.quiet_since) = (Some(target.identity), None);
         program.posted = program.posted.wrapping_add(1);
         let (run, moved) = (program.posted, program.script.counters);
-        let counters = &mut self.devices.counters;
-        counters.messages_sent += moved.messages_sent;
-        counters.bytes_sent += moved.bytes_sent;
-        counters.messages_received += moved.messages_received;
-        counters.bytes_received += moved.bytes_received;
+        self.devices.count(moved);
         Ok(run)
     }
 
@@ -232,7 +235,7 @@ impl Engine {
         let is_forsaken = program.graph.as_ref().is_some_and(|graph| Arc::strong_count(graph) == 1);
         let ended_before = program.seen.1;
         let mut moved = program.observe();
-        let (is_in_call, has_failed) = (program.is_in_call(), program.failure.is_some());
+        let (is_in_call, has_failed) = (program.is_in_call(), program.has_failed());
         if moved {
             // A timeout is for one run.
             let is_new_run = program.graph.is_some() || program.seen.1 != ended_before;
@@ -302,6 +305,9 @@ impl Engine {
     }
 
     /// Returns whether the chore is done already.
+    ///
+    /// # Safety
+    /// The stream waits for the chore, and its memory lasts until it is done.
     unsafe fn start_chore(
         &mut self,
         script: &Script,
@@ -309,28 +315,23 @@ impl Engine {
         id: OperationId,
     ) -> Result<bool> {
         let owner = |event: Event| event.at(id, STREAM_LANE, index);
-        // SAFETY: the caller vouches for the chore's memory.
-        unsafe {
-            match script.chores[index] {
-                Chore::Send { to, envelope, data, bytes } => Ok(self.exchange.send(
-                    to,
-                    envelope,
-                    (data as *const u8, bytes),
-                    Default::default(),
-                    owner(Event::Sent),
-                )),
-                Chore::Recv { from, envelope, data, bytes } => {
-                    let sink = Sink::cached(data as *mut u8);
-                    self.exchange.recv(from, envelope, sink, bytes, owner(Event::Landed));
-                    Ok(false)
-                }
-                Chore::Fold { work } => {
-                    let reducer = script
-                        .reducer
-                        .as_ref()
-                        .expect("only a reducing collective has reduce steps");
-                    script.works[work].fold_on_host(reducer).map(|()| true)
-                }
+        match script.chores[index] {
+            Chore::Send { to, envelope, data, bytes } => {
+                let (data, owner) = ((data as *const u8, bytes), owner(Event::Sent));
+                // SAFETY: the caller's contract.
+                Ok(unsafe { self.exchange.send(to, envelope, data, Default::default(), owner) })
+            }
+            Chore::Recv { from, envelope, data, bytes } => {
+                let sink = Sink::cached(data as *mut u8);
+                // SAFETY: the caller's contract.
+                unsafe { self.exchange.recv(from, envelope, sink, bytes, owner(Event::Landed)) };
+                Ok(false)
+            }
+            Chore::Fold { work } => {
+                let reducer =
+                    script.reducer.as_ref().expect("only a reducing collective has reduce steps");
+                // SAFETY: the caller's contract.
+                unsafe { script.works[work].fold_on_host(reducer) }.map(|()| true)
             }
         }
     }
@@ -375,38 +376,5 @@ impl Engine {
             });
             awaited.map(move |peer| (peer, Some(Event::Taken.at(id, STREAM_LANE, 0))))
         })
-    }
-
-    /// How long the serving thread may sleep, or `None` if it has nothing to serve.
-    fn stream_nap(&self, idle_polls: u32) -> Option<Duration> {
-        let states = self.devices.ordered.iter().flat_map(|&id| &self.operation(id).device_state);
-        let naps = states.flat_map(|state| &state.program).map(|program| {
-            let (has_chores, is_entered) = (!program.script.chores.is_empty(), program.seen.0 != 0);
-            match program.failure {
-                Some(_) if is_entered => NAP_BEFORE_CHORES,
-                None if has_chores && is_entered && idle_polls < EAGER_POLLS => Duration::ZERO,
-                None if has_chores => NAP_BEFORE_CHORES,
-                _ => NAP_ON_WATCH,
-            }
-        });
-        naps.min()
-    }
-}
-
-/// One turn of the thread that serves a context's streams, since their callers may never poll.
-pub(crate) fn serve_streams(shared: &Shared) {
-    let nap = shared.with_quiet_lock(|engine| {
-        engine.devices.may_call_driver = false;
-        let idle_polls = engine.poll();
-        engine.devices.may_call_driver = true;
-        engine.stream_nap(idle_polls)
-    });
-    match nap {
-        None => std::thread::park(),
-        Some(nap) if shared.waiters.load(SeqCst) > 0 => {
-            std::thread::park_timeout(nap.max(NAP_BESIDE_CALLERS))
-        }
-        Some(Duration::ZERO) => std::thread::yield_now(),
-        Some(nap) => std::thread::park_timeout(nap),
     }
 }

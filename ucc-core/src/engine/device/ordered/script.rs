@@ -88,25 +88,26 @@ impl Script {
     pub unsafe fn enqueue(&self, context: &Context, on: &Target, run: u32) -> Result<()> {
         let device = &*self.supplies.station.device;
         for action in &self.actions {
-            // SAFETY: the caller's contract.
-            unsafe {
-                match action {
-                    Action::Signals(signals) => device.signal(on, signals)?,
-                    Action::Copies(transfers) => {
-                        submit_copies(device, on, transfers, Flow::CopyEngine)?
-                    }
-                    Action::Work(index) => {
-                        let enqueuing = ENQUEUING.read();
-                        if let Some(rank) = self.revoked_sender() {
-                            drop(enqueuing);
-                            return Err(failure_of(context, rank));
-                        }
-                        self.works[*index].submit(device, on, self.reducer.as_ref())?;
-                    }
-                    Action::Results(index) => self.works[*index].submit_results(device, on)?,
-                    Action::Announce(words, index) => words.get(*index).store(run, SeqCst),
-                    Action::Meet(awaited) => self.meet(context, awaited, run)?,
+            match action {
+                // SAFETY: the caller's contract.
+                Action::Signals(signals) => unsafe { device.signal(on, signals) }?,
+                Action::Copies(transfers) => {
+                    // SAFETY: the caller's contract.
+                    unsafe { submit_copies(device, on, transfers, Flow::CopyEngine) }?
                 }
+                Action::Work(index) => {
+                    let enqueuing = ENQUEUING.read();
+                    if let Some(rank) = self.revoked_sender() {
+                        drop(enqueuing);
+                        return Err(failure_of(context, rank));
+                    }
+                    // SAFETY: the caller's contract.
+                    unsafe { self.works[*index].submit(device, on, self.reducer.as_ref()) }?;
+                }
+                // SAFETY: the caller's contract.
+                Action::Results(index) => unsafe { self.works[*index].submit_results(device, on) }?,
+                Action::Announce(words, index) => words.get(*index).store(run, SeqCst),
+                Action::Meet(awaited) => self.meet(context, awaited, run)?,
             }
         }
         // SAFETY: the caller's contract.

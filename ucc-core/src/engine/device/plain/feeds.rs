@@ -5,9 +5,9 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::lane::{Driver, Result};
 use super::sends::Offer;
-use crate::device::{Flow, Transfer};
+use super::turn::{Result, Turn};
+use crate::device::Transfer;
 use crate::engine::device::pieces::{Ring, SLOTS};
 use crate::engine::device::queue::Mark;
 use crate::engine::device::supplies::Arena;
@@ -41,48 +41,48 @@ impl Feeds {
         span: (usize, usize),
         same_process: bool,
         arena: &mut Arena,
-        driver: &mut Driver,
+        turn: &mut Turn,
     ) -> Option<Offer> {
-        let (ring_bytes, supplies) = (driver.pieces().ring_bytes(span.1), &mut driver.run.supplies);
+        let ring_bytes = turn.pieces().ring_bytes(span.1);
         // The readers of one ring wait for each other, unless no slot is reused.
-        let may_share = || ring_bytes == span.1 || driver.job.planned.lockstep.holds();
+        let may_share = || ring_bytes == span.1 || turn.is_in_lockstep();
         let known = self.feeds.iter().position(|feed| feed.ring.span == span && may_share());
-        let index = known.unwrap_or(self.feeds.len());
+        let (index, supplies) = (known.unwrap_or(self.feeds.len()), &mut turn.run.supplies);
         if known.is_none() {
             let ring = Ring::new(span, ring_bytes, supplies, arena)?;
             let (readers, marks) = Default::default();
             self.feeds.push(Feed { ring, readers, enqueued: 0, staged: 0, marks });
         }
         let feed = &mut self.feeds[index];
-        let descriptor = feed.ring.describe(supplies, same_process)?;
+        let export = supplies.export(feed.ring.address, same_process)?;
         let words = supplies.fleet.words.lock().take(READ + 1).ok()?;
         [STAGED, READ].into_iter().for_each(|word| words.get(word).store(0, SeqCst));
-        let (lease, progress) = (driver.run.lease.name(), words.name());
+        let (lease, progress) = (turn.run.lease.name(), words.name());
         feed.readers.push((step, words));
-        Some(Offer { descriptor, lease, ring_bytes: ring_bytes as u64, progress })
+        Some(Offer { export, lease, ring_bytes: ring_bytes as u64, progress })
     }
 
     /// Stops waiting for a receiver that wants packets instead.
-    pub fn excuse(&mut self, step: usize, driver: &Driver) {
+    pub fn excuse(&mut self, step: usize, turn: &Turn) {
         for feed in &mut self.feeds {
             for (_, words) in feed.readers.extract_if(.., |reader| reader.0 == step) {
-                driver.run.supplies.fleet.words.lock().give_back(words);
+                turn.run.supplies.fleet.words.lock().give_back(words);
             }
         }
     }
 
     /// Announces the pieces that are staged, and stages the next of each ring that has a free slot.
-    pub fn serve(&mut self, driver: &mut Driver) -> Result<()> {
+    pub fn serve(&mut self, turn: &mut Turn) -> Result<()> {
         if self.feeds.is_empty() {
             return Ok(());
         }
-        let (pieces, station) = (driver.pieces(), &driver.run.supplies.station);
+        let (pieces, station) = (turn.pieces(), &turn.run.supplies.station);
         // Not the main queue, so that staging overlaps with this rank's own reads.
         let queue = &mut station.queues.lock().download;
         self.copies.clear();
         for Feed { ring, readers, enqueued, staged, marks } in &mut self.feeds {
             while staged < enqueued && queue.has_reached(marks[*staged % SLOTS])? {
-                (*staged, driver.moved) = (*staged + 1, true);
+                (*staged, turn.moved) = (*staged + 1, true);
                 readers.iter().for_each(|(_, words)| words.get(STAGED).store(*staged as _, SeqCst));
             }
             let read = readers.iter().map(|(_, words)| words.get(READ).load(SeqCst)).min();
@@ -95,10 +95,10 @@ impl Feeds {
             }
         }
         if !self.copies.is_empty() {
-            // SAFETY: see `Driver`.
-            unsafe { station.device.copy(&queue.target, &self.copies, Flow::CopyEngine) }?;
+            // SAFETY: see `Turn`.
+            unsafe { queue.copy(&self.copies) }?;
             queue.mark();
-            driver.moved = true;
+            turn.moved = true;
         }
         Ok(())
     }
@@ -109,9 +109,9 @@ impl Feeds {
     }
 
     /// Ends a round whose receivers have all answered.
-    pub fn finish(&mut self, driver: &Driver) {
+    pub fn finish(&mut self, turn: &Turn) {
         for (_, words) in self.feeds.drain(..).flat_map(|feed| feed.readers) {
-            driver.run.supplies.fleet.words.lock().give_back(words);
+            turn.run.supplies.fleet.words.lock().give_back(words);
         }
     }
 

@@ -1,12 +1,12 @@
 //! The sends of one round of a plain post.
 
 use super::feeds::Feeds;
-use super::lane::{Driver, Result};
-use crate::device::{Descriptor, Flow, Space, Transfer};
+use super::turn::{Result, Turn};
+use crate::device::{Space, Transfer};
 use crate::engine::device::Event;
 use crate::engine::device::queue::Mark;
 use crate::engine::device::steps::End;
-use crate::engine::device::supplies::Arena;
+use crate::engine::device::supplies::{Arena, Export};
 use crate::engine::device::words::WordsName;
 use crate::exchange::{Owner, Ticket};
 
@@ -14,13 +14,15 @@ use crate::exchange::{Owner, Ticket};
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub(super) struct Offer {
-    pub descriptor: Descriptor,
+    pub export: Export,
     pub lease: WordsName,
     /// The size of the ring that it goes through in pieces, or 0 if it is described whole.
     pub ring_bytes: u64,
     /// Where those pieces are counted.
     pub progress: WordsName,
 }
+
+const _: () = assert!(size_of::<Offer>() <= crate::transport::MIN_PACKET_BYTES);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Sending {
@@ -73,13 +75,7 @@ impl Sends {
         }
     }
 
-    pub fn start(
-        &mut self,
-        ends: &[End],
-        arena: &mut Arena,
-        lane: u32,
-        driver: &mut Driver,
-    ) -> Result<()> {
+    pub fn start(&mut self, ends: &[End], arena: &mut Arena, turn: &mut Turn) -> Result<()> {
         self.pending = 0;
         self.downloads.clear();
         self.shareable_copies.clear();
@@ -87,16 +83,13 @@ impl Sends {
         // The protocol points at the offers, so they must not move.
         self.outbound.reserve(ends.len());
         for (step, end) in ends.iter().enumerate() {
-            self.start_one(*end, Event::Taken.at(driver.id, lane, step), arena, driver)?;
+            self.start_one(*end, turn.owner(Event::Taken, step), arena, turn)?;
         }
         self.shareable_mark = None;
         if !self.shareable_copies.is_empty() {
-            let station = &driver.run.supplies.station;
-            let queue = &mut station.queues.lock().main;
-            // SAFETY: see `Driver`.
-            unsafe {
-                station.device.copy(&queue.target, &self.shareable_copies, Flow::CopyEngine)
-            }?;
+            let queue = &mut turn.run.supplies.station.queues.lock().main;
+            // SAFETY: see `Turn`.
+            unsafe { queue.copy(&self.shareable_copies) }?;
             self.shareable_mark = Some(queue.mark());
         }
         Ok(())
@@ -107,48 +100,42 @@ impl Sends {
         end: End,
         owner: Owner,
         arena: &mut Arena,
-        driver: &mut Driver,
+        turn: &mut Turn,
     ) -> Result<()> {
-        let (End { rank, envelope, address, bytes }, pieces) = (end, driver.pieces());
+        let (End { rank, envelope, address, bytes }, pieces) = (end, turn.pieces());
         let (to, address, supplies) =
-            (driver.roster.peers[rank], address.unwrap_or(0), &mut driver.run.supplies);
+            (turn.roster.peers[rank], address.unwrap_or(0), &mut turn.run.supplies);
         if bytes == 0 || supplies.place(address, bytes)?.suits_host() {
-            // SAFETY: see `Driver`.
-            let is_done = unsafe {
-                driver.exchange.send(
-                    to,
-                    envelope,
-                    (address as *const u8, bytes),
-                    Default::default(),
-                    owner,
-                )
-            };
+            let (mut exchange, data) = (turn.exchange.lock()?, (address as *const u8, bytes));
+            // SAFETY: see `Turn`.
+            let is_done = unsafe { exchange.send(to, envelope, data, Default::default(), owner) };
             self.pending += usize::from(!is_done);
             self.outbound.push(Outbound { offer: None, ticket: None, state: Sending::Away });
             return Ok(());
         }
-        if !driver.roster.is_near(rank) {
+        if !turn.roster.is_near(rank) {
             let (message, data) = ((envelope, bytes), address as *const u8);
-            // SAFETY: see `Driver`.
-            let ticket = unsafe { driver.exchange.offer_from_device(to, message, data, owner) };
+            let mut exchange = turn.exchange.lock()?;
+            // SAFETY: see `Turn`.
+            let ticket = unsafe { exchange.offer_from_device(to, message, data, owner) };
             if ticket.is_some() {
                 self.pending += 1;
                 self.outbound.push(Outbound { offer: None, ticket, state: Sending::Away });
                 return Ok(());
             }
         }
-        let same_process = driver.roster.shares_process(rank);
+        let same_process = turn.roster.shares_process(rank);
         let span = (address, bytes);
-        let shared = if !driver.roster.is_near(rank) {
+        let shared = if !turn.roster.is_near(rank) {
             None
         } else if supplies.needs_ring(span, pieces, same_process) {
-            let offer = self.feeds.offer(self.outbound.len(), span, same_process, arena, driver);
+            let offer = self.feeds.offer(self.outbound.len(), span, same_process, arena, turn);
             offer.map(|offer| (offer, false))
         } else {
-            let (lease, progress) = (driver.run.lease.name(), WordsName::default());
+            let (lease, progress) = (turn.run.lease.name(), WordsName::default());
             let shared = supplies.share(arena, span, same_process, &mut self.shareable_copies);
-            shared.map(|(descriptor, is_copy)| {
-                (Offer { descriptor, lease, ring_bytes: 0, progress }, is_copy)
+            shared.map(|(export, is_copy)| {
+                (Offer { export, lease, ring_bytes: 0, progress }, is_copy)
             })
         };
         let is_ready = shared.is_none_or(|(_, is_copy)| !is_copy);
@@ -159,18 +146,19 @@ impl Sends {
         });
         let outbound = self.outbound.last_mut().expect("it has just been pushed");
         let description = outbound.offer.as_ref().map_or(&[][..], bytemuck::bytes_of);
+        let mut exchange = turn.exchange.lock()?;
         // SAFETY: the round, and with it the offer, lasts until the answer.
-        let ticket = unsafe {
-            driver.exchange.describe(to, (envelope, bytes), description, is_ready, owner)
-        };
+        let ticket =
+            unsafe { exchange.describe(to, (envelope, bytes), description, is_ready, owner) };
+        drop(exchange);
         outbound.ticket = Some(ticket);
         self.pending += 1;
         if shared.is_some() {
-            driver.counters.messages_sent += 1;
-            driver.counters.bytes_sent += bytes as u64;
+            turn.run.counters.messages_sent += 1;
+            turn.run.counters.bytes_sent += bytes as u64;
         } else {
             // The receiver can only ask for packets, so they are made ready meanwhile.
-            self.download(address, bytes, arena, driver)?;
+            self.download(address, bytes, arena, turn)?;
         }
         Ok(())
     }
@@ -181,14 +169,14 @@ impl Sends {
         from: usize,
         bytes: usize,
         arena: &mut Arena,
-        driver: &mut Driver,
+        turn: &mut Turn,
     ) -> Result<usize> {
         if let Some(index) =
             self.downloads.iter().position(|it| (it.from, it.bytes) == (from, bytes))
         {
             return Ok(index);
         }
-        let supplies = &mut driver.run.supplies;
+        let supplies = &mut turn.run.supplies;
         let to = supplies.room(arena, Space::Pinned, bytes, from)?.address;
         let (queue, chunk) =
             (&mut supplies.station.queues.lock().download, supplies.fleet.policy.chunk_bytes);
@@ -200,8 +188,8 @@ impl Sends {
                 bytes: chunk.min(bytes - at),
                 local: false,
             };
-            // SAFETY: see `Driver`.
-            unsafe { supplies.station.device.copy(&queue.target, &[piece], Flow::CopyEngine) }?;
+            // SAFETY: see `Turn`.
+            unsafe { queue.copy(&[piece]) }?;
             queue.mark();
         }
         self.downloads.push(Download { from, bytes, to, first_mark });
@@ -209,15 +197,9 @@ impl Sends {
     }
 
     /// Releases offers whose copy is made, and pushes chunks that have reached the host.
-    pub fn serve(
-        &mut self,
-        ends: &[End],
-        arena: &mut Arena,
-        lane: u32,
-        driver: &mut Driver,
-    ) -> Result<()> {
-        self.feeds.serve(driver)?;
-        let is_copied = self.shareable_mark.map_or(Ok(false), |mark| driver.has_reached(mark))?;
+    pub fn serve(&mut self, ends: &[End], arena: &mut Arena, turn: &mut Turn) -> Result<()> {
+        self.feeds.serve(turn)?;
+        let is_copied = self.shareable_mark.map_or(Ok(false), |mark| turn.has_reached(mark))?;
         if is_copied {
             self.shareable_mark = None;
         }
@@ -227,37 +209,33 @@ impl Sends {
             };
             self.outbound[step].state = match state {
                 Sending::Withheld if is_copied => {
-                    driver.exchange.mark_ready(ticket);
+                    turn.exchange.lock()?.mark_ready(ticket);
                     Sending::Away
                 }
                 Sending::PushWanted => {
-                    self.feeds.excuse(step, driver);
+                    self.feeds.excuse(step, turn);
                     if self.outbound[step].offer.is_some() {
-                        driver.counters.messages_sent -= 1;
-                        driver.counters.bytes_sent -= bytes as u64;
+                        turn.run.counters.messages_sent -= 1;
+                        turn.run.counters.bytes_sent -= bytes as u64;
                     }
                     Sending::Pushing {
-                        download: self.download(address.unwrap_or(0), bytes, arena, driver)?,
+                        download: self.download(address.unwrap_or(0), bytes, arena, turn)?,
                         chunk: 0,
                     }
                 }
                 Sending::Pushing { download, chunk } => {
                     let Download { to, first_mark, .. } = self.downloads[download];
-                    let supplies = &driver.run.supplies;
-                    if !supplies
-                        .station
-                        .queues
-                        .lock()
-                        .download
-                        .has_reached(first_mark.plus(chunk))?
-                    {
+                    let supplies = &turn.run.supplies;
+                    let mark = first_mark.plus(chunk);
+                    if !supplies.station.queues.lock().download.has_reached(mark)? {
                         continue;
                     }
                     let chunk_bytes = supplies.fleet.policy.chunk_bytes;
-                    let (at, owner) = (chunk * chunk_bytes, Event::Sent.at(driver.id, lane, step));
+                    let (at, owner) = (chunk * chunk_bytes, turn.owner(Event::Sent, step));
                     let piece = chunk_bytes.min(bytes - at);
-                    // SAFETY: see `Driver`.
-                    unsafe { driver.exchange.push(ticket, (to + at) as *const u8, piece, owner) };
+                    let mut exchange = turn.exchange.lock()?;
+                    // SAFETY: see `Turn`.
+                    unsafe { exchange.push(ticket, (to + at) as *const u8, piece, owner) };
                     self.pending += 1;
                     if at + piece < bytes {
                         Sending::Pushing { download, chunk: chunk + 1 }
@@ -268,7 +246,7 @@ impl Sends {
                 }
                 Sending::Withheld | Sending::Away => continue,
             };
-            driver.moved = true;
+            turn.moved = true;
         }
         Ok(())
     }

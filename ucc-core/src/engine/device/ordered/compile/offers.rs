@@ -2,13 +2,15 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
+use bytemuck::Zeroable;
+
 use super::super::Outline;
 use super::super::rendezvous::capture_refusal;
 use super::{EMPTY, WORDS_PER_MESSAGE, Way};
-use crate::device::{DESCRIPTOR_BYTES, Descriptor, Region, Target, Transfer};
+use crate::device::{Region, Target, Transfer};
 use crate::engine::device::pieces::{Pieces, Ring};
 use crate::engine::device::steps::End;
-use crate::engine::device::supplies::{Arena, Supplies};
+use crate::engine::device::supplies::{Arena, Export, Supplies};
 use crate::engine::device::words::{Words, WordsName};
 use crate::{Error, ErrorKind, Result};
 
@@ -16,7 +18,7 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub(super) struct Offer {
-    descriptor: Descriptor,
+    export: Export,
     words: WordsName,
     /// Where the message's words begin.
     pub index: u32,
@@ -27,6 +29,8 @@ pub(super) struct Offer {
     /// The size of the ring that it goes through in pieces, or 0 if it is described whole.
     ring_bytes: u64,
 }
+
+const _: () = assert!(size_of::<Offer>() <= crate::transport::MIN_PACKET_BYTES);
 
 /// A send has words for as many pieces as it could go in.
 pub(super) fn word_count(end: &End, pieces: Pieces) -> usize {
@@ -53,14 +57,14 @@ pub(super) fn make_offers(
             let (span, same_process) =
                 ((address.unwrap_or(0), bytes), outline.roster.shares_process(rank));
             let mut ring = None;
-            let descriptor = match bytes {
+            let export = match bytes {
                 _ if !outline.roster.is_near(rank) => None,
-                0 => Some([0; DESCRIPTOR_BYTES]),
+                0 => Some(Export::zeroed()),
                 _ if supplies.needs_ring(span, pieces, same_process) => {
                     let ring_bytes = if may_wait { pieces.ring_bytes(bytes) } else { bytes };
                     let known = rings[first..].iter().flatten().find(|ring| ring.span == span);
                     ring = known.copied().or_else(|| Ring::new(span, ring_bytes, supplies, arena));
-                    ring.and_then(|ring| ring.describe(supplies, same_process))
+                    ring.and_then(|ring| supplies.export(ring.address, same_process))
                 }
                 _ => supplies.share(arena, span, same_process, &mut copies).map(|shared| shared.0),
             };
@@ -72,12 +76,12 @@ pub(super) fn make_offers(
             }
             rings.push(ring);
             offers.push(Offer {
-                descriptor: descriptor.unwrap_or([0; DESCRIPTOR_BYTES]),
+                export: export.unwrap_or(Export::zeroed()),
                 words: sent.name(),
                 index: index as u32,
                 channel: CHANNELS.fetch_add(1, SeqCst),
                 device: supplies.station.id.0 as u64,
-                may_be_read: descriptor.is_some().into(),
+                may_be_read: export.is_some().into(),
                 ring_bytes: ring.map_or(0, |ring| ring.bytes as u64),
             });
         }
@@ -105,7 +109,7 @@ pub(super) fn take_up(
         return Err(capture_refusal());
     }
     let (index, may_be_read) = (offer.index as usize, offer.may_be_read != 0);
-    let words = (is_local || may_be_read).then(|| supplies.fleet.words.lock().open(&offer.words));
+    let words = (is_local || may_be_read).then(|| supplies.open_words(&offer.words));
     let words =
         words.flatten().filter(|words| words.has(index + word_count(&end, outline.pieces) - 1));
     let ring_bytes = Some(offer.ring_bytes as usize).filter(|&bytes| bytes > 0);
@@ -120,7 +124,7 @@ pub(super) fn take_up(
         let word = words.address_on(station.id, &*station.device).ok()? + index * 4;
         let empty = Some(Region { address: 0, owner: None }).filter(|_| end.bytes == 0);
         let bytes = ring_bytes.unwrap_or(end.bytes);
-        let region = empty.or_else(|| supplies.import(&offer.descriptor, bytes, end.rank))?;
+        let region = empty.or_else(|| supplies.import(&offer.export, bytes, end.rank))?;
         let mapped = region.address;
         regions.push(region);
         Some((word, mapped))

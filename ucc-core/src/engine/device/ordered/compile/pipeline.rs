@@ -8,7 +8,7 @@ use crate::Result;
 use crate::device::{Signal, Transfer};
 use crate::engine::device::pieces::{Arrived, Pieces};
 use crate::engine::device::steps::Steps;
-use crate::engine::device::work::{Arithmetic, Work};
+use crate::engine::device::work::Work;
 
 impl Way {
     /// How many pieces it goes in. One that goes whole has none.
@@ -96,10 +96,7 @@ impl Writer<'_> {
         let (supplies, arena) = (&mut self.script.supplies, &mut self.piece_arena);
         arena.reset();
         work.add_reads(steps, arrived, part, self.outline.flow, supplies)?;
-        if let Some(reducer) = &self.outline.reducer {
-            let arithmetic = Arithmetic { reducer, ranks: self.outline.roster.peers.len() };
-            work.add_folds(steps, arrived, part, arithmetic, supplies, arena)?;
-        }
+        work.add_folds(steps, arrived, part, self.outline.arithmetic(), supplies, arena)?;
         self.add_work(work);
         Ok(())
     }
