@@ -29,6 +29,17 @@ def all_to_all_single(count: int, group: dist.ProcessGroup) -> Call:
     )
 
 
+def all_gather_single(count: int, group: dist.ProcessGroup) -> Call:
+    block = torch.ones(math.ceil(count / group.size()))
+    return functools.partial(dist.all_gather_single, block.repeat(group.size()), block, group)
+
+
+def reduce_scatter_single(count: int, group: dist.ProcessGroup) -> Call:
+    block = torch.ones(math.ceil(count / group.size()))
+    whole = block.repeat(group.size())
+    return functools.partial(dist.reduce_scatter_single, block, whole, group=group)
+
+
 def all_reduce_async(count: int, group: dist.ProcessGroup) -> Call:
     tensor = torch.zeros(count)
     return lambda: dist.all_reduce(tensor, group=group, async_op=True).wait()
@@ -41,7 +52,14 @@ def all_reduce_future(count: int, group: dist.ProcessGroup) -> Call:
 
 OPERATIONS = {
     operation.__name__: operation
-    for operation in [all_reduce, all_to_all_single, all_reduce_async, all_reduce_future]
+    for operation in [
+        all_reduce,
+        all_to_all_single,
+        all_gather_single,
+        reduce_scatter_single,
+        all_reduce_async,
+        all_reduce_future,
+    ]
 }
 
 
@@ -81,7 +99,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=list(OPERATIONS))
     sizes = [8, 4 << 10, 64 << 10, 1 << 20, 8 << 20]
-    parser.add_argument("--bytes", nargs="+", type=positive, default=sizes, help="of a tensor")
+    parser.add_argument(
+        "--bytes", nargs="+", type=positive, default=sizes, help="of the larger tensor"
+    )
     parser.add_argument("--turns", type=positive, default=7)
     parser.add_argument("--turn-ms", type=positive, default=30)
     parser.add_argument("--whole-group", action="store_true", help="see ucc_rs.register")

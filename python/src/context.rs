@@ -36,7 +36,7 @@ impl Context {
         let raised = Arc::new(Mutex::new(None));
         let oob = PythonOob { rank, size, allgather, gathered: None, raised: Arc::clone(&raised) };
         match to_exception.py().detach(|| self.0.start_team(Box::new(oob)).wait()) {
-            Ok(team) => Ok(Team::new(team, to_exception.unbind())),
+            Ok(team) => Team::new(team, to_exception),
             Err(error) => {
                 let raised = raised.lock().take();
                 Err(raised.unwrap_or_else(|| exception(&to_exception, &error)))

@@ -1,20 +1,25 @@
-//! `ucc_rs._native`: the raw tier for Python. It knows addresses, and nothing of tensors.
+//! `ucc_rs._native`: checks a call's tensors, and runs the call on the raw tier without the GIL.
 //!
-//! The module is private to the package, which keeps the raw tier's contract: what an address
-//! names stays allocated until its call has ended. `ucc_rs/_native.pyi` has the signatures.
+//! The module is private to the package, which keeps the raw tier's contract: a call that has been
+//! posted stays alive until it has ended. `ucc_rs/_native.pyi` has the signatures.
 //!
 //! No thread of the library ever takes the GIL, so holding it while taking the library's lock
 //! cannot deadlock.
 
 mod arguments;
+mod call;
 mod context;
+mod dlpack;
 mod request;
 mod team;
+mod tensors;
 
 #[pyo3::pymodule(name = "_native")]
 mod native {
     #[pymodule_export]
     use crate::arguments::Operation;
+    #[pymodule_export]
+    use crate::call::Call;
     #[pymodule_export]
     use crate::context::Context;
     #[pymodule_export]

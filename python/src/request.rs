@@ -9,8 +9,7 @@ use parking_lot::{Condvar, Mutex};
 use pyo3::prelude::*;
 use ucc::raw;
 
-use crate::arguments::duration;
-use crate::team::Team;
+use crate::team::{Team, duration};
 
 /// How long a wait with a time limit drives progress before it leaves that to the thread.
 const EAGER_WAIT: Duration = Duration::from_millis(10);

@@ -1,23 +1,35 @@
-//! A team, and the calls on it. Each releases the GIL.
+//! A team, and the calls on it.
+
+use std::time::Duration;
 
 use pyo3::prelude::*;
-use ucc::raw::RawStream;
-use ucc::raw::{self, Direction, Transfer};
-use ucc::{Error, Memory};
+use ucc::raw::{self, Direction};
+use ucc::{Error, ErrorKind, Memory};
 
-use crate::arguments::{Operation, Side, duration};
-use crate::request::Request;
+use crate::arguments::{Given, Operation, Reader};
+use crate::call::{Call, Kind};
+use crate::tensors::{Access, Tensors, Torch};
 
 /// The ranks of one process group.
 #[pyclass(frozen, module = "ucc_rs._native")]
 pub struct Team {
     team: raw::Team,
     to_exception: Py<PyAny>,
+    pub torch: Torch,
 }
 
 impl Team {
-    pub fn new(team: raw::Team, to_exception: Py<PyAny>) -> Self {
-        Self { team, to_exception }
+    pub fn new(team: raw::Team, to_exception: Bound<'_, PyAny>) -> PyResult<Self> {
+        let torch = Torch::import(to_exception.py())?;
+        Ok(Self { team, to_exception: to_exception.unbind(), torch })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.team.rank()
+    }
+
+    pub fn size(&self) -> usize {
+        self.team.size()
     }
 
     /// Runs `action` without the GIL, and turns its error into the package's exception.
@@ -29,67 +41,59 @@ impl Team {
         let outcome = py.detach(|| action(&self.team));
         outcome.map_err(|error| exception(self.to_exception.bind(py), &error))
     }
+
+    pub fn invalid(&self, py: Python<'_>, problem: String) -> PyErr {
+        exception(self.to_exception.bind(py), &Error::new(ErrorKind::InvalidArgument, problem))
+    }
+
+    pub fn unsupported(&self, py: Python<'_>, problem: String) -> PyErr {
+        exception(self.to_exception.bind(py), &Error::new(ErrorKind::NotSupported, problem))
+    }
 }
 
 #[pymethods]
 impl Team {
-    /// Runs a collective on host memory to its end.
-    fn run(
-        &self,
-        py: Python<'_>,
+    /// Runs a blocking collective on host memory to its end. Any other is returned, ready to post.
+    fn collective<'py>(
+        this: &Bound<'py, Self>,
         operation: &Operation,
-        sides: (Side, Side),
+        input: Given<'py>,
+        output: Given<'py>,
         root: usize,
         timeout: f64,
-    ) -> PyResult<()> {
-        self.detached(py, |team| {
-            // SAFETY: the package keeps the buffers alive until this returns.
-            unsafe { team.run(&operation.call(&sides, root, timeout, Memory::Host)) }
-        })
+        is_blocking: bool,
+    ) -> PyResult<Option<Call>> {
+        let (py, team, timeout) = (this.py(), this.get(), duration(timeout));
+        let mut tensors = Tensors::default();
+        let reader = Reader { py, team, tensors: &mut tensors };
+        let arguments = reader.read(operation, &input, &output, root)?;
+        if !is_blocking || tensors.device.is_some() {
+            let kind = Kind::Collective(arguments);
+            return Ok(Some(Call { team: this.clone().unbind(), kind, tensors, timeout }));
+        }
+        // SAFETY: `tensors` holds the buffers until this returns.
+        team.detached(py, |team| unsafe { team.run(&arguments.call(Memory::Host, timeout)) })?;
+        tensors.write_back(py, team).map(|()| None)
     }
 
-    /// Starts a collective: on host memory, or on device memory in the order of `stream`.
-    fn post(
-        this: &Bound<'_, Self>,
-        operation: &Operation,
-        sides: (Side, Side),
-        root: usize,
-        timeout: f64,
-        stream: Option<usize>,
-    ) -> PyResult<Request> {
-        Request::start(this, |team| {
-            let call = operation.call(&sides, root, timeout, memory(stream.is_some()));
-            // SAFETY: the package keeps the buffers alive until the request has ended.
-            let mut request = unsafe { team.init(&call)? };
-            match stream {
-                // SAFETY: as above, and torch never destroys a stream.
-                Some(stream) => unsafe { request.post_on(RawStream(stream))? },
-                None => request.post()?,
-            }
-            Ok(request)
-        })
-    }
-
-    /// Starts a send or a receive.
-    fn post_transfer(
-        this: &Bound<'_, Self>,
+    /// Makes a send or a receive ready.
+    fn transfer(
+        this: Bound<'_, Self>,
         is_send: bool,
+        tensor: &Bound<'_, PyAny>,
         peer: usize,
         tag: u32,
-        buffer: (usize, usize),
         timeout: f64,
-        on_device: bool,
-    ) -> PyResult<Request> {
-        Request::start(this, |team| {
-            let (address, bytes) = buffer;
-            let direction = if is_send { Direction::Send } else { Direction::Recv };
-            let data = std::ptr::with_exposed_provenance_mut(address);
-            let transfer = Transfer::new(direction, peer, tag, data, bytes, memory(on_device));
-            // SAFETY: the package keeps the buffer alive until the request has ended.
-            let mut request = unsafe { team.init_transfers(&[transfer], duration(timeout))? };
-            request.post()?;
-            Ok(request)
-        })
+    ) -> PyResult<Call> {
+        let (direction, access) = if is_send {
+            (Direction::Send, Access::READ)
+        } else {
+            (Direction::Recv, Access::WRITE)
+        };
+        let mut tensors = Tensors::default();
+        let span = tensors.locate(this.get(), tensor, access)?;
+        let kind = Kind::Transfer { direction, peer, tag, span };
+        Ok(Call { team: this.unbind(), kind, tensors, timeout: duration(timeout) })
     }
 
     /// Fails the team on every rank.
@@ -98,8 +102,9 @@ impl Team {
     }
 }
 
-fn memory(on_device: bool) -> Memory {
-    if on_device { Memory::Device } else { Memory::Host }
+/// A time too long to represent is no limit.
+pub fn duration(seconds: f64) -> Option<Duration> {
+    Duration::try_from_secs_f64(seconds.max(0.0)).ok()
 }
 
 /// What `to_exception(kind, message, rank)` makes of an error.

@@ -54,6 +54,12 @@ except ImportError as error:
     assert python("-c", program) == "ucc_rs._native\n"
 
 
+def test_the_public_names() -> None:
+    assert sorted(ucc_rs.__all__) == ["CommunicationError", "register"]
+    assert all(getattr(ucc_rs, name).__module__ == "ucc_rs" for name in ucc_rs.__all__)
+    assert all(path.name.startswith("_") for path in Path(ucc_rs.__file__).parent.glob("*.py"))
+
+
 def test_a_failed_registration_is_only_logged(
     monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture
 ) -> None:

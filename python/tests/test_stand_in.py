@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import ranks
-from ucc_rs import _call
+from ucc_rs import _tensors
 
 pytestmark = pytest.mark.skipif(
     "UCC_TEST_STAND_IN" not in os.environ, reason="needs the stand-in driver (scripts/test-python)"
@@ -96,7 +96,7 @@ def filled(value: float, count: int = COUNT) -> DeviceTensor:
 @pytest.mark.parametrize("copy_engine", ["y", "n"])
 def test_calls_follow_the_current_stream(copy_engine: str, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("UCC_TL_CUDA_ALLTOALL_USE_COPY_ENGINE", copy_engine)
-    monkeypatch.setattr(_call, "_PLAIN_TYPES", (DeviceTensor,))
+    monkeypatch.setattr(_tensors, "PLAIN_TYPES", (DeviceTensor,))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _device: Stream.current)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
 

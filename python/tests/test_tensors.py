@@ -52,7 +52,23 @@ def test_overlapping_inputs_and_outputs(count: int) -> None:
     ranks.run(3, body)
 
 
-def test_views_parameters_and_inference_tensors() -> None:
+def test_split_sizes_may_be_any_sequence_of_integers() -> None:
+    def body(rank: int, _size: int) -> None:
+        for make in [tuple, lambda splits: list(torch.tensor(splits).numpy()), torch.tensor]:
+            output, tensor = torch.empty(2 + 2 * rank), torch.full((3,), float(rank))
+            dist.all_to_all_single(output, tensor, make([1 + rank] * 2), make([1, 2]))
+            assert output.tolist() == [0] * (1 + rank) + [1] * (1 + rank)
+
+    ranks.run(2, body)
+
+
+@pytest.mark.parametrize("has_dlpack", [True, False])
+def test_views_parameters_and_inference_tensors(
+    has_dlpack: bool, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    if not has_dlpack:
+        monkeypatch.delattr(torch.Tensor, "__dlpack_c_exchange_api__", raising=False)
+
     def body(rank: int, _size: int) -> None:
         grid = torch.full((3, 4), rank + 1.0)
         dist.all_reduce(grid[:, 1])
@@ -64,6 +80,15 @@ def test_views_parameters_and_inference_tensors() -> None:
         assert output.tolist() == [-1, -2]
         dist.all_gather_single(output := torch.empty(4), torch.tensor([rank + 0.0]).expand(2))
         assert output.tolist() == [0, 0, 1, 1]
+        conjugated = torch.tensor([1j * (rank + 1)]).conj()
+        dist.group.WORLD.allreduce([conjugated]).wait()
+        assert conjugated.tolist() == [-3j]
+        original = torch.ones(2)
+        dist.all_reduce(shared := original._lazy_clone())
+        assert (original.tolist(), shared.tolist()) == ([1, 1], [2, 2])
+        row = torch.arange(8.0).view(4, 2)[rank::4].t()
+        dist.all_to_all_single(output := torch.empty(2, 1), row)
+        assert output.tolist() == [[rank], [2 + rank]]
         weights = torch.nn.Parameter(torch.full((2, 3), rank + 1.0).t())
         dist.broadcast(weights, 1, async_op=True).get_future().wait()
         assert weights.eq(2).all()
@@ -80,7 +105,7 @@ def test_views_parameters_and_inference_tensors() -> None:
 def test_bad_arguments_are_refused_and_the_group_stays_usable() -> None:
     def body(rank: int, _size: int) -> None:
         one, two, three = torch.ones(1), torch.ones(2), torch.ones(3)
-        other = 1 - rank
+        other, world = 1 - rank, dist.group.WORLD
         invalid = {
             "does not fit": lambda: dist.all_gather_single(three, one),
             "but the output torch.int64": lambda: dist.all_gather_single(two.long(), one),
@@ -89,6 +114,15 @@ def test_bad_arguments_are_refused_and_the_group_stays_usable() -> None:
             "2 elements, but the output 3": lambda: dist.all_to_all_single(three, two),
             r"sizes \[1, 1\] do not": lambda: dist.all_to_all_single(three, two, [1, 1], [1, 1]),
             r"sizes \[3, -1\] do not": lambda: dist.all_to_all_single(two, two, [3, -1], [1, 1]),
+            r"output of shape \[3\] does not": lambda: dist.all_to_all_single(
+                three, two, [], [1, 1]
+            ),
+            r"input of shape \[\] does not": lambda: dist.all_to_all_single(
+                two, one[0], [1, 1], [1, 0]
+            ),
+            r"sizes \[2\] do not": lambda: dist.all_to_all_single(two, two, [2], [2]),
+            "not torch.float32": lambda: world.alltoall([one, one], [one, one.long()]),
+            "share a device": lambda: dist.all_gather_single(two.to("meta"), one),
             "this rank's input 2": lambda: dist.reduce_scatter(one, [two, two]),
             "root 2 is not in a group of 2": lambda: dist.broadcast(one, 2),
             "destination 5": lambda: dist.isend(one, 5),
@@ -100,6 +134,8 @@ def test_bad_arguments_are_refused_and_the_group_stays_usable() -> None:
             "torch.bool with ReduceOp.AVG": lambda: dist.all_reduce(one.bool(), ReduceOp.AVG),
             "float8": lambda: dist.all_reduce(one.to(torch.float8_e5m2)),
             "band": lambda: dist.all_reduce(one, ReduceOp.BAND),
+            "not on meta": lambda: dist.all_reduce(one.to("meta")),
+            "dense tensors": lambda: dist.broadcast(one.to_sparse(), 0),
             "only be summed": lambda: dist.all_reduce(one.to_sparse(), ReduceOp.MAX),
         }
         for kind, calls in [(ValueError, invalid), (NotImplementedError, unsupported)]:

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._errors import CommunicationError
 
-__all__ = ["NAME", "CommunicationError", "register"]
+__all__ = ["CommunicationError", "register"]
 
-NAME = "ucc_rs"
+_NAME = "ucc_rs"
 
 
-def register(name: str = NAME, *, whole_group: bool = False) -> None:
+def register(name: str = _NAME, *, whole_group: bool = False) -> None:
     """Offer the backend under ``name``, such as ``"ucc"`` for a program that insists on it.
 
     With ``whole_group`` it replaces torch's process group even where it could be a part of one.
@@ -40,7 +40,7 @@ def _autoload() -> None:
         if dist.is_available():
             register()
     except Exception as error:
-        logging.getLogger(NAME).warning("cannot register the %s backend: %r", NAME, error)
+        logging.getLogger(_NAME).warning("cannot register the %s backend: %r", _NAME, error)
 
 
 def __getattr__(name: str) -> Any:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from . import NAME
+from . import _NAME
 
 
 class CommunicationError(dist.DistBackendError):
     """A failure of the group or of a call that had started."""
 
-    __module__ = NAME
+    __module__ = _NAME
 
     def __init__(self, message: str, kind: str = "Transport", rank: int | None = None) -> None:
         super().__init__(message)
@@ -24,7 +24,7 @@ def to_exception(
     global_ranks: Sequence[int], kind: str, message: str, rank: int | None
 ) -> Exception:
     """The exception for an error of the group of ``global_ranks``, which counts its own ranks."""
-    message = f"{NAME}: {message}"
+    message = f"{_NAME}: {message}"
     if kind == "InvalidArgument":
         return ValueError(message)
     if kind == "NotSupported":

@@ -12,7 +12,7 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import Store
 
-from . import NAME, _completion, _native
+from . import _NAME, _completion, _native
 from ._errors import to_exception
 from ._work import Work
 
@@ -49,7 +49,7 @@ class Group:
         allgather = _store_allgather(store, rank, size, timeout, make_exception)
         team = self._context.team(rank, size, allgather, make_exception)
         # The rank that serves the store may exit once all the others have read it.
-        team.run(_native.Operation("barrier"), (None, None), 0, self.timeout)
+        team.collective(_native.Operation("barrier"), None, None, 0, self.timeout, True)
         self.team: _native.Team | None = team
         _open_groups[self] = None
 
@@ -101,11 +101,11 @@ def _store_allgather(
     make_exception: Callable[[str, str, int], Exception],
 ) -> Callable[[bytes], bytes]:
     # A store can outlive its groups, and torch gives the old names to new ones.
-    generation = store.add(f"{NAME}/generation/{rank}", 1)
+    generation = store.add(f"{_NAME}/generation/{rank}", 1)
     rounds = itertools.count()
 
     def allgather(mine: bytes) -> bytes:
-        prefix = f"{NAME}/{generation}/{next(rounds)}"
+        prefix = f"{_NAME}/{generation}/{next(rounds)}"
         keys = [f"{prefix}/rank {peer}" for peer in range(size)]
         store.set(keys[rank], mine)  # type: ignore[arg-type]
         try:

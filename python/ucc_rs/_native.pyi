@@ -1,8 +1,12 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias, final
 
+import torch
+from torch import Tensor
+
+from ._call import Side
+
 _ToException: TypeAlias = Callable[[str, str, int | None], Exception]
-_Side: TypeAlias = tuple[int, int] | tuple[int, Sequence[int], Sequence[int] | None] | None
 
 @final
 class Operation:
@@ -17,27 +21,29 @@ class Context:
 
 @final
 class Team:
-    def run(
-        self, operation: Operation, sides: tuple[_Side, _Side], root: int, timeout: float
-    ) -> None: ...
-    def post(
+    def collective(
         self,
         operation: Operation,
-        sides: tuple[_Side, _Side],
+        input: Side,
+        output: Side,
         root: int,
         timeout: float,
-        stream: int | None,
-    ) -> Request: ...
-    def post_transfer(
-        self,
-        is_send: bool,
-        peer: int,
-        tag: int,
-        buffer: tuple[int, int],
-        timeout: float,
-        on_device: bool,
-    ) -> Request: ...
+        is_blocking: bool,
+    ) -> Call | None: ...
+    def transfer(
+        self, is_send: bool, tensor: Tensor, peer: int, tag: int, timeout: float
+    ) -> Call: ...
     def abort(self, reason: str) -> None: ...
+
+@final
+class Call:
+    def post(self, stream: int | None = None) -> Request: ...
+    @property
+    def device(self) -> torch.device | None: ...
+    @property
+    def held(self) -> list[Tensor]: ...
+    @property
+    def write_backs(self) -> list[tuple[Tensor, Tensor]]: ...
 
 @final
 class Request:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from . import NAME, _completion, _native
+from . import _NAME, _completion, _native
 from ._errors import CommunicationError
 
 Finisher = Callable[[], object]
@@ -20,29 +20,30 @@ Finisher = Callable[[], object]
 class Work(dist.Work):
     """Requests that count as one call. Whichever thread first sees them ended finishes it."""
 
+    _error: Exception | None = None
+    _promise: Future[list[Tensor]] | None = None
+    _future: Future[list[Tensor]] | None = None
+    _registry: dict["Work", bool] | None = None
+    # The outcome is known first. The work has ended when the future's callbacks have run too.
+    _has_outcome = False
+    _has_ended = False
+    _is_watched = False
+
     def __init__(
         self,
         requests: Sequence[_native.Request],
         results: list[Tensor],
-        held: Sequence[Tensor] = (),
+        call: _native.Call | None = None,
         finishers: Sequence[Finisher] = (),
         source: int | None = None,
     ) -> None:
         super().__init__()
         self._requests = requests
         self._results = results
-        self._held = held
+        self._call = call  # It holds the tensors.
         self._finishers = finishers
         self._source = source
         self._lock = threading.RLock()
-        self._error: Exception | None = None
-        self._promise: Future[list[Tensor]] | None = None
-        self._future: Future[list[Tensor]] | None = None
-        # The outcome is known first. The work has ended when the future's callbacks have run too.
-        self._has_outcome = False
-        self._has_ended = False
-        self._is_watched = False
-        self._registry: dict[Work, bool] = {}
 
     @staticmethod
     def joining(works: Sequence["Work"]) -> "Work":
@@ -60,7 +61,7 @@ class Work(dist.Work):
         if not self._has_ended and not self.advance(
             timeout.total_seconds() if timeout else math.inf
         ):
-            message = f"{NAME}: the wait timed out after {timeout}, and the call goes on"
+            message = f"{_NAME}: the wait timed out after {timeout}, and the call goes on"
             raise CommunicationError(message, "TimedOut")
         if self._error is not None:
             raise self._error
@@ -85,7 +86,7 @@ class Work(dist.Work):
 
     def source_rank(self) -> int:
         if self._source is None:
-            raise RuntimeError(f"{NAME}: only a receive has a source rank")
+            raise RuntimeError(f"{_NAME}: only a receive has a source rank")
         return self._source
 
     _source_rank = source_rank
@@ -144,8 +145,9 @@ class Work(dist.Work):
                 error = raised
             self._error = error
             self._has_outcome = True
-            self._requests, self._held, self._finishers = (), (), ()
-            self._registry.pop(self, None)
+            self._requests, self._call, self._finishers = (), None, ()
+            if self._registry is not None:
+                self._registry.pop(self, None)
             if self._promise is not None:
                 self._resolve(self._promise)
             self._has_ended = True

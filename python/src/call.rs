@@ -1,0 +1,80 @@
+//! A call that is ready to start. It keeps its tensors alive.
+
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use ucc::Memory;
+use ucc::raw::{self, Direction, RawStream, Transfer};
+
+use crate::arguments::Arguments;
+use crate::request::Request;
+use crate::team::Team;
+use crate::tensors::{Span, Tensors};
+
+pub enum Kind {
+    Collective(Arguments),
+    Transfer { direction: Direction, peer: usize, tag: u32, span: Span },
+}
+
+/// A collective, send or receive whose tensors have been checked.
+#[pyclass(frozen, module = "ucc_rs._native")]
+pub struct Call {
+    pub team: Py<Team>,
+    pub kind: Kind,
+    pub tensors: Tensors,
+    pub timeout: Option<Duration>,
+}
+
+impl Call {
+    /// # Safety
+    /// `self` outlives the run of the request.
+    unsafe fn init(&self, team: &raw::Team) -> ucc::Result<raw::Request> {
+        let memory = if self.tensors.device.is_some() { Memory::Device } else { Memory::Host };
+        match self.kind {
+            // SAFETY: the caller's contract, and `self` holds the buffers.
+            Kind::Collective(ref arguments) => unsafe {
+                team.init(&arguments.call(memory, self.timeout))
+            },
+            Kind::Transfer { direction, peer, tag, span: Span { address, bytes, .. } } => {
+                let data = std::ptr::with_exposed_provenance_mut(address);
+                let transfer = Transfer::new(direction, peer, tag, data, bytes, memory);
+                // SAFETY: as above.
+                unsafe { team.init_transfers(&[transfer], self.timeout) }
+            }
+        }
+    }
+}
+
+#[pymethods]
+impl Call {
+    /// Starts the call, in the order of `stream` if there is one.
+    #[pyo3(signature = (stream = None))]
+    fn post(&self, py: Python<'_>, stream: Option<usize>) -> PyResult<Request> {
+        Request::start(self.team.bind(py), |team| {
+            // SAFETY: the package keeps `self` until the request has ended, or on a stream has
+            // torch keep the memory as long.
+            let mut request = unsafe { self.init(team)? };
+            match stream {
+                // SAFETY: as above, and torch never destroys a stream.
+                Some(stream) => unsafe { request.post_on(RawStream(stream))? },
+                None => request.post()?,
+            }
+            Ok(request)
+        })
+    }
+
+    #[getter]
+    fn device(&self) -> Option<&Py<PyAny>> {
+        self.tensors.device.as_ref()
+    }
+
+    #[getter]
+    fn held(&self) -> &[Py<PyAny>] {
+        &self.tensors.held
+    }
+
+    #[getter]
+    fn write_backs(&self) -> &[(Py<PyAny>, Py<PyAny>)] {
+        &self.tensors.write_backs
+    }
+}
