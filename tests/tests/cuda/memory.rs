@@ -134,14 +134,16 @@ fn stand_in_a_closed_context_keeps_the_memory_that_a_peer_still_maps() {
         let mut inner = Some(inner);
         for turn in 0..2 {
             drop(inner.take_if(|_| turn == rank));
-            assert!(turn == 1 || count("device bytes") > 0);
+            assert!(turn == 1 || count("device bytes") >= 2 << 20);
             outer.world().barrier()?;
         }
         stage(&outer)?;
         outer.world().barrier()?;
         drop(outer);
+        // The test's own buffers are freed in stream order.
+        gpu.synchronize()?;
         assert_eq!(count("device bytes"), 0);
-        gpu.synchronize()
+        Ok(())
     });
 }
 
