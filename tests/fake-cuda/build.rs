@@ -78,6 +78,8 @@ fn main() {
             .args(["-shared", "native/libcuda.cpp", &format!("-DVERSION={version}")])
             .args(&objects)
             .arg(&placeholder)
+            // Cargo's LD_LIBRARY_PATH may hold the copy of an older `cargo build`, which must lose.
+            .arg("-Wl,--disable-new-dtags")
             .args(["-Wl,-z,defs,-z,nodelete,-Bsymbolic,-rpath,$ORIGIN/../../../../deps", "-o"])
             .arg(folder.join("libcuda.so")));
         std::os::unix::fs::symlink("libcuda.so", folder.join("libcuda.so.1")).unwrap();
