@@ -3,19 +3,33 @@
 #![allow(missing_docs, reason = "criterion's macros write public functions")]
 
 use std::hint::black_box;
+use std::ops::Add;
 use std::time::Duration;
 
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use half::{bf16, f16};
 use ucc_core::Datatype::*;
 use ucc_core::{Op, Reducer};
 
-/// Volatile reads keep the compiler from vectorising it.
-fn scalar_sum(output: &mut [f32], left: &[f32], right: &[f32]) {
-    for ((output, left), right) in output.iter_mut().zip(left).zip(right) {
+/// Sums the vectors' bytes as `T`s. Volatile reads keep the compiler from vectorising it.
+fn scalar_sum<T: Pod + Add<Output = T>>(output: &mut [u64], left: &[u64], right: &[u64]) {
+    let (left, right) = (cast_slice::<_, T>(left), cast_slice::<_, T>(right));
+    for ((output, left), right) in cast_slice_mut::<_, T>(output).iter_mut().zip(left).zip(right) {
         // SAFETY: references are valid for reads.
         *output = unsafe { std::ptr::read_volatile(left) + std::ptr::read_volatile(right) };
     }
 }
+
+type ScalarSum = fn(&mut [u64], &[u64], &[u64]);
+
+const SCALAR_SUMS: [(&str, ScalarSum); 5] = [
+    ("int32", scalar_sum::<i32>),
+    ("float16", scalar_sum::<f16>),
+    ("bfloat16", scalar_sum::<bf16>),
+    ("float32", scalar_sum::<f32>),
+    ("float64", scalar_sum::<f64>),
+];
 
 fn reductions(criterion: &mut Criterion) {
     for (label, bytes) in [("8KiB", 8 << 10), ("128KiB", 128 << 10), ("64MiB", 64 << 20)] {
@@ -23,12 +37,14 @@ fn reductions(criterion: &mut Criterion) {
         group.throughput(Throughput::Bytes(bytes as u64));
         // These bytes are a normal number in every floating-point type.
         let [mut output, left, right] =
-            [(); 3].map(|()| vec![f32::from_bits(0x3f3f_3f3f); bytes / 4]);
+            [(); 3].map(|()| vec![0x3f3f_3f3f_3f3f_3f3f_u64; bytes / 8]);
         group
             .bench_function("memcpy", |b| b.iter(|| black_box(&mut output).copy_from_slice(&left)));
-        group.bench_function("scalar/float32/sum", |b| {
-            b.iter(|| scalar_sum(black_box(&mut output), &left, &right));
-        });
+        for (name, sum) in SCALAR_SUMS {
+            group.bench_function(format!("scalar/{name}/sum"), |b| {
+                b.iter(|| sum(black_box(&mut output), &left, &right));
+            });
+        }
         let types = [Int8, Int32, Int64, Float16, Bfloat16, Float32, Float64, Float32Complex];
         for datatype in types {
             for op in [Op::Sum, Op::Prod, Op::Max, Op::LogicalAnd, Op::Avg] {
