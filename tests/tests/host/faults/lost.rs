@@ -1,6 +1,6 @@
 //! Ranks that are killed, exit or walk away.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ucc::*;
 use ucc_tests::{Ranks, die};
@@ -38,6 +38,23 @@ fn a_rank_that_ends_before_between_or_during_calls_is_named_and_the_rest_go_on()
             sum(&world.subset(&survivors)?.unwrap(), count)
         });
     }
+}
+
+#[test]
+fn a_death_is_reported_within_a_second() {
+    Ranks::new(3).expect_death(1).run(|context| {
+        let teams = [(); 3].map(|()| context.world().duplicate().unwrap());
+        context.world().barrier()?;
+        if context.world().rank() == 1 {
+            die();
+        }
+        for (team, count) in teams.iter().zip(COUNTS) {
+            let start = Instant::now();
+            assert_lost(&sum(team, count).unwrap_err(), 1);
+            assert!(start.elapsed() < Duration::from_secs(1), "{:?}", start.elapsed());
+        }
+        Ok(())
+    });
 }
 
 #[test]

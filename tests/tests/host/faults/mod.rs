@@ -1,6 +1,7 @@
 //! Errors, never hangs and never wrong data: every fault, between real processes.
 
 mod chaos;
+mod footprint;
 mod isolation;
 mod leaks;
 mod lost;

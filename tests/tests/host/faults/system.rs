@@ -85,3 +85,17 @@ pub fn resident_kib() -> usize {
     let kib = |line: &str| line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap();
     status.lines().filter(is_data).map(kib).sum()
 }
+
+/// Resident memory without that of files, such as the program's code.
+pub fn data_kib() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let lines = status.lines().filter(|it| it.starts_with("RssAnon") || it.starts_with("RssShmem"));
+    lines.map(|line| line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()).sum()
+}
+
+pub fn processor_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a live value.
+    assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) }, 0);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}

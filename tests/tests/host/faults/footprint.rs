@@ -1,0 +1,38 @@
+//! What a rank takes from its node: memory among many ranks, and a core while it waits.
+
+use std::time::Duration;
+
+use ucc::*;
+use ucc_tests::Ranks;
+
+use super::system::{data_kib, processor_time, sleep_ms};
+
+#[test]
+fn a_rank_of_64_holds_at_most_8_mib() {
+    const RANKS: usize = 64;
+    Ranks::new(RANKS).run_bare(|me| {
+        let (src, mut dst) = (vec![me as u8 + 1; RANKS << 16], vec![1u8; RANKS << 16]);
+        let before = data_kib();
+        let context = Context::from_env()?;
+        for block in [8, 1 << 10, 4 << 10, 16 << 10, 64 << 10] {
+            let bytes = RANKS * block;
+            context.world().run(Alltoall::new(&src[..bytes], &mut dst[..bytes]))?;
+            assert!((0..RANKS).all(|rank| dst[(rank + 1) * block - 1] == rank as u8 + 1));
+        }
+        let grown = data_kib() - before;
+        assert!(grown <= 8 << 10, "{grown} KiB");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_long_wait_leaves_the_core_to_others() {
+    Ranks::new(2).run(|context| {
+        sleep_ms(1000 * context.world().rank() as u64);
+        let before = processor_time();
+        context.world().barrier()?;
+        let used = processor_time() - before;
+        assert!(used < Duration::from_millis(100), "{used:?}");
+        Ok(())
+    });
+}
