@@ -1,5 +1,7 @@
 //! One context's books on another: the ring each way, and what its packets hold.
 
+use std::time::Instant;
+
 use ucc_core::transport::Header;
 
 use crate::cells::{self, CellSet, Cells};
@@ -37,6 +39,8 @@ pub struct Peer {
     pub process: Process,
     pub is_readable: bool,
     pub read_cost: ReadCost,
+    /// When the core was given a cell that is being timed.
+    pub drain_start: Option<Instant>,
     pub imports: Imports,
 }
 
@@ -61,6 +65,7 @@ impl Peer {
             process,
             is_readable,
             read_cost: ReadCost::default(),
+            drain_start: None,
             imports: Imports::default(),
         }
     }

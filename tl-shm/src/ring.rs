@@ -1,8 +1,9 @@
 //! The ring of packets from one context to another: one writer, one reader.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::compiler_fence;
 
-use ucc_core::copy::{Stores, copy};
+use ucc_core::copy::{LINE, Stores, copy, prefetch, prefetch_for_writing};
 use ucc_core::transport::Header;
 
 use crate::sync::{AtomicU32, AtomicU64, Plain};
@@ -10,6 +11,8 @@ use crate::sync::{AtomicU32, AtomicU64, Plain};
 pub const SLOTS: usize = 16;
 const SLOT_BYTES: usize = 512;
 pub const INLINE_BYTES: usize = SLOT_BYTES - size_of::<AtomicU64>() - size_of::<Header>();
+/// The payload that shares a line with the header.
+pub const FIRST_LINE_BYTES: usize = LINE - (SLOT_BYTES - INLINE_BYTES);
 const NO_CELL: u16 = u16::MAX;
 
 /// The word that publishes a packet shares a cache line with its header and first 16 bytes, so a
@@ -58,7 +61,13 @@ impl Ring {
                 // SAFETY: the slot is the writer's until it is published.
                 unsafe {
                     let to = (&mut *slot.inline.for_writing())[..data.len()].as_mut_ptr();
-                    copy(data.as_ptr(), to, data.len(), Stores::Cached);
+                    // The first line goes last and at once, or a polling reader takes it twice.
+                    let (first, rest) = data.split_at(data.len().min(FIRST_LINE_BYTES));
+                    if !rest.is_empty() {
+                        copy(rest.as_ptr(), to.add(first.len()), rest.len(), Stores::Cached);
+                        compiler_fence(Release);
+                    }
+                    copy(first.as_ptr(), to, first.len(), Stores::Cached);
                 }
                 (NO_CELL, data.len())
             }
@@ -105,19 +114,32 @@ impl Ring {
         (self.slot(number).state.load(Acquire) >> 48) as u16
     }
 
+    /// Asks for the first line of a slot.
+    #[inline(always)]
+    pub fn expect(&self, number: u32) {
+        prefetch(std::ptr::from_ref(self.slot(number)).cast());
+    }
+
     /// Asks for the further lines of a slot, so that they come together with the first and not
     /// after it.
     #[inline(always)]
     pub fn prefetch(&self, number: u32, inline_bytes: usize) {
-        let start = std::ptr::from_ref(self.slot(number)).cast::<i8>();
-        let end = SLOT_BYTES - INLINE_BYTES + inline_bytes;
-        #[cfg(target_arch = "x86_64")]
-        for line in 1..end.div_ceil(64) {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            // SAFETY: a prefetch reads nothing, and SSE is part of x86-64.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(line * 64)) };
-        }
-        let _ = (start, end);
+        self.further_lines(number, inline_bytes).for_each(prefetch);
+    }
+
+    /// Starts to take a free slot's lines back from the reader's cache. Between chiplets that takes
+    /// as long as the packet's own way, and it can pass while the next call is being made.
+    #[inline(always)]
+    pub fn claim(&self, number: u32, inline_bytes: usize) {
+        prefetch_for_writing(std::ptr::from_ref(self.slot(number)).cast());
+        self.further_lines(number, inline_bytes).for_each(prefetch_for_writing);
+    }
+
+    #[inline(always)]
+    fn further_lines(&self, number: u32, inline_bytes: usize) -> impl Iterator<Item = *const u8> {
+        let start = std::ptr::from_ref(self.slot(number)).cast::<u8>();
+        let count = (inline_bytes + LINE - 1 - FIRST_LINE_BYTES) / LINE;
+        (0..count).map(move |line| start.wrapping_add((line + 1) * LINE))
     }
 
     /// Gives the first `count` packets back to the writer.

@@ -18,7 +18,7 @@ use ucc_core::{Error, ErrorKind, Result, host};
 use crate::cells::{self, Cells, Origin};
 use crate::peer::Peer;
 use crate::process::Process;
-use crate::ring::{INLINE_BYTES, Payload, SLOTS};
+use crate::ring::{FIRST_LINE_BYTES, INLINE_BYTES, Payload, SLOTS};
 use crate::segment::{LEASES, MAX_PEERS, Segment};
 use crate::settings;
 use crate::shared_memory::{self, Location};
@@ -30,8 +30,10 @@ const MAPPED_MIN_BYTES: usize = 8 << 10;
 const LEASE_BITS: u32 = LEASES.ilog2();
 /// How many looks at a ring take as long as one call of `receive`.
 const LOOKS_PER_SPIN: u32 = 16;
-/// One in so many packets has the fill of its cell timed.
-const FILLS_PER_TIMING: u32 = 8;
+/// One in so many packets has the fill and the drain of its cell timed.
+const PACKETS_PER_TIMING: u32 = 7;
+/// In a grant's `lease`: its sender would rather read than ask for cells.
+const WANTS_TO_READ: u16 = 1 << 15;
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -52,7 +54,7 @@ struct Grant {
     inode: u64,
     offset: u64,
     fd: u32,
-    /// Under the sender's [`Pushing`], which starts at bit [`LEASE_BITS`].
+    /// Under the sender's [`Pushing`], which starts at bit [`LEASE_BITS`], and [`WANTS_TO_READ`].
     lease: u16,
     lease_number: u16,
 }
@@ -124,7 +126,8 @@ impl Shm {
         let stores = if streams { Stores::Streaming } else { Stores::Cached };
         let is_timed = piece.len() == cells::LARGE_BYTES
             && version == 0
-            && peer.sent.is_multiple_of(FILLS_PER_TIMING);
+            && peer.sent.is_multiple_of(PACKETS_PER_TIMING);
+        self.own.ring(peer.outbound).claim(peer.sent, 0);
         let start = is_timed.then(Instant::now);
         let shared = if version == 0 { None } else { self.cells.share(origin) };
         let Some(cell) = shared.or_else(|| self.copy_to_cell(id, piece, large, origin, stores))
@@ -271,7 +274,12 @@ impl Transport for Shm {
         if let Payload::Inline(bytes) = payload {
             peer.last_inline_bytes = bytes.len();
         }
-        Some(Packet { header, payload: peer.segment.bytes_of(payload, &mut peer.mapped_cells) })
+        let payload = peer.segment.bytes_of(payload, &mut peer.mapped_cells);
+        if payload.len() == cells::LARGE_BYTES {
+            ring.expect(peer.received.wrapping_add(1));
+            peer.drain_start = peer.received.is_multiple_of(PACKETS_PER_TIMING).then(Instant::now);
+        }
+        Some(Packet { header, payload })
     }
 
     fn release(&mut self, id: PeerId) {
@@ -279,6 +287,9 @@ impl Transport for Shm {
         if let Some(inbound) = peer.inbound {
             peer.received = peer.received.wrapping_add(1);
             peer.segment.ring(inbound).release(peer.received);
+        }
+        if let Some(start) = peer.drain_start.take() {
+            peer.read_cost.note_drain(cells::LARGE_BYTES, start.elapsed());
         }
     }
 
@@ -291,34 +302,43 @@ impl Transport for Shm {
         true
     }
 
-    unsafe fn receive_short(
+    fn receive_short(
         &mut self,
         id: PeerId,
         header: &Header,
-        to: *mut u8,
         bytes: usize,
         spins: u32,
+        take: &mut dyn FnMut(&[u8]),
     ) -> bool {
         let peer = peer_in(&mut self.peers, id);
         let Some(inbound) = peer.inbound else { return false };
         let (ring, number) = (peer.segment.ring(inbound), peer.received);
-        let mut looks = spins.saturating_mul(LOOKS_PER_SPIN);
+        let inline_bytes = if bytes > INLINE_BYTES { 0 } else { bytes };
+        let is_one_line = bytes <= FIRST_LINE_BYTES;
+        let mut looks = if is_one_line { spins.saturating_mul(LOOKS_PER_SPIN) } else { spins };
         let packet = loop {
-            ring.prefetch(number, if bytes > INLINE_BYTES { 0 } else { bytes });
+            ring.prefetch(number, inline_bytes);
             // SAFETY: this context alone reads the ring, in order, and is done before it releases.
             match unsafe { ring.read(number) } {
                 Some(packet) => break packet,
                 None if looks == 0 => return false,
                 None => looks -= 1,
             }
+            if !is_one_line {
+                // Each look takes lines away from a writer that needs them all at once.
+                std::hint::spin_loop();
+            }
         };
+        // A rank that has heard from a peer is likely to tell it as much next.
+        if peer.in_flight() < SLOTS {
+            self.own.ring(peer.outbound).claim(peer.sent, inline_bytes);
+        }
         let (theirs, payload) = (packet.0, peer.segment.bytes_of(packet.1, &mut peer.mapped_cells));
         if payload.len() != bytes || (0..header.len()).any(|word| theirs[word] != header[word]) {
             return false;
         }
         let credit = ring.credit_in(number);
-        // SAFETY: the caller's contract.
-        unsafe { copy(payload.as_ptr(), to, bytes, Stores::Cached) };
+        take(payload);
         ring.release(number.wrapping_add(1));
         peer.received = number.wrapping_add(1);
         peer.note_credit(credit);
@@ -363,7 +383,7 @@ impl Transport for Shm {
 
     fn offer(
         &mut self,
-        _: PeerId,
+        id: PeerId,
         data: *const u8,
         bytes: usize,
         pushing: Pushing,
@@ -371,12 +391,14 @@ impl Transport for Shm {
         let lease = self.free_leases.pop_back()?;
         let location =
             shared_memory::locate(data, bytes).unwrap_or(Location { inode: 0, fd: 0, offset: 0 });
+        let wish = pushing == Pushing::Possible
+            && peer_in(&mut self.peers, id).read_cost.tell_wish_to_read();
         Some(bytemuck::cast(Grant {
             address: data.expose_provenance() as u64,
             inode: location.inode,
             offset: location.offset as u64,
             fd: location.fd,
-            lease: lease | (pushing as u16) << LEASE_BITS,
+            lease: lease | (pushing as u16) << LEASE_BITS | if wish { WANTS_TO_READ } else { 0 },
             lease_number: self.own.front().leases.number(lease),
         }))
     }
@@ -402,14 +424,14 @@ impl Transport for Shm {
         {
             return Access::Mapped(address);
         }
-        let is = |pushing: Pushing| lease >> LEASE_BITS == pushing as u16;
+        let is = |pushing: Pushing| (lease & !WANTS_TO_READ) >> LEASE_BITS == pushing as u16;
         // The kernel's copy cannot bypass the cache, as that of a long result should.
         let wants_cells = !peer.is_readable
             || reduces
             || is(Pushing::Welcome)
             || is(Pushing::Possible)
                 && (Stores::for_block(bytes) == Stores::Streaming
-                    || peer.read_cost.prefers_cells());
+                    || peer.read_cost.prefers_cells(lease & WANTS_TO_READ != 0));
         if wants_cells { Access::Push } else { Access::Read }
     }
 
@@ -445,5 +467,19 @@ impl Transport for Shm {
 impl Drop for Shm {
     fn drop(&mut self) {
         self.own.front().is_closed.store(1, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_past_the_limit_is_refused() {
+        let mut shm = Shm::open(&Config::default()).unwrap();
+        let address = shm.address();
+        (0..MAX_PEERS).for_each(|peer| shm.connect(PeerId(peer), &address).unwrap());
+        let error = shm.connect(PeerId(MAX_PEERS), &address).unwrap_err();
+        assert!(error.to_string().contains("at most 1024 others"), "{error}");
     }
 }

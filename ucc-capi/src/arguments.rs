@@ -1,13 +1,16 @@
 //! Turns `ucc_coll_args_t` into a request, reading only the fields that this rank uses.
 
+use std::ptr::NonNull;
 use std::slice;
 use std::time::Duration;
 
+use ucc::internals::Renewal;
 use ucc::raw::{self, Buffer, Call, Counts, Direction, Elements, Transfer};
 use ucc::{Collective, Collective::*, Memory, Result};
 
 use crate::abi::*;
 use crate::datatype::{datatype, reduction};
+use crate::shelf::Likeness;
 use crate::status::{invalid, required, unsupported};
 
 /// In the order of their bits.
@@ -20,7 +23,10 @@ const COLLECTIVES: [Collective; 16] = [
 /// The tag of an active set that has none: one past those that a client can give.
 const NO_TAG: u32 = 1 << ucc_coll_id_t::BITS;
 
+type Side = Option<*const ucc_coll_side_t>;
+
 /// A client's arguments. The `unsafe` blocks here all rest on the contract of [`Self::new`].
+#[derive(Clone, Copy)]
 pub struct Arguments {
     args: *const ucc_coll_args_t,
     mask: u64,
@@ -79,19 +85,7 @@ impl Arguments {
             // SAFETY: see the type.
             call.root = unsafe { (*args).root } as usize;
         }
-        let is_root = call.root == team.rank();
-        // SAFETY: see the type.
-        let (src, dst) = unsafe { (&raw const (*args).src, &raw const (*args).dst) };
-        let (src, dst) = match collective {
-            Barrier | Fanin | Fanout => return Ok(()),
-            // It is refused next, and which side it would use is anyone's guess.
-            _ if call.root >= team.size() => return Ok(()),
-            Bcast => (None, Some(src)),
-            Gather | Gatherv | Reduce if !is_root => (Some(src), None),
-            Scatter | Scatterv if !is_root => (None, Some(dst)),
-            Scatter | Scatterv => (Some(src), (!call.in_place).then_some(dst)),
-            _ => ((!call.in_place).then_some(src), Some(dst)),
-        };
+        let (src, dst) = self.sides(collective, call.root, team);
         if let Some(src) = src {
             match collective {
                 Alltoallv | Scatterv => self.blocks(src, team.size(), true, &mut call.src)?,
@@ -116,6 +110,91 @@ impl Arguments {
             };
         }
         Ok(())
+    }
+
+    /// What this rank uses as the call's source and destination.
+    #[inline(always)]
+    fn sides(&self, collective: Collective, root: usize, team: &raw::Team) -> (Side, Side) {
+        let (is_root, is_apart) = (root == team.rank(), !self.has(UCC_COLL_ARGS_FLAG_IN_PLACE));
+        // SAFETY: see the type.
+        let (src, dst) = unsafe { (&raw const (*self.args).src, &raw const (*self.args).dst) };
+        match collective {
+            Barrier | Fanin | Fanout => (None, None),
+            // It is refused next, and which side it would use is anyone's guess.
+            _ if root >= team.size() => (None, None),
+            Bcast => (None, Some(src)),
+            Gather | Gatherv | Reduce if !is_root => (Some(src), None),
+            Scatter | Scatterv if !is_root => (None, Some(dst)),
+            Scatter | Scatterv => (Some(src), is_apart.then_some(dst)),
+            _ => (is_apart.then_some(src), Some(dst)),
+        }
+    }
+
+    /// Splits a plain host call into what a kept request must share with it, and the rest.
+    #[inline(always)]
+    pub fn for_renewal(&self, team: &raw::Team) -> Option<(Likeness, Renewal)> {
+        const OWN_MATCHING: u64 = UCC_COLL_ARGS_FIELD_ACTIVE_SET | UCC_COLL_ARGS_FIELD_TAG;
+        if self.mask & OWN_MATCHING != 0 || self.has(UCC_COLL_ARGS_FLAG_TIMEOUT) {
+            return None;
+        }
+        // SAFETY: see the type.
+        match unsafe { (*self.args).coll_type } {
+            UCC_COLL_TYPE_ALLGATHER => self.split(Allgather, team),
+            UCC_COLL_TYPE_ALLREDUCE => self.split(Allreduce, team),
+            UCC_COLL_TYPE_ALLTOALL => self.split(Alltoall, team),
+            UCC_COLL_TYPE_ALLTOALLV if !self.has_signed_displacements => {
+                self.split(Alltoallv, team)
+            }
+            UCC_COLL_TYPE_BARRIER => self.split(Barrier, team),
+            UCC_COLL_TYPE_BCAST => self.split(Bcast, team),
+            UCC_COLL_TYPE_GATHER => self.split(Gather, team),
+            UCC_COLL_TYPE_REDUCE => self.split(Reduce, team),
+            UCC_COLL_TYPE_REDUCE_SCATTER => self.split(ReduceScatter, team),
+            UCC_COLL_TYPE_SCATTER => self.split(Scatter, team),
+            _ => None,
+        }
+    }
+
+    /// Inlined once for each collective, which settles most of its questions.
+    #[inline(always)]
+    fn split(&self, collective: Collective, team: &raw::Team) -> Option<(Likeness, Renewal)> {
+        // SAFETY: see the type.
+        let root = if collective.has_root() { unsafe { (*self.args).root } } else { 0 };
+        let (src, dst) = self.sides(collective, root as usize, team);
+        let (src_side, dst_side) = (self.plain(src, collective)?, self.plain(dst, collective)?);
+        let has_op = collective.reduces() && dst.or(src).is_some();
+        // SAFETY: see the type; a predefined datatype has no reduction of its own.
+        let op = if has_op { u64::from(unsafe { (*self.args).op }) } else { 0 };
+        let kinds = collective as u64 | src_side.datatype << 8 | dst_side.datatype << 16 | op << 32;
+        let bases = [src_side.buffer.cast(), dst_side.buffer.cast()];
+        let memory = [src_side, dst_side].map(|side| match side.mem_type {
+            UCC_MEMORY_TYPE_HOST => Memory::Host,
+            _ => Memory::Unknown,
+        });
+        Some(([kinds, self.flags, root, src_side.count, dst_side.count], Renewal { bases, memory }))
+    }
+
+    /// A side of a predefined datatype that is not declared to be on a device. Blocks count as 0.
+    #[inline(always)]
+    fn plain(&self, side: Side, collective: Collective) -> Option<ucc_coll_buffer_info_t> {
+        let (buffer, count, datatype, mem_type) = match side {
+            None => (std::ptr::null_mut(), 0, 0, UCC_MEMORY_TYPE_HOST),
+            // SAFETY: see the type; the call uses this side.
+            Some(side) if collective.is_vector() => unsafe {
+                ((*side).info_v.buffer, 0, (*side).info_v.datatype, (*side).info_v.mem_type)
+            },
+            // SAFETY: as above.
+            Some(side) => return Some(unsafe { (*side).info }).filter(is_plain),
+        };
+        Some(ucc_coll_buffer_info_t { buffer, count, datatype, mem_type }).filter(is_plain)
+    }
+
+    /// The blocks of an alltoallv that is not in place.
+    #[inline(always)]
+    pub fn alltoallv_blocks<'a>(&self, ranks: usize) -> Option<[Elements<'a>; 2]> {
+        // SAFETY: see the type.
+        let (src, dst) = unsafe { (&raw const (*self.args).src, &raw const (*self.args).dst) };
+        Some([self.numbers(src, ranks, true).ok()?, self.numbers(dst, ranks, true).ok()?])
     }
 
     #[inline(always)]
@@ -168,37 +247,53 @@ impl Arguments {
     }
 
     #[inline(always)]
-    fn blocks<'a>(
+    fn blocks(
         &self,
         side: *const ucc_coll_side_t,
         ranks: usize,
         is_displaced: bool,
-        buffer: &mut Buffer<'a>,
+        buffer: &mut Buffer,
     ) -> Result<()> {
-        let numbers = |array: *mut u64, name, wide| -> Result<Counts<'a>> {
-            let array = required(array, name)?.as_ptr();
-            // SAFETY: see the type; the flag gives the width, and there is one number for each rank.
-            Ok(unsafe {
-                match self.has(wide) {
-                    true => Counts::U64(slice::from_raw_parts(array, ranks)),
-                    false => Counts::U32(slice::from_raw_parts(array.cast(), ranks)),
-                }
-            })
-        };
+        buffer.elements = self.numbers(side, ranks, is_displaced)?;
         // SAFETY: see the type; the call uses this side.
         unsafe {
             let info = &raw const (*side).info_v;
-            let counts = numbers((*info).counts, "counts", UCC_COLL_ARGS_FLAG_COUNT_64BIT)?;
-            let wide = UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT;
-            let displacements =
-                is_displaced.then(|| numbers((*info).displacements, "displacements", wide));
             buffer.base = (*info).buffer.cast();
             buffer.datatype = datatype((*info).datatype)?;
             buffer.memory = memory((*info).mem_type)?;
-            buffer.elements =
-                Elements::Blocks { counts, displacements: displacements.transpose()? };
         }
         Ok(())
+    }
+
+    /// The counts and displacements of a side that has blocks.
+    #[inline(always)]
+    fn numbers<'a>(
+        &self,
+        side: *const ucc_coll_side_t,
+        ranks: usize,
+        is_displaced: bool,
+    ) -> Result<Elements<'a>> {
+        // SAFETY: see the type; the call uses this side.
+        let counts = required(unsafe { (*side).info_v.counts }, "counts")?;
+        let counts = self.array(counts, ranks, UCC_COLL_ARGS_FLAG_COUNT_64BIT);
+        if !is_displaced {
+            return Ok(Elements::Blocks { counts, displacements: None });
+        }
+        // SAFETY: as above.
+        let starts = required(unsafe { (*side).info_v.displacements }, "displacements")?;
+        let starts = self.array(starts, ranks, UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT);
+        Ok(Elements::Blocks { counts, displacements: Some(starts) })
+    }
+
+    #[inline(always)]
+    fn array<'a>(&self, first: NonNull<u64>, ranks: usize, wide_flag: u64) -> Counts<'a> {
+        // SAFETY: see the type; the flag gives the width, and there is one number for each rank.
+        unsafe {
+            match self.has(wide_flag) {
+                true => Counts::U64(slice::from_raw_parts(first.as_ptr(), ranks)),
+                false => Counts::U32(slice::from_raw_parts(first.as_ptr().cast(), ranks)),
+            }
+        }
     }
 
     /// A bcast among some ranks: the root sends to each of the others.
@@ -243,6 +338,12 @@ impl Arguments {
             _ => init(&sends.collect::<Vec<_>>()),
         }
     }
+}
+
+#[inline(always)]
+fn is_plain(side: &ucc_coll_buffer_info_t) -> bool {
+    side.datatype <= u8::MAX.into()
+        && matches!(side.mem_type, UCC_MEMORY_TYPE_HOST | UCC_MEMORY_TYPE_UNKNOWN)
 }
 
 #[inline(always)]

@@ -12,6 +12,8 @@ use crate::abi::*;
 use crate::config::Settings;
 use crate::library::{Library, note_sync_type};
 use crate::oob::ClientOob;
+use crate::request::Request;
+use crate::shelf::Shelf;
 use crate::status::{behind, guard, invalid, report, required, unsupported};
 use crate::team::Team;
 
@@ -26,6 +28,7 @@ pub struct Context {
     /// Changes only in `ucc_context_destroy`.
     raw: UnsafeCell<Option<raw::Context>>,
     pub teams: Mutex<Vec<NonNull<Team>>>,
+    pub shelf: Shelf<Request>,
     /// Open MPI passes displacements as `int`, and takes a refusal as a cue to fall back.
     pub serves_open_mpi: bool,
     aborts_on_error: AtomicBool,
@@ -120,6 +123,7 @@ pub unsafe extern "C" fn ucc_context_create(
         let shell: &Context = Box::leak(Box::new(Context {
             raw: Some(raw).into(),
             teams: Mutex::default(),
+            shelf: Shelf::default(),
             serves_open_mpi,
             aborts_on_error: aborts_on_error.unwrap_or(serves_open_mpi).into(),
             kind: kind.unwrap_or(UCC_CONTEXT_SHARED),
@@ -182,6 +186,7 @@ pub unsafe extern "C" fn ucc_context_destroy(context: ucc_context_h) -> ucc_stat
         // The client has given up on whatever fails from here on.
         context.aborts_on_error.store(false, Relaxed);
         context.raw()?.wind_down();
+        context.shelf.clear();
         for team in std::mem::take(&mut *context.teams.lock()) {
             // SAFETY: a team leaves the list before it is freed, and no other thread uses it now.
             unsafe { Team::orphan(team) };

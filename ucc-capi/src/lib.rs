@@ -37,5 +37,6 @@ mod library;
 mod members;
 mod oob;
 mod request;
+mod shelf;
 mod status;
 mod team;

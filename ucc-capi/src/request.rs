@@ -3,14 +3,16 @@
 use std::cell::{Cell, RefCell};
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicI32;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 
+use ucc::internals::Renewal;
 use ucc::raw::RawStream;
 use ucc::{Result, raw};
 
 use crate::abi::*;
 use crate::arguments::Arguments;
 use crate::context::Context;
+use crate::shelf::Label;
 use crate::status::{guard, invalid, required};
 use crate::team::Team;
 
@@ -29,12 +31,81 @@ thread_local! {
 /// Starts as `ucc_coll_req_t` does. Once its status shows an end, the client may free it from any
 /// thread, so it is handled through pointers and never borrowed as a whole.
 #[repr(C)]
-struct Request {
+pub struct Request {
     status: AtomicI32,
     context: &'static Context,
     callback: ucc_coll_callback_t,
     /// `None` in the pool.
     raw: Option<raw::Request>,
+    /// What it goes on the shelf with, if it can be renewed.
+    label: Option<Label>,
+}
+
+impl Request {
+    /// The request on the shelf that is like this call, renewed for it.
+    #[inline(always)]
+    fn renewed(context: &Context, team: &raw::Team, arguments: Arguments) -> Option<Box<Self>> {
+        let (label, renewal) = label_of(context, team, &arguments)?;
+        let mut request = context.shelf.take(&label)?;
+        let Self { raw: Some(raw), label: Some(own), .. } = &mut *request else { return None };
+        if *own != label {
+            request.shelve();
+            // SAFETY: the C contract. Only idle requests that no stream has seen have labels.
+        } else if unsafe { raw.renew(renewal, || arguments.alltoallv_blocks(team.size())) } {
+            return Some(request);
+        } else {
+            request.retire();
+        }
+        None
+    }
+
+    #[inline(never)]
+    fn new(context: &'static Context, team: &raw::Team, arguments: Arguments) -> Result<Box<Self>> {
+        let mut raw = arguments.request(team)?;
+        let label = label_of(context, team, &arguments).map(|(label, _)| label);
+        let label = label.filter(|_| raw.prepare_renewal());
+        let (status, callback) = (AtomicI32::new(FINALIZED), arguments.callback());
+        let fresh = Self { status, context, callback, raw: Some(raw), label };
+        Ok(match SPARE.try_with(|spare| spare.borrow_mut().pop()) {
+            Ok(Some(mut spare)) => {
+                *spare = fresh;
+                spare
+            }
+            _ => Box::new(fresh),
+        })
+    }
+
+    /// Keeps a finalized request that has a label for a later call.
+    #[inline(always)]
+    fn shelve(self: Box<Self>) {
+        let shelf = &self.context.shelf;
+        if let Some(displaced) = shelf.put(self, |it| it.label.as_ref().expect("it has a label")) {
+            displaced.retire();
+        }
+    }
+
+    /// Ends the call of a finalized request, and keeps its memory.
+    #[inline(never)]
+    fn retire(mut self: Box<Self>) {
+        self.raw = None;
+        // A full pool, or one whose thread is ending, leaves the box to be freed.
+        let _ = SPARE.try_with(|spare| {
+            let mut spare = spare.borrow_mut();
+            if spare.len() < SPARE_REQUESTS {
+                spare.push(self);
+            }
+        });
+    }
+}
+
+#[inline(always)]
+fn label_of(
+    context: &Context,
+    team: &raw::Team,
+    arguments: &Arguments,
+) -> Option<(Label, Renewal)> {
+    let (likeness, renewal) = arguments.for_renewal(team)?;
+    Some((context.shelf.label(likeness, std::ptr::from_ref(team).addr()), renewal))
 }
 
 /// The right to end a request, whose status says that it is in progress.
@@ -108,7 +179,10 @@ impl Started {
             let callback = ucc::internals::Callback::new(on_end, request.cast());
             match stream {
                 None => raw::Request::post_with(raw, context, callback),
-                Some(stream) => raw::Request::post_on_with(raw, context, stream, callback),
+                Some(stream) => {
+                    (*request).label = None;
+                    raw::Request::post_on_with(raw, context, stream, callback)
+                }
             }
         }
     }
@@ -157,31 +231,30 @@ pub unsafe extern "C" fn ucc_collective_init(
     team: ucc_team_h,
 ) -> ucc_status_t {
     const NAME: &str = "ucc_collective_init";
-    guard(NAME, || {
-        let (args, handle) = (required(args, "args")?, required(request, "request")?);
-        // SAFETY: the C contract.
-        let team = unsafe { Team::from_handle(team) }?;
-        let context = team.context;
-        // SAFETY: the C contract.
-        let arguments = unsafe { Arguments::new(args.as_ptr(), context.serves_open_mpi) };
-        let raw = match arguments.request(team.raw()?) {
-            Ok(raw) => Some(raw),
-            Err(error) => return Ok(context.refuse(NAME, &error)),
-        };
-        let status = AtomicI32::new(UCC_OPERATION_INITIALIZED);
-        let fresh = Request { status, context, callback: arguments.callback(), raw };
-        let request = match SPARE.try_with(|spare| spare.borrow_mut().pop()) {
-            Ok(Some(mut spare)) => {
-                // A spare request owns nothing.
-                std::mem::forget(std::mem::replace(&mut *spare, fresh));
-                spare
-            }
-            _ => Box::new(fresh),
-        };
-        // SAFETY: the C contract.
-        unsafe { handle.write(Box::into_raw(request).cast()) };
-        Ok(UCC_OK)
-    })
+    guard(
+        NAME,
+        #[inline(always)]
+        || {
+            let (args, handle) = (required(args, "args")?, required(request, "request")?);
+            // SAFETY: the C contract.
+            let team = unsafe { Team::from_handle(team) }?;
+            let context = team.context;
+            // SAFETY: the C contract.
+            let arguments = unsafe { Arguments::new(args.as_ptr(), context.serves_open_mpi) };
+            let team = team.raw()?;
+            let renewed = Request::renewed(context, team, arguments);
+            let mut request =
+                match renewed.map_or_else(|| Request::new(context, team, arguments), Ok) {
+                    Ok(request) => request,
+                    Err(error) => return Ok(context.refuse(NAME, &error)),
+                };
+            request.callback = arguments.callback();
+            *request.status.get_mut() = UCC_OPERATION_INITIALIZED;
+            // SAFETY: the C contract.
+            unsafe { handle.write(Box::into_raw(request).cast()) };
+            Ok(UCC_OK)
+        },
+    )
 }
 
 /// Starts a request, or starts it again after it has ended. Ranks may post in different orders.
@@ -189,7 +262,11 @@ pub unsafe extern "C" fn ucc_collective_init(
 pub unsafe extern "C" fn ucc_collective_post(request: ucc_coll_req_h) -> ucc_status_t {
     const NAME: &str = "ucc_collective_post";
     // SAFETY: the C contract.
-    guard(NAME, || Ok(unsafe { Started::new(request) }?.post(NAME, None)))
+    guard(
+        NAME,
+        #[inline(always)]
+        || Ok(unsafe { Started::new(request) }?.post(NAME, None)),
+    )
 }
 
 /// Makes a request and posts it. After an error there is no request to finalize.
@@ -218,15 +295,12 @@ pub unsafe extern "C" fn ucc_collective_finalize(request: ucc_coll_req_h) -> ucc
     guard("ucc_collective_finalize", || {
         // SAFETY: the C contract; init made the box, and the library is done with an idle request.
         let mut request = unsafe { Box::from_raw(idle(request)?.as_ptr()) };
-        request.status.store(FINALIZED, Relaxed);
-        request.raw = None;
-        // A full pool, or one whose thread is ending, leaves the box to be freed.
-        let _ = SPARE.try_with(|spare| {
-            let mut spare = spare.borrow_mut();
-            if spare.len() < SPARE_REQUESTS {
-                spare.push(request);
-            }
-        });
+        let has_succeeded = std::mem::replace(request.status.get_mut(), FINALIZED) == UCC_OK;
+        if has_succeeded && request.label.is_some() {
+            request.shelve()
+        } else {
+            request.retire()
+        }
         Ok(UCC_OK)
     })
 }

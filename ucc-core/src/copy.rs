@@ -4,9 +4,12 @@
 //! four times slower when the destination lies up to 31 bytes past the source within a page. From
 //! an aligned cell to a `malloc` buffer it does, so these are vector loops.
 
+use std::arch::asm;
+
 /// Below this, `memcpy` is a few vector moves and cannot be beaten.
 const LOOP_MIN_BYTES: usize = 1024;
-const LINE: usize = 64;
+/// The bytes of a cache line.
+pub const LINE: usize = 64;
 
 /// Where a copy's stores go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +26,30 @@ impl Stores {
     pub fn for_block(bytes: usize) -> Self {
         let outgrows_cache = bytes >= 1 << 20 && bytes >= crate::host::shared_cache_bytes() / 8;
         if outgrows_cache { Self::Streaming } else { Self::Cached }
+    }
+}
+
+/// Asks for a line that is about to be read. Any address will do.
+#[inline(always)]
+pub fn prefetch(line: *const u8) {
+    // SAFETY: a prefetch touches nothing, and never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// Asks for a line that is about to be written. Any address will do.
+#[inline(always)]
+pub fn prefetch_for_writing(line: *const u8) {
+    // SAFETY: a prefetch touches nothing, and never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
     }
 }
 
@@ -82,7 +109,11 @@ mod avx {
         __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_storeu_si256, _mm256_stream_si256,
     };
 
-    use super::LINE;
+    use super::{LINE, prefetch, prefetch_for_writing};
+
+    /// How far ahead a streaming copy asks for its source, which is seldom in the cache. In other
+    /// copies that is a loss.
+    const READ_AHEAD: usize = 1024;
 
     /// Copies at least a line. The middle goes in whole aligned lines, two at a time.
     #[target_feature(enable = "avx")]
@@ -90,11 +121,22 @@ mod avx {
         let (head, last) = (to.addr().wrapping_neg() % LINE, bytes - LINE);
         // SAFETY: every line ends within `bytes`, and those from `head` on are aligned.
         unsafe {
-            if head > 0 {
+            // A line that gets both kinds of store goes to memory and back.
+            if STREAMS {
+                if !(to.addr() + bytes).is_multiple_of(LINE) {
+                    prefetch_for_writing(to.add(bytes));
+                }
+                std::ptr::copy_nonoverlapping(from, to, head);
+            } else if head > 0 {
                 copy_line::<false>(from, to, 0);
             }
             let mut offset = head;
             while offset + LINE <= last {
+                // What lies beyond may be a cell that its owner is filling.
+                if STREAMS && offset + READ_AHEAD + LINE <= last {
+                    prefetch(from.add(offset + READ_AHEAD));
+                    prefetch(from.add(offset + READ_AHEAD + LINE));
+                }
                 copy_line::<STREAMS>(from, to, offset);
                 copy_line::<STREAMS>(from, to, offset + LINE);
                 offset += 2 * LINE;
@@ -105,11 +147,11 @@ mod avx {
                 copy_line::<STREAMS>(from, to, offset);
                 offset += LINE;
             }
-            if offset < bytes {
-                copy_line::<false>(from, to, last);
-            }
             if STREAMS {
+                std::ptr::copy_nonoverlapping(from.add(offset), to.add(offset), bytes - offset);
                 _mm_sfence();
+            } else if offset < bytes {
+                copy_line::<false>(from, to, last);
             }
         }
     }

@@ -30,6 +30,7 @@ mod wire_up;
 pub use call::{Buffer, Call, Counts, Direction, Elements, Memory, Transfer};
 pub use context::{Components, Context};
 pub use datatype::{CustomOp, Datatype, Op};
+pub use engine::{MAX_REQUESTS, Renewal};
 pub use error::{Error, ErrorKind, Result};
 pub use oob::Oob;
 pub use reduce::Reducer;

@@ -6,9 +6,9 @@ use std::task::{Poll, Waker};
 
 use crate::context::Locked;
 use crate::device::{Flow, RawStream};
-use crate::engine::{Engine, Notify, OperationId, post_on};
+use crate::engine::{Engine, Notify, OperationId, Renewal, post_on};
 use crate::pace::Rest;
-use crate::{Context, Error, ErrorKind, Result};
+use crate::{Context, Elements, Error, ErrorKind, Result};
 
 /// Polls between two chances for other threads to take the lock.
 const POLLS_PER_TURN: u32 = 64;
@@ -124,7 +124,7 @@ impl Request {
     /// `request` is valid until the callback runs, and `context` is its context and outlives this
     /// call. These are apart so that the callback may free the request. A request is posted either
     /// always in this way or never.
-    #[inline]
+    #[inline(always)]
     #[doc(hidden)] // Not API.
     pub unsafe fn post_with(
         request: *const Self,
@@ -133,7 +133,7 @@ impl Request {
     ) -> Result<()> {
         // SAFETY: the caller's contract.
         let id = unsafe { (*request).id };
-        start(context, id, Some(Notify::Callback(callback))).map(drop)
+        start(context, id, Some(callback)).map(drop)
     }
 
     /// Puts the whole call on a stream. It follows the stream's earlier work, and later work may use
@@ -167,6 +167,29 @@ impl Request {
     ) -> Result<()> {
         // SAFETY: the caller's contract.
         unsafe { start_on(context, (*request).id, stream, Some(Notify::Callback(callback))) }
+    }
+
+    /// Says whether [`renew`](Self::renew) is worth trying once this new request has been used.
+    #[doc(hidden)] // Not API.
+    pub fn prepare_renewal(&mut self) -> bool {
+        self.context.shared().lock().prepare_renewal(self.id)
+    }
+
+    /// Makes the request its team's next untagged call, with the same arguments apart from
+    /// `renewal` and the `blocks` of an alltoallv. After `false` no call has been made, and the request may only be dropped.
+    ///
+    /// # Safety
+    /// As for [`Team::init`](crate::Team::init). The request is not running, and has never been
+    /// posted on a stream.
+    #[inline(always)]
+    #[doc(hidden)] // Not API.
+    pub unsafe fn renew<'a>(
+        &mut self,
+        renewal: Renewal,
+        blocks: impl FnOnce() -> Option<[Elements<'a>; 2]>,
+    ) -> bool {
+        self.known = Known::Nothing;
+        !self.context.is_inherited() && self.context.shared().lock().renew(self.id, renewal, blocks)
     }
 
     /// Makes progress once, and says whether the call has ended.
@@ -239,14 +262,14 @@ impl Request {
 }
 
 impl Drop for Request {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.known == Known::Detached || self.context.is_inherited() {
             return;
         }
         let mut engine = self.context.shared().lock();
         if engine.is_running(self.id) {
-            engine.set_notify(self.id, Notify::Release(Box::new(())));
+            engine.abandon(self.id);
         } else {
             engine.release(self.id);
         }
@@ -255,15 +278,15 @@ impl Drop for Request {
 
 /// Posts an operation, and says whether it is known to have succeeded.
 #[inline(always)]
-fn start(context: &Context, id: OperationId, notify: Option<Notify>) -> Result<bool> {
+fn start(context: &Context, id: OperationId, callback: Option<Callback>) -> Result<bool> {
     context.check_owner()?;
     let mut engine = context.shared().lock();
     let has_succeeded = engine.post(id)?;
     if !has_succeeded {
-        follow(context, engine, id, notify);
-    } else if let Some(notify) = notify {
+        follow(context, engine, id, callback.map(Notify::Callback));
+    } else if let Some(callback) = callback {
         drop(engine);
-        notify.fire(Ok(()));
+        callback.call(Ok(()));
     }
     Ok(has_succeeded)
 }

@@ -59,7 +59,8 @@ pub enum Pushing {
     Slow,
     /// It is at work on the same round.
     Possible,
-    /// It has nothing else to do, so its copy would run beside the receiver's.
+    /// It has nothing else to do, so its copy would run beside the receiver's. Or it has just
+    /// computed the bytes, which are then slow to read from another core.
     Welcome,
 }
 
@@ -127,19 +128,17 @@ pub trait Transport: Send {
         false
     }
 
-    /// A faster [`receive`](Self::receive) and [`release`](Self::release), if the next packet has
-    /// this header and length. It looks up to `spins` more times. `false` means that nothing happened.
-    ///
-    /// # Safety
-    /// `to` is writable for `bytes`.
+    /// A faster [`receive`](Self::receive) and [`release`](Self::release), with `take` called between
+    /// them, if the next packet has this header and length. It looks up to `spins` more times.
+    /// `false` means that nothing happened.
     #[doc(hidden)] // Not API.
-    unsafe fn receive_short(
+    fn receive_short(
         &mut self,
         _peer: PeerId,
         _header: &Header,
-        _to: *mut u8,
         _bytes: usize,
         _spins: u32,
+        _take: &mut dyn FnMut(&[u8]),
     ) -> bool {
         false
     }

@@ -226,9 +226,9 @@ fn list(
 
 /// Lists the blocks of an alltoallv that is not in place, and says whether it is valid.
 /// [`check`] does the same more slowly, and tells why not.
-#[inline]
+#[inline(always)]
 pub(crate) fn list_alltoallv(
-    call: &Call,
+    [src, dst]: [&Buffer; 2],
     rank: usize,
     size: usize,
     table: &mut BlockTable,
@@ -240,8 +240,8 @@ pub(crate) fn list_alltoallv(
             && scale(counts, displacements, buffer.datatype, blocks).is_some()
             && null_block(buffer, blocks).is_none()
     };
-    list(&call.src, &mut table.src)
-        && list(&call.dst, &mut table.dst)
+    list(src, &mut table.src)
+        && list(dst, &mut table.dst)
         && table.src[rank].bytes == table.dst[rank].bytes
 }
 

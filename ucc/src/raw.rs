@@ -22,6 +22,6 @@
 
 pub use ucc_core::device::RawStream;
 pub use ucc_core::{
-    Buffer, Call, Context, Counts, CustomOp, Direction, Elements, MAX_TEAM_SIZE, Request, Team,
-    Transfer,
+    Buffer, Call, Context, Counts, CustomOp, Direction, Elements, MAX_REQUESTS, MAX_TEAM_SIZE,
+    Request, Team, Transfer,
 };

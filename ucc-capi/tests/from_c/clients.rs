@@ -9,7 +9,8 @@ use ucc_fake_cuda::FakeCuda;
 use crate::support::*;
 
 static CLIENT: LazyLock<PathBuf> = LazyLock::new(|| {
-    let files = "harness life_cycle teams collectives requests faults events cuda".split(' ');
+    let files =
+        "harness life_cycle teams collectives requests renewal faults events cuda".split(' ');
     compile("client", |cc| {
         cc.arg("-I")
             .arg(source("include"))
@@ -78,6 +79,12 @@ scenarios! {
     progress_on_another_thread [2];
     no_allocation_after_warm_up [2];
 
+    like_calls_have_their_own_buffers_and_arguments [2];
+    like_calls_have_their_pointers_checked [2] "is null" "overlap";
+    like_calls_have_their_own_blocks [2] "counts is NULL";
+    like_calls_have_their_own_callback_and_may_overlap [2] "has been finalized";
+    kept_requests_go_with_their_team [2] "closed the team";
+
     timeouts [2] "a collective failed";
     mismatched_calls [2] "ranks disagree";
     refusal_on_one_rank [2] "not contiguous";
@@ -121,7 +128,9 @@ fn valgrind_finds_nothing() {
         bad_teams every_collective generic_datatypes active_sets finalize_inside_the_callback \
         post_again_inside_the_callback mismatched_calls timeouts thread_engines \
         contexts_read_the_settings_again a_bad_setting_on_one_rank_fails_all absolute_addresses \
-        unusual_reductions bad_arguments persistent_requests refusal_on_one_rank";
+        unusual_reductions bad_arguments persistent_requests refusal_on_one_rank \
+        like_calls_have_their_own_buffers_and_arguments like_calls_have_their_own_blocks \
+        kept_requests_go_with_their_team";
     // They share one run, since valgrind takes seconds to read and translate the library.
     let mut valgrind = watched("valgrind");
     valgrind.args(["--quiet", "--error-exitcode=9", "--leak-check=full"]).arg(&*CLIENT);

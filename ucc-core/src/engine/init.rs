@@ -29,7 +29,7 @@ const EXPRESS_SPINS: u32 = 160;
 impl Engine {
     #[inline(always)]
     pub fn init(&mut self, slot: TeamSlot, call: &Call) -> Result<OperationId> {
-        let id = self.next_free();
+        let (id, room) = (self.next_free(), self.check_room());
         let team = self.teams[slot.0].as_mut().expect("a team outlives its users");
         let operation = &mut *self.operations[id.0 as usize];
         let job = &mut operation.job;
@@ -38,26 +38,27 @@ impl Engine {
         job.bases[Area::Dst as usize] = call.dst.base;
         operation.is_blocking = call.is_blocking;
         operation.timeout = call.timeout.or(self.default_timeout);
-        operation.spins = if team.roster.topology.crowded { 0 } else { EXPRESS_SPINS };
 
-        let prepared = match team.recipes.find(call) {
-            Some(recipe) if recipe.serves(call, &team.roster, &self.devices, &mut job.blocks) => {
-                job.set_plan(&recipe.planned);
-                job.signature = recipe.signature;
-                job.reducer.clone_from(&recipe.reducer);
-                (operation.device, operation.may_sprint) = (None, recipe.may_sprint);
-                operation.lend_scratch()
+        let (sides, blocks) = ([&call.src, &call.dst], &mut job.blocks);
+        let recipe = team.recipes.find(call);
+        let prepared = match recipe
+            .filter(|it| it.serves(sides, &team.roster, &self.devices, blocks))
+        {
+            Some(recipe) if operation.recipe.as_ref().is_some_and(|it| Rc::ptr_eq(it, recipe)) => {
+                Ok(())
             }
-            _ => prepare(team, operation, &self.devices, &self.selector, call),
+            Some(recipe) => follow(operation, recipe),
+            None => prepare(team, operation, &self.devices, &self.selector, call),
         };
-        if let Err(error) = prepared {
+        if let Err(error) = room.and(prepared) {
             // A refused call keeps its number. If other ranks accept theirs, they then get an
             // error, and not the data of this rank's next call.
             team.remember(operation.job.call, Signature::REFUSED);
+            operation.recipe = None;
             return Err(self.refuse(slot, error));
         }
         team.remember(operation.job.call, operation.job.signature);
-        self.claim(id, slot);
+        operation.claim(slot, team, &mut self.free_operations);
         if self.traces {
             self.trace(id);
         }
@@ -71,6 +72,7 @@ impl Engine {
         transfers: &[Transfer],
         timeout: Option<Duration>,
     ) -> Result<OperationId> {
+        self.check_room()?;
         let id = self.next_free();
         let team = self.teams[slot.0].as_ref().expect("a team outlives its users");
         let team_id = team.id;
@@ -137,6 +139,18 @@ impl Engine {
     }
 }
 
+/// Sets a slot up for a recipe.
+#[inline(never)]
+fn follow(operation: &mut Operation, recipe: &Rc<Recipe>) -> Result<()> {
+    let job = &mut operation.job;
+    job.set_plan(&recipe.planned);
+    job.signature = recipe.signature;
+    job.reducer.clone_from(&recipe.reducer);
+    (operation.device, operation.recipe) = (None, Some(Rc::clone(recipe)));
+    (operation.may_sprint, operation.spins) = (recipe.may_sprint, recipe.spins);
+    operation.lend_scratch()
+}
+
 /// Validates a call that no recipe covers, and finds its device, reducer and plan.
 #[inline(never)]
 fn prepare(
@@ -146,6 +160,8 @@ fn prepare(
     selector: &Selector,
     call: &Call,
 ) -> Result<()> {
+    operation.recipe = None;
+    operation.spins = if team.roster.topology.crowded { 0 } else { EXPRESS_SPINS };
     let job = &mut operation.job;
     let checked =
         validate::check(call, team.roster.rank, team.roster.peers.len(), &mut job.blocks)?;
@@ -186,13 +202,15 @@ fn prepare(
         let recipe = Recipe {
             arguments,
             bytes: [bytes(checked.uses_src, &call.src), bytes(checked.uses_dst, &call.dst)],
+            datatypes: [call.src.datatype, call.dst.datatype],
             planned: Rc::clone(&job.planned),
             signature: job.signature,
             reducer: job.reducer.clone(),
             may_sprint: operation.may_sprint,
+            spins: operation.spins,
         };
-        if recipe.admits(call) {
-            team.recipes.add(recipe);
+        if recipe.admits([call.src.base, call.dst.base]) {
+            team.recipes.add(Rc::clone(operation.recipe.insert(Rc::new(recipe))));
         }
     }
     if operation.device.is_none() { operation.lend_scratch() } else { Ok(()) }

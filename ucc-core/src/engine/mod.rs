@@ -9,6 +9,7 @@ mod init;
 mod operation;
 mod program;
 mod recipes;
+mod renew;
 mod run;
 mod sprint;
 mod teams;
@@ -20,7 +21,9 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 pub(crate) use device::{Devices, post_on};
+pub use operation::MAX_REQUESTS;
 pub(crate) use operation::{Notify, OperationId};
+pub use renew::Renewal;
 pub(crate) use teams::TeamSlot;
 
 use crate::config::{self, Config};

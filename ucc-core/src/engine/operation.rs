@@ -7,11 +7,16 @@ use std::time::{Duration, Instant};
 use ucc_plan::{Area, BlockTable, Lane, Plan, Repeat, Span};
 
 use super::device::{DeviceState, Lockstep};
+use super::recipes::Recipe;
+use super::teams::TeamState;
 use super::{Engine, TeamSlot};
 use crate::device::DeviceId;
 use crate::exchange::{Envelope, Key};
 use crate::signature::Signature;
 use crate::{Callback, Error, Reducer, Result};
+
+/// The most requests that a context holds at one time, running or not.
+pub const MAX_REQUESTS: usize = 1 << 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct OperationId(pub(super) u32);
@@ -146,6 +151,8 @@ pub(super) struct Operation {
     pub state: State,
     pub team: TeamSlot,
     pub job: Job,
+    /// The recipe that the slot is set up for, also while it is free.
+    pub recipe: Option<Rc<Recipe>>,
     /// The device that holds its buffers, or some of them.
     pub device: Option<DeviceId>,
     pub device_state: Option<Box<DeviceState>>,
@@ -180,6 +187,7 @@ impl Operation {
             state: State::Free,
             team: TeamSlot(0),
             job,
+            recipe: None,
             device: None,
             device_state: None,
             positions: Vec::new(),
@@ -200,6 +208,14 @@ impl Operation {
         matches!(self.state, State::Running)
     }
 
+    /// Takes the slot that [`Engine::next_free`] gave, which is this one, out of `free`.
+    #[inline(always)]
+    pub fn claim(&mut self, slot: TeamSlot, team: &mut TeamState, free: &mut Vec<OperationId>) {
+        free.pop();
+        team.users += 1;
+        (self.team, self.state) = (slot, State::Ready);
+    }
+
     /// Starts the timeout and the watch for stalls afresh.
     #[inline]
     pub fn restart_clock(&mut self) {
@@ -207,11 +223,20 @@ impl Operation {
         self.deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     }
 
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch.capacity() * size_of::<CacheLine>()
+    }
+
+    /// Leaves the slot's scratch to a free slot, in place of what that had.
+    pub fn pass_scratch_to(&mut self, free: &mut Self) {
+        (free.scratch, free.recipe) = (std::mem::take(&mut self.scratch), None);
+    }
+
     /// Gives the job the scratch that its plan needs.
     #[inline]
     pub fn lend_scratch(&mut self) -> Result<()> {
         let bytes = self.job.planned.plan.scratch_bytes;
-        if bytes > self.scratch.capacity() * size_of::<CacheLine>() {
+        if bytes > self.scratch_bytes() {
             let lines = bytes.div_ceil(size_of::<CacheLine>());
             self.scratch = Vec::new();
             self.scratch.try_reserve_exact(lines).map_err(|_| {
@@ -225,23 +250,39 @@ impl Operation {
 }
 
 impl Engine {
-    /// A free slot. It stays free until [`claim`](Self::claim), so a refused call needs no undoing.
-    #[inline]
-    pub(super) fn next_free(&mut self) -> OperationId {
-        if self.free_operations.is_empty() {
-            self.free_operations.push(OperationId(self.operations.len() as u32));
-            self.operations.push(Box::new(Operation::new()));
+    /// Refuses a request too many, which is far more often a leak than a need.
+    #[inline(always)]
+    pub(super) fn check_room(&self) -> Result<()> {
+        #[cold]
+        fn refusal() -> Error {
+            let message =
+                format!("a context holds at most {MAX_REQUESTS} requests: free some first");
+            Error::new(crate::ErrorKind::NoResource, message)
         }
-        self.free_operations[self.free_operations.len() - 1]
+        let held = self.operations.len() - self.free_operations.len();
+        if held < MAX_REQUESTS { Ok(()) } else { Err(refusal()) }
     }
 
-    #[inline]
-    pub(super) fn claim(&mut self, id: OperationId, team: TeamSlot) {
-        self.free_operations.pop();
-        self.team_mut(team).users += 1;
-        let operation = self.operation_mut(id);
-        operation.team = team;
-        operation.state = State::Ready;
+    /// A free slot. It stays free until [`Operation::claim`], so a refused call needs no undoing.
+    #[inline(always)]
+    pub(super) fn next_free(&mut self) -> OperationId {
+        self.free_operations.last().copied().unwrap_or_else(|| self.add_operation())
+    }
+
+    /// Takes the free slot for a job that was set up without a recipe.
+    pub(super) fn claim(&mut self, id: OperationId, slot: TeamSlot) {
+        let team = self.teams[slot.0].as_mut().expect("a team outlives its users");
+        let operation = &mut self.operations[id.0 as usize];
+        operation.recipe = None;
+        operation.claim(slot, team, &mut self.free_operations);
+    }
+
+    #[cold]
+    fn add_operation(&mut self) -> OperationId {
+        let id = OperationId(self.operations.len() as u32);
+        self.operations.push(Box::new(Operation::new()));
+        self.free_operations.push(id);
+        id
     }
 
     #[inline(always)]
@@ -278,6 +319,12 @@ impl Engine {
         self.operation_mut(id).notify = Some(notify);
     }
 
+    /// Lets a running operation free its own slot when it ends.
+    #[cold]
+    pub fn abandon(&mut self, id: OperationId) {
+        self.set_notify(id, Notify::Release(Box::new(())));
+    }
+
     #[inline]
     pub(super) fn finish(&mut self, id: OperationId, outcome: Result<()>) {
         self.running -= 1;
@@ -296,19 +343,26 @@ impl Engine {
     /// Frees the slot of an operation that is not running.
     #[inline(always)]
     pub fn release(&mut self, id: OperationId) {
+        let operation = &mut *self.operations[id.0 as usize];
+        let team = operation.team;
+        // A recipe has no custom operation.
+        if operation.device_state.is_some() || operation.recipe.is_none() {
+            self.release_extras(id);
+        }
+        self.operation_mut(id).state = State::Free;
+        self.free_operations.push(id);
+        self.release_team(team);
+    }
+
+    #[inline(never)]
+    fn release_extras(&mut self, id: OperationId) {
         if self.operation(id).device_state.is_some() {
             self.release_device_state(id);
         }
-        let operation = &mut self.operations[id.0 as usize];
-        operation.state = State::Free;
-        let team = operation.team;
         // A custom operation's destructor is the user's code, so it runs outside the lock.
-        if let Some(reducer) =
-            operation.job.reducer.take_if(|reducer| matches!(reducer.op(), crate::Op::Custom(_)))
-        {
-            self.fired.push_back((Notify::DropReducer(reducer), Ok(())));
+        let reducer = &mut self.operation_mut(id).job.reducer;
+        if let Some(custom) = reducer.take_if(|it| matches!(it.op(), crate::Op::Custom(_))) {
+            self.fired.push_back((Notify::DropReducer(custom), Ok(())));
         }
-        self.free_operations.push(id);
-        self.release_team(team);
     }
 }

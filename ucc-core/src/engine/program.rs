@@ -119,7 +119,10 @@ impl Program {
                 let repeats = stage.repeat != Repeat::Once;
                 self.steps.extend(repeats.then_some(Step::BeginPasses { stage: index }));
                 let first_step = self.steps.len();
-                stage.rounds.iter().for_each(|round| self.add_round(round, stage.repeat, peers));
+                let mut before = None;
+                for round in &stage.rounds {
+                    self.add_round(round, before.replace(round), stage.repeat, peers);
+                }
                 self.steps.extend(repeats.then_some(Step::EndPass { first_step }));
             }
             self.steps.pop_if(|step| matches!(step, Step::EndRound));
@@ -128,14 +131,21 @@ impl Program {
     }
 
     /// Sends go first and receives last, so that the local work is done while the messages travel.
-    fn add_round(&mut self, round: &Round, repeat: Repeat, peers: &[PeerId]) {
+    fn add_round(
+        &mut self,
+        round: &Round,
+        before: Option<&Round>,
+        repeat: Repeat,
+        peers: &[PeerId],
+    ) {
         let place = |span| Place::new(span, repeat);
         let receives = !round.recvs.is_empty() || !round.reduces.is_empty();
+        let is_one_slice = round.sends.windows(2).all(|pair| pair[0].span == pair[1].span);
+        let has_reduced = before.is_some_and(|round| !round.reduces.is_empty());
+        let is_fresh = has_reduced && round.sends.iter().all(|send| send.span.area != Area::Src);
         let pushing = match (self.senders_have_cores, receives) {
+            (true, _) if is_one_slice && (!receives || is_fresh) => Pushing::Welcome,
             (true, true) => Pushing::Possible,
-            (true, false) if round.sends.windows(2).all(|pair| pair[0].span == pair[1].span) => {
-                Pushing::Welcome
-            }
             _ => Pushing::Slow,
         };
         for (index, send) in round.sends.iter().enumerate() {

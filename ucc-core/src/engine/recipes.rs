@@ -21,22 +21,24 @@ const BLOCKS: u64 = 0x80;
 pub(super) struct Arguments {
     kinds: u64,
     root: usize,
-    counts: [usize; 2],
+    pub counts: [usize; 2],
 }
 
 pub(super) struct Recipe {
     pub arguments: Arguments,
     /// The bytes of the source and of the destination, or 0 for a side that is not used.
     pub bytes: [usize; 2],
+    pub datatypes: [Datatype; 2],
     pub planned: Rc<Planned>,
     pub signature: Signature,
     pub reducer: Option<Reducer>,
     pub may_sprint: bool,
+    pub spins: u32,
 }
 
 /// Each set of arguments has two places, so that two calls made by turns never evict each other.
 #[derive(Default)]
-pub(super) struct Recipes(Box<[[Option<Recipe>; 2]; PLACES]>);
+pub(super) struct Recipes(Box<[[Option<Rc<Recipe>>; 2]; PLACES]>);
 
 impl Arguments {
     /// `None` for a call with a type or operation of its own.
@@ -68,39 +70,48 @@ impl Arguments {
 }
 
 impl Recipe {
-    /// Whether a call that [`admits`](Self::admits) it is in host memory and, if it is an
-    /// alltoallv, has valid blocks. Those go to `blocks`.
+    /// Whether it is for an alltoallv, the one vector collective that has recipes.
+    #[inline(always)]
+    pub fn is_vector(&self) -> bool {
+        self.arguments.kinds as u8 == Collective::Alltoallv as u8
+    }
+
+    /// Whether the recipe covers a call of its arguments with these sides: it [`admits`](Self::admits)
+    /// them, they are in host memory and, in an alltoallv, have valid blocks. Those go to `blocks`.
     #[inline(always)]
     pub fn serves(
         &self,
-        call: &Call,
+        [src, dst]: [&Buffer; 2],
         roster: &Roster,
         devices: &Devices,
         blocks: &mut BlockTable,
     ) -> bool {
-        let is_vector = call.collective == Collective::Alltoallv;
-        if is_vector && !validate::list_alltoallv(call, roster.rank, roster.peers.len(), blocks) {
+        let is_vector = self.is_vector();
+        if !self.admits([src.base, dst.base])
+            || is_vector
+                && !validate::list_alltoallv([src, dst], roster.rank, roster.peers.len(), blocks)
+        {
             return false;
         }
-        if call.src.memory == Memory::Host && call.dst.memory == Memory::Host {
+        if src.memory == Memory::Host && dst.memory == Memory::Host {
             return true;
         }
         let is_on_host = |buffer: &Buffer, bytes: usize, blocks: &[Extent]| match buffer.memory {
             Memory::Host => true,
             Memory::Unknown if bytes == 0 && !is_vector => true,
+            // The copy keeps the buffer of an inlined caller in registers.
             Memory::Unknown => {
-                matches!(devices.holder(buffer, is_vector.then_some(blocks)), Ok(None))
+                matches!(devices.holder(&{ *buffer }, is_vector.then_some(blocks)), Ok(None))
             }
             Memory::Device => false,
         };
-        is_on_host(&call.src, self.bytes[0], &blocks.src)
-            && is_on_host(&call.dst, self.bytes[1], &blocks.dst)
+        is_on_host(src, self.bytes[0], &blocks.src) && is_on_host(dst, self.bytes[1], &blocks.dst)
     }
 
-    /// Whether the call's pointers raise no question: none is null, and they do not overlap.
+    /// Whether the pointers raise no question: none is null, and they do not overlap.
     #[inline(always)]
-    pub fn admits(&self, call: &Call) -> bool {
-        let (from, to) = (call.src.base.addr(), call.dst.base.addr());
+    pub fn admits(&self, [src, dst]: [*mut u8; 2]) -> bool {
+        let (from, to) = (src.addr(), dst.addr());
         match self.bytes {
             [0, 0] => true,
             [_, 0] => from != 0,
@@ -114,13 +125,15 @@ impl Recipe {
 
 impl Recipes {
     #[inline(always)]
-    pub fn find(&self, call: &Call) -> Option<&Recipe> {
+    pub fn find(&self, call: &Call) -> Option<&Rc<Recipe>> {
         let arguments = Arguments::of(call)?;
-        let mut recipes = self.0[arguments.place()].iter().flatten();
-        recipes.find(|recipe| recipe.arguments == arguments).filter(|recipe| recipe.admits(call))
+        match &self.0[arguments.place()] {
+            [Some(recipe), _] | [_, Some(recipe)] if recipe.arguments == arguments => Some(recipe),
+            _ => None,
+        }
     }
 
-    pub fn add(&mut self, recipe: Recipe) {
+    pub fn add(&mut self, recipe: Rc<Recipe>) {
         let [newer, older] = &mut self.0[recipe.arguments.place()];
         *older = newer.replace(recipe);
     }

@@ -9,7 +9,7 @@ use ucc_plan::Area;
 use super::operation::Job;
 use super::program::{Place, Program, Sharing, Step};
 use crate::copy::{Stores, copy};
-use crate::exchange::{Envelope, Exchange, Key, Sink};
+use crate::exchange::{Envelope, Exchange, Key};
 use crate::transport::{MIN_PACKET_BYTES, PeerId, SHORT_BYTES};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -139,24 +139,8 @@ impl Sprint {
     #[inline(always)]
     pub unsafe fn run(&self, job: &Job, exchange: &mut Exchange, spins: u32) -> Option<usize> {
         for step in &self.steps {
-            let (data, bytes) = step.spot.locate(job);
-            let key = Key { team: job.team_id, call: job.call, tag: step.tag };
-            let envelope = Envelope { key, signature: job.signature.for_message(bytes) };
             // SAFETY: the caller's contract, and a verified plan stays inside the buffers.
-            let is_done = bytes <= SHORT_BYTES
-                && unsafe {
-                    if step.action == Action::Send {
-                        exchange.send_short(step.peer, envelope, data, bytes)
-                    } else if step.action == Action::Recv {
-                        exchange.recv_short(step.peer, envelope, data, bytes, spins)
-                    } else if step.action == Action::Copy {
-                        copy(step.other.locate(job).0, data, bytes, Stores::Cached);
-                        true
-                    } else {
-                        step.reduce(job, exchange, envelope, spins)
-                    }
-                };
-            if !is_done {
+            if !unsafe { step.run(job, exchange, spins) } {
                 return Some(step.index);
             }
         }
@@ -165,30 +149,46 @@ impl Sprint {
 }
 
 impl ShortStep {
+    /// Does the step at once and wholly, or returns `false`.
+    ///
     /// # Safety
     /// As for [`Sprint::run`].
     #[inline(always)]
-    unsafe fn reduce(
-        &self,
-        job: &Job,
-        exchange: &mut Exchange,
-        envelope: Envelope,
-        mut spins: u32,
-    ) -> bool {
-        let ((output, bytes), (local, _)) = (self.spot.locate(job), self.other.locate(job));
-        let Some(reducer) = &job.reducer else { return false };
-        let sink =
-            Sink::Fold { output, local, peer_is_left: self.action == Action::FoldLeft, reducer };
-        // SAFETY: the caller's contract.
+    unsafe fn run(&self, job: &Job, exchange: &mut Exchange, spins: u32) -> bool {
+        let (data, bytes) = self.spot.locate(job);
+        if bytes > SHORT_BYTES {
+            return false;
+        }
+        let envelope = || Envelope {
+            key: Key { team: job.team_id, call: job.call, tag: self.tag },
+            signature: job.signature.for_message(bytes),
+        };
+        // SAFETY: the caller's contract, and a message that is taken has `bytes`.
         unsafe {
-            match self.action {
-                Action::Combine => {
-                    reducer.combine(output, local, self.right.locate(job).0, bytes).is_ok()
+            if self.action == Action::Send {
+                exchange.send_short(self.peer, envelope(), data, bytes)
+            } else if self.action == Action::Recv {
+                let take =
+                    &mut move |from: &[u8]| copy(from.as_ptr(), data, from.len(), Stores::Cached);
+                exchange.recv_short(self.peer, envelope(), bytes, spins, take)
+            } else if self.action == Action::Copy {
+                copy(self.other.locate(job).0, data, bytes, Stores::Cached);
+                true
+            } else {
+                let Some(reducer) = &job.reducer else { return false };
+                let local = self.other.locate(job).0.cast_const();
+                // Only a custom reduction can fail.
+                let take = &mut move |theirs: *const u8| match self.action {
+                    Action::FoldLeft => drop(reducer.combine(data, theirs, local, bytes)),
+                    _ => drop(reducer.combine(data, local, theirs, bytes)),
+                };
+                if self.action == Action::Combine {
+                    take(self.right.locate(job).0);
+                    return true;
                 }
-                _ => matches!(
-                    exchange.recv_express(self.peer, envelope, sink, bytes, &mut spins),
-                    Ok(true)
-                ),
+                exchange.recv_short(self.peer, envelope(), bytes, spins, &mut move |it| {
+                    take(it.as_ptr())
+                })
             }
         }
     }

@@ -31,24 +31,21 @@ impl Exchange {
         is_sent
     }
 
-    /// Receives a short message if it is the peer's next packet, within `spins` looks.
-    ///
-    /// # Safety
-    /// `to` is writable for `bytes`, and no other receive is posted.
+    /// Gives a short message to `take` if it is the peer's next packet, within `spins` looks. No
+    /// other receive may be posted.
     #[inline(always)]
-    pub unsafe fn recv_short(
+    pub fn recv_short(
         &mut self,
         from: PeerId,
         envelope: Envelope,
-        to: *mut u8,
         bytes: usize,
         spins: u32,
+        take: &mut dyn FnMut(&[u8]),
     ) -> bool {
         let Channel { peer, link, .. } = self.channel(from);
         let header = Head::new(Kind::Data, envelope, SHORT_TICKET, bytes).as_header();
-        // SAFETY: the caller's contract.
         let is_received = peer.early.is_empty()
-            && unsafe { link.transport.receive_short(from, &header, to, bytes, spins) };
+            && link.transport.receive_short(from, &header, bytes, spins, take);
         if is_received {
             link.counters.count_received(bytes);
         }

@@ -118,3 +118,18 @@ fn a_job_past_the_limits_is_refused() {
     let error = run_threads(launch::MAX_RANKS + 1, |_| Ok(())).unwrap_err();
     assert_says(&error, ErrorKind::InvalidArgument, &["1 to 4096 ranks"]);
 }
+
+#[test]
+fn a_request_past_the_limit_is_refused_until_another_is_dropped() {
+    Ranks::new(1).run(|context| {
+        let world = context.world();
+        let mut requests =
+            Vec::from_iter((0..raw::MAX_REQUESTS).map(|_| world.persistent(Barrier::new())));
+        assert!(requests.iter().all(Result::is_ok));
+        for outcome in [world.barrier(), world.run(SendTo::new([1], 0, 0))] {
+            assert_says(&outcome.unwrap_err(), ErrorKind::NoResource, &["at most 262144 requests"]);
+        }
+        requests.pop();
+        sum(world, 2)
+    });
+}
