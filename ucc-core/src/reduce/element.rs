@@ -4,6 +4,9 @@ use std::marker::PhantomData;
 
 /// A way to combine two elements.
 pub(super) trait Operation<T> {
+    /// Whether it takes so many instructions that the processor cannot look far ahead for loads.
+    const IS_LONG: bool = false;
+
     fn apply(left: T, right: T) -> T;
 }
 
@@ -188,6 +191,8 @@ impl Rounded for Sum {}
 impl Rounded for Prod {}
 
 impl<F: Format, O: Rounded> Operation<Half<F>> for O {
+    const IS_LONG: bool = true;
+
     #[inline(always)]
     fn apply(left: Half<F>, right: Half<F>) -> Half<F> {
         Half(F::narrow(O::apply(F::widen(left.0), F::widen(right.0))), PhantomData)
@@ -200,6 +205,8 @@ impl<F: Format, O: Rounded> Operation<Half<F>> for O {
 pub(super) struct BrainPair(u32);
 
 impl<O: Rounded> Operation<BrainPair> for O {
+    const IS_LONG: bool = true;
+
     #[inline(always)]
     fn apply(BrainPair(left): BrainPair, BrainPair(right): BrainPair) -> BrainPair {
         const HIGH: u32 = 0xffff_0000;
@@ -226,6 +233,8 @@ impl<F: Format> Half<F> {
 }
 
 impl<F: Format> Operation<Half<F>> for Max {
+    const IS_LONG: bool = true;
+
     #[inline(always)]
     fn apply(left: Half<F>, right: Half<F>) -> Half<F> {
         left.or_if(right.order() > left.order(), right)
@@ -233,6 +242,8 @@ impl<F: Format> Operation<Half<F>> for Max {
 }
 
 impl<F: Format> Operation<Half<F>> for Min {
+    const IS_LONG: bool = true;
+
     #[inline(always)]
     fn apply(left: Half<F>, right: Half<F>) -> Half<F> {
         left.or_if(right.order() < left.order(), right)

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::element::{Binary16, Divide, Half, Operation, Rounded};
+use crate::copy::{LINE, prefetch};
 
 /// Takes the output, the two inputs and their length in bytes, under the contract of
 /// [`Reducer::combine`](super::Reducer::combine).
@@ -91,7 +92,14 @@ fn vectorise_no_further() {
     compiler_fence(Ordering::SeqCst);
 }
 
-/// Writes `element(offset)` at each element's offset in `output`.
+/// Asks for the lines that a loop at `offset` needs soon.
+#[inline(always)]
+fn read_ahead(buffers: &[*const u8], offset: usize) {
+    const DISTANCE: usize = 1024;
+    buffers.iter().for_each(|buffer| prefetch(buffer.wrapping_add(offset + DISTANCE)));
+}
+
+/// Writes `element(offset)` at each element's offset in `output`, and reads ahead in `ahead`.
 ///
 /// A block is computed whole before any of it is stored. That lets the compiler vectorise with no
 /// check for overlap, which an output that equals an input would fail.
@@ -99,10 +107,16 @@ fn vectorise_no_further() {
 /// # Safety
 /// `output` is writable for `bytes`.
 #[inline(always)]
-unsafe fn fill<T: Copy>(output: *mut u8, bytes: usize, element: impl Fn(usize) -> T) {
-    const BLOCK: usize = 64;
+unsafe fn fill<T: Copy>(
+    output: *mut u8,
+    bytes: usize,
+    ahead: &[*const u8],
+    element: impl Fn(usize) -> T,
+) {
+    const BLOCK: usize = LINE;
     let mut done = 0;
     while bytes - done >= BLOCK {
+        read_ahead(ahead, done);
         let mut block = MaybeUninit::<[u8; BLOCK]>::uninit();
         // SAFETY: an element's size divides the block, which fits in the rest of the output.
         unsafe {
@@ -136,6 +150,7 @@ unsafe fn combine<T: Copy, O: Operation<T>>(
         fill(
             output,
             bytes,
+            &[output, left, right][..if O::IS_LONG { 3 } else { 0 }],
             #[inline(always)]
             |at| O::apply(read(left, at), read(right, at)),
         );
@@ -165,6 +180,7 @@ unsafe fn average<T: Divide>(data: *mut u8, bytes: usize, ranks: usize) {
         fill(
             data,
             bytes,
+            &[data],
             #[inline(always)]
             |at| read(at).divide(ranks),
         );
@@ -242,17 +258,22 @@ mod x86 {
         right: *const u8,
         bytes: usize,
     ) {
-        let body = bytes - bytes % GROUP;
+        let (lines, body) = (bytes - bytes % LINE, bytes - bytes % GROUP);
         // SAFETY: the groups and the tail lie within `bytes`.
         unsafe {
-            for at in (0..body).step_by(GROUP) {
+            let combine_group = |at: usize| {
                 let mut values = load_float16(left.add(at));
                 for (value, right) in values.iter_mut().zip(load_float16(right.add(at))) {
                     *value = O::apply(*value, right);
                 }
                 store_float16(output.add(at), values);
                 vectorise_no_further();
+            };
+            for line in (0..lines).step_by(LINE) {
+                read_ahead(&[output, left, right], line);
+                (0..LINE / GROUP).for_each(|group| combine_group(line + group * GROUP));
             }
+            (lines..body).step_by(GROUP).for_each(combine_group);
             let (output, left, right) = (output.add(body), left.add(body), right.add(body));
             combine::<Half<Binary16>, O>(output, left, right, bytes % GROUP);
         }
