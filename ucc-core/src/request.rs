@@ -1,14 +1,13 @@
 //! The request: a call that is ready, running or done.
 
-use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker};
 
 use crate::context::Locked;
-use crate::device::{Flow, RawStream};
+use crate::device::RawStream;
 use crate::engine::{Engine, Notify, OperationId, Renewal, post_on};
 use crate::pace::Rest;
-use crate::{Context, Elements, Error, ErrorKind, Result};
+use crate::{Context, Elements, Error, ErrorKind, Result, Route};
 
 /// Polls between two chances for other threads to take the lock.
 const POLLS_PER_TURN: u32 = 64;
@@ -32,52 +31,6 @@ enum Known {
     Succeeded,
     /// It is the engine's now.
     Detached,
-}
-
-/// How a request runs.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Route {
-    /// The layer that the algorithm belongs to: `basic` or `hier`.
-    pub layer: &'static str,
-    /// The algorithm.
-    pub algorithm: &'static str,
-    /// The transports that carry the data.
-    pub transports: Vec<&'static str>,
-    /// For device memory: what does the copies.
-    pub flow: Option<Flow>,
-    /// What the last post had to stage on this rank.
-    pub staging: Staging,
-}
-
-/// The extra copies of data that could not be used in place.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Staging {
-    /// To device memory of the library's, which peers and kernels can reach.
-    pub on_device: bool,
-    /// Through pinned host memory.
-    pub through_host: bool,
-}
-
-impl fmt::Display for Route {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "algorithm {} ({}) over {}",
-            self.algorithm,
-            self.layer,
-            self.transports.join("+")
-        )?;
-        if let Some(flow) = self.flow {
-            write!(f, ", {flow} flow")?;
-        }
-        match self.staging {
-            Staging { through_host: true, .. } => f.write_str(", staged through pinned memory"),
-            Staging { on_device: true, .. } => f.write_str(", staged through device memory"),
-            _ => Ok(()),
-        }
-    }
 }
 
 /// A function to call when a posted request ends. It runs with no lock held, on whichever thread
