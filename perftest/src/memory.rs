@@ -64,7 +64,8 @@ impl<T: Element> Array<T> {
         let (base, storage) = match (rank.memory, &rank.gpu) {
             (kind, Some(gpu)) => {
                 let is_managed = kind == MemoryKind::Managed;
-                let kind = if is_managed { cuda::Memory::Managed } else { cuda::Memory::Device };
+                let kind =
+                    if is_managed { cuda::MemoryKind::Managed } else { cuda::MemoryKind::Device };
                 let mut buffer = DeviceBuffer::zeroed_in(gpu, kind, len)?;
                 (buffer.as_mut_ptr(), Storage::Device(buffer))
             }
@@ -173,7 +174,7 @@ unsafe impl<T: Element> ucc::BufferMut for Array<T> {
 /// it, each with its own need, before any allocates: the kernel would rather kill than refuse.
 pub fn ensure_room(rank: &Rank, bytes: usize, advice: &str) -> Result {
     let (free, sharers, place) = match &rank.gpu {
-        Some(gpu) => (gpu.memory()?.0, &rank.gpu_mates, "GPU"),
+        Some(gpu) => (gpu.free_and_total_bytes()?.0, &rank.gpu_mates, "GPU"),
         None => (free_host_memory(), &rank.node_mates, "host"),
     };
     // Managed memory spills to the host.

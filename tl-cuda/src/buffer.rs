@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use ucc_core::{Error, ErrorKind, Result};
 
 use crate::memory::Block;
-use crate::{Gpu, Memory, Stream};
+use crate::{Gpu, MemoryKind, Stream};
 
 /// An array that a GPU can reach. The host reads and writes it only by copying.
 ///
@@ -21,16 +21,16 @@ pub struct DeviceBuffer<T> {
 impl<T: Pod> DeviceBuffer<T> {
     /// Allocates `len` zeros in the GPU's own memory.
     pub fn zeroed(gpu: &Gpu, len: usize) -> Result<Self> {
-        Self::zeroed_in(gpu, Memory::Device, len)
+        Self::zeroed_in(gpu, MemoryKind::Device, len)
     }
 
     /// Allocates `len` zeros in the given kind of memory.
-    pub fn zeroed_in(gpu: &Gpu, memory: Memory, len: usize) -> Result<Self> {
-        let buffer = Self::allocate(gpu, memory, len)?;
+    pub fn zeroed_in(gpu: &Gpu, kind: MemoryKind, len: usize) -> Result<Self> {
+        let buffer = Self::allocate(gpu, kind, len)?;
         let start = buffer.as_ptr().cast_mut().cast::<u8>();
-        match memory {
+        match kind {
             // SAFETY: the memory is new, and the host's.
-            Memory::Pinned => unsafe { start.write_bytes(0, buffer.bytes()) },
+            MemoryKind::Pinned => unsafe { start.write_bytes(0, buffer.bytes()) },
             // SAFETY: the memory is new.
             _ => buffer.blocking(|stream| unsafe { stream.fill(start, 0, buffer.bytes()) })?,
         }
@@ -39,21 +39,21 @@ impl<T: Pod> DeviceBuffer<T> {
 
     /// Copies `values` into the GPU's own memory.
     pub fn from_slice(gpu: &Gpu, values: &[T]) -> Result<Self> {
-        Self::from_slice_in(gpu, Memory::Device, values)
+        Self::from_slice_in(gpu, MemoryKind::Device, values)
     }
 
     /// Copies `values` into the given kind of memory.
-    pub fn from_slice_in(gpu: &Gpu, memory: Memory, values: &[T]) -> Result<Self> {
-        let mut buffer = Self::allocate(gpu, memory, values.len())?;
+    pub fn from_slice_in(gpu: &Gpu, kind: MemoryKind, values: &[T]) -> Result<Self> {
+        let mut buffer = Self::allocate(gpu, kind, values.len())?;
         buffer.upload(0, values)?;
         Ok(buffer)
     }
 
-    fn allocate(gpu: &Gpu, memory: Memory, len: usize) -> Result<Self> {
+    fn allocate(gpu: &Gpu, kind: MemoryKind, len: usize) -> Result<Self> {
         let bytes = len.checked_mul(size_of::<T>()).ok_or_else(|| {
             Error::new(ErrorKind::NoResource, format!("{len} elements are beyond any memory"))
         })?;
-        Ok(Self { block: Block::new(gpu, memory, bytes)?, len, _elements: PhantomData })
+        Ok(Self { block: Block::new(gpu, kind, bytes)?, len, _elements: PhantomData })
     }
 
     /// Overwrites the elements from index `at` on with `values`.
@@ -119,8 +119,8 @@ impl<T> DeviceBuffer<T> {
     }
 
     /// What it is made of.
-    pub fn memory(&self) -> Memory {
-        self.block.memory
+    pub fn kind(&self) -> MemoryKind {
+        self.block.kind
     }
 
     /// The GPU that it was allocated on.

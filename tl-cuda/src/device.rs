@@ -15,7 +15,7 @@ use ucc_core::{Datatype, Error, ErrorKind, Op, Result};
 use crate::kernels::{Grid, Kernels};
 use crate::memory::{self, Block, Registration};
 use crate::sharing::Sharing;
-use crate::{Gpu, Memory, Stream, batch, driver, settings, target};
+use crate::{Gpu, MemoryKind, Stream, batch, driver, settings, target};
 
 /// The CUDA component. Making one does nothing to the process: it takes up the driver only once
 /// the program has loaded it.
@@ -81,7 +81,7 @@ impl DeviceDriver for Cuda {
         Ok(Arc::new(CudaDevice {
             gpu,
             grid: Grid::new(gpu.multiprocessors()?, self.max_sms),
-            mapped_bytes: self.mapped_bytes.unwrap_or(gpu.memory()?.1 / 8),
+            mapped_bytes: self.mapped_bytes.unwrap_or(gpu.free_and_total_bytes()?.1 / 8),
             local_copies_on_sms: self.local_copies_on_sms,
             context: PerContext::of(gpu)?,
         }))
@@ -147,7 +147,7 @@ impl Device for CudaDevice {
     }
 
     fn allocate(&self, space: Space, bytes: usize) -> Result<(Allocation, Owner)> {
-        let memory = if space == Space::Pinned { Memory::Pinned } else { Memory::Device };
+        let memory = if space == Space::Pinned { MemoryKind::Pinned } else { MemoryKind::Device };
         let block = Block::new(&self.gpu, memory, bytes)?;
         let allocation = memory::locate(self.gpu.driver, block.address)?.ok_or_else(|| {
             Error::new(ErrorKind::Transport, "the CUDA driver does not know its own allocation")

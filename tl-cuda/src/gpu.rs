@@ -108,7 +108,7 @@ impl Gpu {
     }
 
     /// The free and the total bytes of memory.
-    pub fn memory(&self) -> Result<(usize, usize)> {
+    pub fn free_and_total_bytes(&self) -> Result<(usize, usize)> {
         let _current = self.enter_beside_capture()?;
         let (mut free, mut total) = (0, 0);
         // SAFETY: the call writes the two integers.

@@ -31,7 +31,7 @@ mod target;
 pub use buffer::DeviceBuffer;
 pub use device::Cuda;
 pub use gpu::Gpu;
-pub use memory::Memory;
+pub use memory::MemoryKind;
 pub use module::{Kernel, Module};
 pub use settings::SETTINGS;
 pub use stream::{Event, Graph, Stream};

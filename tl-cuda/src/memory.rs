@@ -12,7 +12,7 @@ use crate::gpu::{Gpu, device_at};
 /// What a [`DeviceBuffer`](crate::DeviceBuffer) is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Memory {
+pub enum MemoryKind {
     /// The GPU's own memory, from `cuMemAlloc`. Other processes read it in place.
     Device,
     /// Managed memory, which moves between the GPU and the host.
@@ -25,12 +25,12 @@ pub enum Memory {
 #[derive(Debug)]
 pub(crate) struct Block {
     pub gpu: Gpu,
-    pub memory: Memory,
+    pub kind: MemoryKind,
     pub address: usize,
 }
 
 impl Block {
-    pub fn new(gpu: &Gpu, memory: Memory, bytes: usize) -> Result<Self> {
+    pub fn new(gpu: &Gpu, kind: MemoryKind, bytes: usize) -> Result<Self> {
         let (driver, _current) = (gpu.driver, gpu.enter_beside_capture()?);
         let everywhere = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as c_uint;
         let mapped = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
@@ -38,16 +38,16 @@ impl Block {
         let size = bytes.max(1);
         // SAFETY: each call writes one address.
         let address = unsafe {
-            match memory {
-                Memory::Device => fetch!(driver, cuMemAlloc_v2(_, size)),
-                Memory::Managed => fetch!(driver, cuMemAllocManaged(_, size, everywhere)),
-                Memory::Pinned => fetch!(driver, cuMemHostAlloc(_, size, mapped)),
+            match kind {
+                MemoryKind::Device => fetch!(driver, cuMemAlloc_v2(_, size)),
+                MemoryKind::Managed => fetch!(driver, cuMemAllocManaged(_, size, everywhere)),
+                MemoryKind::Pinned => fetch!(driver, cuMemHostAlloc(_, size, mapped)),
             }
         };
         let address = address.map_err(|error| {
             Error::new(error.kind(), format!("cannot allocate {bytes} bytes: {error}"))
         })?;
-        Ok(Self { gpu: *gpu, memory, address })
+        Ok(Self { gpu: *gpu, kind, address })
     }
 }
 
@@ -55,8 +55,8 @@ impl Drop for Block {
     fn drop(&mut self) {
         // SAFETY: the allocation is ours, and whoever enqueued work on it held it until that was done.
         self.gpu.release(|driver| unsafe {
-            match self.memory {
-                Memory::Pinned => driver.cuMemFreeHost(self.address),
+            match self.kind {
+                MemoryKind::Pinned => driver.cuMemFreeHost(self.address),
                 _ => driver.cuMemFree_v2(self.address),
             }
         });

@@ -2,18 +2,18 @@
 //!
 //! A [`DeviceBuffer`] goes wherever a slice does in a descriptor.
 
-pub use ucc_tl_cuda::{DeviceBuffer, Event, Gpu, Graph, Kernel, Memory, Module, Stream};
+pub use ucc_tl_cuda::{DeviceBuffer, Event, Gpu, Graph, Kernel, MemoryKind, Module, Stream};
 
-use crate::{Buffer, BufferMut, Element};
+use crate::{Buffer, BufferMut, Element, Memory};
 
 // SAFETY: the buffer owns its allocation, and its safe methods write it only through `&mut`.
 unsafe impl<T: Element> Buffer for DeviceBuffer<T> {
     type Element = T;
 
-    fn memory(&self) -> crate::Memory {
-        match DeviceBuffer::memory(self) {
-            Memory::Pinned => crate::Memory::Host,
-            _ => crate::Memory::Device,
+    fn memory(&self) -> Memory {
+        match self.kind() {
+            MemoryKind::Pinned => Memory::Host,
+            _ => Memory::Device,
         }
     }
 

@@ -176,7 +176,7 @@ impl Staging {
 /// Pinned if the rank has a GPU.
 fn host_buffer(rank: &Rank, count: usize) -> Result<Box<dyn BufferMut<Element = f32>>> {
     Ok(match &rank.gpu {
-        Some(gpu) => Box::new(DeviceBuffer::zeroed_in(gpu, cuda::Memory::Pinned, count)?),
+        Some(gpu) => Box::new(DeviceBuffer::zeroed_in(gpu, cuda::MemoryKind::Pinned, count)?),
         None => Box::new(Array::zeroed(rank, count)?),
     })
 }

@@ -111,7 +111,7 @@ fn sends_on_a_stream_go_in_pieces_alone_and_in_groups() {
         let (rank, peer) = (team.rank(), 1 - team.rank());
         let data = |from: usize| Vec::from_iter((0..9000).map(|index| index * 2 + from as u32));
         let send = || {
-            let buffer = DeviceBuffer::from_slice_in(&gpu, cuda::Memory::Managed, &data(rank))?;
+            let buffer = DeviceBuffer::from_slice_in(&gpu, cuda::MemoryKind::Managed, &data(rank))?;
             Ok::<_, Error>(SendTo::new(buffer, peer, 0))
         };
         let recv = || DeviceBuffer::<u32>::zeroed(&gpu, 9000).map(|to| RecvFrom::new(to, peer, 0));
@@ -135,7 +135,8 @@ fn stand_in_a_reduction_on_the_host_takes_whole_elements() {
         let sum = Reduction::from_fn(|a: [i32; 3], b: [i32; 3]| [a[0] + b[0], a[1], a[2] + b[2]]);
         let elements = |times| Vec::from_iter((0..4000).map(|index| [index * times, 7, times]));
         let call = || {
-            let buffer = DeviceBuffer::from_slice_in(&gpu, cuda::Memory::Managed, &elements(1))?;
+            let buffer =
+                DeviceBuffer::from_slice_in(&gpu, cuda::MemoryKind::Managed, &elements(1))?;
             Ok(Allreduce::in_place(buffer, sum.clone()))
         };
         assert!(team.post(call()?)?.wait()?.dst.to_vec()? == elements(2));

@@ -73,9 +73,9 @@ impl<'a> Rig<'a> {
             Ok((buffer.as_ptr() as usize, Box::new(move || drop(buffer))))
         };
         let (start, free) = match allocator {
-            Allocator::Device => buffer(cuda::Memory::Device)?,
-            Allocator::Managed => buffer(cuda::Memory::Managed)?,
-            Allocator::Pinned => buffer(cuda::Memory::Pinned)?,
+            Allocator::Device => buffer(cuda::MemoryKind::Device)?,
+            Allocator::Managed => buffer(cuda::MemoryKind::Managed)?,
+            Allocator::Pinned => buffer(cuda::MemoryKind::Pinned)?,
             Allocator::Pool => from_pool(bytes.max(1)),
             Allocator::Virtual => from_chunks(bytes.max(1)),
             Allocator::Pageable => {
