@@ -46,7 +46,6 @@ macro_rules! driver {
 // Device addresses are `usize` here: CUDA runs on 64-bit hosts only.
 driver! {
     cuInit(flags: c_uint);
-    cuDriverGetVersion(version: *mut c_int);
     cuGetErrorName(code: c_int, name: *mut *const c_char);
     cuDeviceGetCount(count: *mut c_int);
     cuDeviceGet(device: *mut c_int, ordinal: c_int);

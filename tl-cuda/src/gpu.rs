@@ -37,14 +37,6 @@ impl Gpu {
         (0..Self::count()?).map(|ordinal| name_of(driver, device_at(driver, ordinal)?)).collect()
     }
 
-    /// The newest CUDA that the driver supports, as major and minor version.
-    pub fn driver_version() -> Result<(u32, u32)> {
-        let driver = driver::initialised()?;
-        // SAFETY: the call writes one integer.
-        let version = unsafe { fetch!(driver, cuDriverGetVersion(_)) }? as u32;
-        Ok((version / 1000, version % 1000 / 10))
-    }
-
     /// Opens a GPU's primary context, which the CUDA runtime, PyTorch and cudarc use too. It stays
     /// open until the process ends.
     pub fn open(ordinal: usize) -> Result<Self> {

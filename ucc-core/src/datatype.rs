@@ -114,8 +114,10 @@ pub enum Op {
     /// Bitwise exclusive or.
     BitXor,
     /// Part of UCC's interface, and always refused.
+    #[doc(hidden)] // Not API.
     MaxLoc,
     /// Part of UCC's interface, and always refused.
+    #[doc(hidden)] // Not API.
     MinLoc,
     /// The sum divided by the team's size.
     Avg,

@@ -8,7 +8,7 @@ pub use ucc_core::{
     select, transport,
 };
 pub use ucc_plan::{Algorithm, Knobs, Shape, Topology};
-pub use ucc_tl_cuda::Cuda;
+pub use ucc_tl_cuda::{Cuda, Kernel, Module};
 
 pub use crate::components::{allows, layers, settings};
 pub use crate::launch::cores::bind_thread;

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use ucc::cuda::{DeviceBuffer, Event, Gpu, Kernel, Module, Stream};
+use ucc::cuda::{DeviceBuffer, Event, Gpu, Stream};
+use ucc::internals::{Kernel, Module};
 
 use crate::error::Result;
 

@@ -1,6 +1,7 @@
 //! The rank's GPU as the workloads use it: one stream, and the kernels of workloads.cu.
 
-use ucc::cuda::{self, Module, Stream};
+use ucc::cuda::Stream;
+use ucc::internals::{self, Module};
 use ucc::{Buffer, BufferMut};
 
 use crate::error::Result;
@@ -13,7 +14,7 @@ pub type Progress<'a> = &'a mut dyn FnMut() -> Result<bool>;
 
 /// A kernel whose threads stride over its items.
 pub struct Kernel {
-    kernel: cuda::Kernel,
+    kernel: internals::Kernel,
     stream: Stream,
     most_blocks: usize,
 }

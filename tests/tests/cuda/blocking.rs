@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ucc::cuda::Module;
+use ucc::internals::Module;
 use ucc::*;
 use ucc_fake_cuda::{FakeCuda, Mode};
 use ucc_tests::{Case, Ranks, die};

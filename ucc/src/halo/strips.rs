@@ -1,7 +1,8 @@
 //! Copies strips between a padded tile and buffers of their own.
 
 use super::Rect;
-use crate::cuda::{DeviceBuffer, Gpu, Kernel, Module, Stream};
+use crate::cuda::{DeviceBuffer, Gpu, Stream};
+use crate::internals::{Kernel, Module};
 use crate::{BufferMut, Element, Error, ErrorKind, Result};
 
 /// A strip's own buffer, on the host or on a GPU.
