@@ -6,12 +6,13 @@ use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
+use bytemuck::pod_read_unaligned;
 use ucc::transport::{Event, Header, Packet, PeerId, Reach, Sent, Transport, TransportEntry};
 use ucc::{Error, ErrorKind, Result};
 
 const PAYLOAD_BYTES: usize = 16 << 10;
 /// A datagram starts with its sender's name and the header.
-type Prefix = [u64; 6];
+const PREFIX_BYTES: usize = size_of::<u64>() + size_of::<Header>();
 
 /// A transport called `datagram`. It claims to reach any rank, so it can join pretended nodes.
 pub fn datagram_transport() -> TransportEntry {
@@ -27,7 +28,7 @@ pub(crate) fn open(tamper: fn(&mut Vec<u8>)) -> Result<Box<dyn Transport>> {
     let name = RandomState::new().hash_one(std::process::id());
     let inbox = address(name).and_then(|at| UnixDatagram::bind_addr(&at)).map_err(failed)?;
     inbox.set_nonblocking(true).map_err(failed)?;
-    let buffer = vec![0; size_of::<Prefix>() + PAYLOAD_BYTES];
+    let buffer = vec![0; PREFIX_BYTES + PAYLOAD_BYTES];
     let (peers, arrived) = Default::default();
     Ok(Box::new(Datagrams { name, inbox, buffer, tamper, peers, arrived }))
 }
@@ -49,8 +50,7 @@ impl Transport for Datagrams {
     }
 
     fn connect(&mut self, peer: PeerId, name: &[u8]) -> Result<()> {
-        let (name, socket) =
-            (bytemuck::pod_read_unaligned(name), UnixDatagram::unbound().map_err(failed)?);
+        let (name, socket) = (pod_read_unaligned(name), UnixDatagram::unbound().map_err(failed)?);
         address(name).and_then(|at| socket.connect_addr(&at)).map_err(failed)?;
         socket.set_nonblocking(true).map_err(failed)?;
         self.peers.insert(peer, (name, socket));
@@ -69,7 +69,7 @@ impl Transport for Datagrams {
 
     fn receive(&mut self, peer: PeerId) -> Option<Packet<'_>> {
         let (header, payload) = self.arrived.get(&self.peers[&peer].0)?.front()?;
-        Some(Packet { header, payload })
+        Some(Packet::new(header, payload))
     }
 
     fn release(&mut self, peer: PeerId) {
@@ -79,8 +79,9 @@ impl Transport for Datagrams {
     fn progress(&mut self, _: &mut Vec<Event>) -> bool {
         let mut moved = false;
         while let Ok(length) = self.inbox.recv(&mut self.buffer) {
-            let (prefix, payload) = self.buffer[..length].split_at(size_of::<Prefix>());
-            let [sender, header @ ..]: Prefix = bytemuck::pod_read_unaligned(prefix);
+            let (prefix, payload) = self.buffer[..length].split_at(PREFIX_BYTES);
+            let (sender, header) = prefix.split_at(size_of::<u64>());
+            let (sender, header) = (pod_read_unaligned(sender), pod_read_unaligned(header));
             let mut payload = payload.to_vec();
             (self.tamper)(&mut payload);
             self.arrived.entry(sender).or_default().push_back((header, payload));

@@ -279,7 +279,7 @@ impl Transport for Shm {
             ring.expect(peer.received.wrapping_add(1));
             peer.drain_start = peer.received.is_multiple_of(PACKETS_PER_TIMING).then(Instant::now);
         }
-        Some(Packet { header, payload })
+        Some(Packet::new(header, payload))
     }
 
     fn release(&mut self, id: PeerId) {

@@ -62,7 +62,7 @@ impl Parcel {
     #[inline]
     pub fn packet(&self) -> Packet<'_> {
         let (headers, payload) = self.buffer.bytes()[..self.length].split_at(HEADROOM);
-        Packet { header: bytemuck::from_bytes(&headers[size_of::<Prefix>()..]), payload }
+        Packet::new(bytemuck::from_bytes(&headers[size_of::<Prefix>()..]), payload)
     }
 }
 

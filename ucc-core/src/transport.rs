@@ -25,6 +25,8 @@ pub const CHUNK_MULTIPLE: usize = 64;
 pub struct PeerId(pub usize);
 
 /// The core's part of a packet. A transport carries it unchanged.
+///
+/// Its length may change between releases, so use `size_of::<Header>()` and `Header::default()`.
 pub type Header = [u64; 5];
 
 /// How a receiver may reach a sender's bytes. It means something only to the transport.
@@ -32,11 +34,20 @@ pub type Offer = [u64; 4];
 
 /// A packet that has arrived.
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct Packet<'a> {
     /// The header as it was sent.
     pub header: &'a Header,
     /// The bytes that the sending side took.
     pub payload: &'a [u8],
+}
+
+impl<'a> Packet<'a> {
+    /// The packet for a header and the bytes that came with it.
+    #[inline]
+    pub fn new(header: &'a Header, payload: &'a [u8]) -> Self {
+        Self { header, payload }
+    }
 }
 
 /// What became of a packet given to [`Transport::send`].
