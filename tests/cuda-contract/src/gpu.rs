@@ -213,16 +213,14 @@ impl Gpu {
         executable
     }
 
-    /// A `CUmemAllocationProp` or `CUmemPoolProps` for this device.
-    pub fn properties(&self, exportable: bool) -> [u32; 22] {
-        let mut properties = [0; 22];
-        properties[..4].copy_from_slice(&[1, exportable.into(), 1, self.device as u32]);
-        properties
+    /// A `CUmemAllocationProp` for this device.
+    pub fn properties(&self) -> [u32; 8] {
+        [1, 0, 1, self.device as u32, 0, 0, 0, 0]
     }
 
     /// A new chunk of memory for [`Self::map`].
-    pub fn chunk(&self, exportable: bool) -> usize {
-        cu!(cuMemCreate(_, CHUNK, &self.properties(exportable), 0))
+    pub fn chunk(&self) -> usize {
+        cu!(cuMemCreate(_, CHUNK, &self.properties(), 0))
     }
 
     /// Maps chunks side by side at the start of a reservation that has room for one more.

@@ -2,7 +2,7 @@
 
 use crate::cu;
 use crate::driver::IpcHandle;
-use crate::gpu::{CHUNK, Gpu, export};
+use crate::gpu::{Gpu, export};
 use crate::process::{Segment, again};
 use std::io::{BufRead, BufReader, Lines, Write};
 use std::process::{Child, ChildStdout, Stdio};
@@ -96,15 +96,6 @@ pub fn serve(device: usize) {
             ("close", []) => {
                 cu!(cuIpcCloseMemHandle(opened));
                 vec![]
-            }
-            ("read-chunk", &[fd]) => {
-                let base = gpu.map(&[cu!(cuMemImportFromShareableHandle(_, fd, 1))]);
-                vec![gpu.read::<u8>(base + CHUNK - 1, 1)[0].into()]
-            }
-            ("read-pooled", [fd, exported @ ..]) => {
-                let pool = cu!(cuMemPoolImportFromShareableHandle(_, *fd, 1, 0));
-                cu!(cuMemPoolSetAccess(pool, &[1, gpu.device as u32, 3], 1));
-                vec![gpu.read::<u8>(cu!(cuMemPoolImportPointer(_, pool, exported)), 1)[0].into()]
             }
             ("rally", &[fd, by_kernel]) => {
                 crate::probes::rally(&gpu, &Segment::open(fd as i32), 1, by_kernel != 0);

@@ -134,11 +134,6 @@ impl FakeCuda {
         self.append("FAKE_CUDA_FAIL", &format!("{name}:all:{code}"))
     }
 
-    /// Makes the GPU fault when it reaches the `nth` submission (from 1) of each process.
-    pub fn fault_gpu_at(self, nth: u64) -> Self {
-        self.fail("gpu", nth, 700)
-    }
-
     /// Makes each process write its counters into `folder` at exit, for [`crate::read_reports`].
     pub fn report_to(self, folder: &Path) -> Self {
         self.set("FAKE_CUDA_REPORT", folder)

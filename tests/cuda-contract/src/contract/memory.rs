@@ -61,7 +61,9 @@ pub fn pointers(device: usize, answers: &mut Answers) {
     let gpu = Gpu::open(device);
     let plain = gpu.filled(0, 5000);
     let pooled = cu!(cuMemAllocAsync(_, 5000, gpu.stream));
-    let mapped = gpu.map(&[gpu.chunk(false), gpu.chunk(false)]);
+    let granularity = cu!(cuMemGetAllocationGranularity(_, &gpu.properties(), 0));
+    answers.guess("the granularity of mapped memory", granularity, CHUNK);
+    let mapped = gpu.map(&[gpu.chunk(), gpu.chunk()]);
     let (managed, pinned) = (cu!(cuMemAllocManaged(_, 5000, 1)), cu!(cuMemHostAlloc(_, 5000, 3)));
     let on_heap = vec![0_u8; 5000];
     let pageable = on_heap.as_ptr() as usize;

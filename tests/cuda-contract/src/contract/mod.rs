@@ -22,7 +22,6 @@ pub const CASES: &[Case] = &[
     ("pointers", memory::pointers),
     ("registration", memory::registration),
     ("ipc", sharing::ipc),
-    ("shareable-handles", sharing::shareable_handles),
     ("peer-access", sharing::peer_access),
 ];
 

@@ -2,7 +2,7 @@
 
 use super::Answers;
 use crate::driver::codes::*;
-use crate::driver::{IpcHandle, ipc_open};
+use crate::driver::ipc_open;
 use crate::gpu::{self, CHUNK, Gpu, export, import};
 use crate::peer::Peer;
 use crate::{code, cu};
@@ -62,40 +62,6 @@ pub fn ipc(device: usize, answers: &mut Answers) {
     let orphan = peer.allocate(6, CHUNK).1;
     drop(peer);
     answers.guess("opening a dead process's handle", ipc_open(orphan, 1).0, INVALID_VALUE);
-}
-
-/// Lets the next child inherit a descriptor.
-fn inheritable(fd: usize) -> usize {
-    // SAFETY: it only clears a descriptor's flag.
-    unsafe { libc::fcntl(fd as i32, libc::F_SETFD, 0) };
-    fd
-}
-
-pub fn shareable_handles(device: usize, answers: &mut Answers) {
-    let gpu = Gpu::open(device);
-    let granularity = cu!(cuMemGetAllocationGranularity(_, &gpu.properties(true), 0));
-    answers.guess("the granularity", granularity, CHUNK);
-    let private = code!(cuMemExportToShareableHandle(&mut 0_usize, gpu.chunk(false), 1, 0));
-    answers.must("a chunk without a handle type exports", private == SUCCESS, false);
-    let chunk = gpu.chunk(true);
-    let mapped = gpu.fill(gpu.map(&[chunk]), 7, CHUNK);
-    let retained = cu!(cuMemRetainAllocationHandle(_, mapped + 100));
-    answers.must("retaining gives the mapped handle", retained == chunk, true);
-    let chunk_fd = inheritable(cu!(cuMemExportToShareableHandle(_, retained, 1, 0)));
-
-    let default = cu!(cuDeviceGetDefaultMemPool(_, device));
-    let shared = code!(cuMemPoolExportToShareableHandle(&mut 0_usize, default, 1, 0));
-    answers.must("the default pool exports", shared == SUCCESS, false);
-    let pool = cu!(cuMemPoolCreate(_, &gpu.properties(true)));
-    let pool_fd = inheritable(cu!(cuMemPoolExportToShareableHandle(_, pool, 1, 0)));
-    let pooled = gpu.fill(cu!(cuMemAllocFromPoolAsync(_, 4096, pool, gpu.stream)), 8, 4096);
-    let mut exported = IpcHandle([0; 8]);
-    cu!(cuMemPoolExportPointer(&mut exported, pooled));
-
-    let mut peer = Peer::start(&gpu);
-    answers.must("a peer reads an exported chunk", peer.ask("read-chunk", &[chunk_fd]), vec![7]);
-    let order = [&[pool_fd][..], &exported.0].concat();
-    answers.must("a peer reads from an exported pool", peer.ask("read-pooled", &order), vec![8]);
 }
 
 pub fn peer_access(device: usize, answers: &mut Answers) {

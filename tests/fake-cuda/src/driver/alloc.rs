@@ -48,7 +48,7 @@ fn free(base: usize, is_right_kind: fn(&Kind) -> bool) -> Result {
 extern "C" fn cuMemAlloc_v2(out: Out<usize>, len: usize) -> u32 {
     call("cuMemAlloc", || {
         let context = allocating(len)?;
-        let memory = Physical::create(context.device, len, 0)?;
+        let memory = Physical::create(context.device, len)?;
         out.set(space().place(None, Kind::Device(memory), Some(context))?)
     })
 }
@@ -66,7 +66,7 @@ extern "C" fn cuMemAllocManaged(out: Out<usize>, len: usize, flags: u32) -> u32 
 extern "C" fn cuMemFree_v2(base: usize) -> u32 {
     call("cuMemFree", || match base {
         0 => Ok(()),
-        _ => free(base, |kind| matches!(kind, Kind::Device(_) | Kind::Pooled(..) | Kind::Managed)),
+        _ => free(base, |kind| matches!(kind, Kind::Device(_) | Kind::Pooled(_) | Kind::Managed)),
     })
 }
 

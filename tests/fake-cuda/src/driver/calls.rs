@@ -4,7 +4,7 @@ use super::abi::In;
 use super::error::{Code, Error, Result, ensure};
 use super::settings::{SETTINGS, list, mode};
 use super::space::{Kind, space};
-use super::{event, graph, kernel, physical, pool, stream, vmm};
+use super::{event, graph, kernel, physical, stream, vmm};
 use crate::Mode;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -29,7 +29,7 @@ thread_local! {
 
 pub const LEAKABLE: &[Gauge] = &[
     ("live allocations", || {
-        regions(|k| matches!(k, Kind::Device(_) | Kind::Pooled(..) | Kind::Managed))
+        regions(|k| matches!(k, Kind::Device(_) | Kind::Pooled(_) | Kind::Managed))
     }),
     ("live pinned allocations", || regions(|kind| matches!(kind, Kind::Pinned { .. }))),
     ("live registrations", || regions(|kind| matches!(kind, Kind::Registered { .. }))),
@@ -37,7 +37,6 @@ pub const LEAKABLE: &[Gauge] = &[
     ("live mappings", || regions(|kind| matches!(kind, Kind::Mapped(_)))),
     ("live reservations", || space().reservations.len()),
     ("live memory handles", || vmm::HANDLES.all().len()),
-    ("live pools", || pool::POOLS.all().iter().filter(|pool| !pool.is_default).count()),
     ("live streams", || stream::STREAMS.all().iter().filter(|stream| stream.is_created()).count()),
     ("live events", || event::EVENTS.all().len()),
     ("live modules", || kernel::MODULES.all().len()),

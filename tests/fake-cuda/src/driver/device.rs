@@ -29,12 +29,12 @@ pub fn reaches(a: usize, b: usize) -> bool {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Location {
-    pub kind: u32,
-    pub ordinal: i32,
+    kind: u32,
+    ordinal: i32,
 }
 
 impl Location {
-    pub const DEVICE: u32 = 1;
+    const DEVICE: u32 = 1;
 
     pub fn device(self) -> Result<usize> {
         valid(self.kind == Self::DEVICE, "the location must be a device")?;
@@ -107,7 +107,7 @@ extern "C" fn cuDeviceGetAttribute(out: Out<i32>, attribute: u32, ordinal: i32) 
             75 => 9,                     // compute capability 9.0
             15 | 31 | 78 | 90 => 1,      // overlap, concurrent kernels, priorities, pre-emption
             19 | 41 | 83 | 89 | 99 => 1, // mapped, unified, managed and registered memory
-            102 | 103 | 115 | 119 => 1,  // VMM and pools, both with file descriptors
+            102 | 115 => 1,              // VMM and pools
             122 | 123 => 1,              // 64-bit and NOR stream waits
             _ => 0,
         })

@@ -11,7 +11,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-/// The 64 bytes of a `CUipcMemHandle` or a `CUmemPoolPtrExportData`.
+/// The 64 bytes of a `CUipcMemHandle`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Handle {
@@ -26,12 +26,12 @@ pub struct Handle {
 const _: () = assert!(size_of::<Handle>() == 64);
 
 impl Handle {
-    pub fn new(memory: &Physical, base: usize) -> Self {
+    fn new(memory: &Physical, base: usize) -> Self {
         let (pid, fd) = (std::process::id(), memory.file.as_raw_fd());
         Self { identity: memory.identity, base, pid, fd, unused: [0; 2] }
     }
 
-    pub fn open(&self) -> Result<Arc<Physical>> {
+    fn open(&self) -> Result<Arc<Physical>> {
         let memory = Physical::import(self.pid, self.fd)?;
         valid(memory.identity == self.identity, "the memory is freed")?;
         Ok(memory)

@@ -43,8 +43,6 @@ impl Identity {
 pub struct Physical {
     pub identity: Identity,
     pub file: File,
-    /// The `CUmemAllocationHandleType`s that it may be exported as.
-    pub handle_types: u32,
     imported: bool,
 }
 
@@ -65,7 +63,7 @@ pub fn peak() -> usize {
 }
 
 impl Physical {
-    pub fn create(device: usize, len: usize, handle_types: u32) -> Result<Arc<Self>> {
+    pub fn create(device: usize, len: usize) -> Result<Arc<Self>> {
         let free = SETTINGS.memory.saturating_sub(in_use(Some(device)));
         ensure(len <= free, Code::OutOfMemory, "FAKE_CUDA_MEMORY_MIB is used up")?;
         let identity = Identity { process: *TOKEN, id: unique_id(), device, len };
@@ -81,7 +79,7 @@ impl Physical {
         ensure(filled.is_ok(), Code::OutOfMemory, "the host is out of memory")?;
         LEDGER.lock().unwrap().push((identity, None));
         PEAK.fetch_max(in_use(None), Relaxed);
-        Ok(Arc::new(Self { identity, file, handle_types, imported: false }))
+        Ok(Arc::new(Self { identity, file, imported: false }))
     }
 
     /// Opens descriptor `fd` of process `pid`.
@@ -92,20 +90,12 @@ impl Physical {
         let file = File::options().read(true).write(true).open(path).map_err(|_| gone())?;
         let same = Identity::of(&format!("/proc/self/fd/{}", file.as_raw_fd())) == Some(identity);
         valid(same && file.try_lock_shared().is_ok(), "the memory was freed just now")?;
-        Ok(Arc::new(Self { identity, file, handle_types: 0, imported: true }))
+        Ok(Arc::new(Self { identity, file, imported: true }))
     }
 
     /// Asked only of memory that is being freed, since it keeps further importers out.
     pub fn is_open_elsewhere(&self) -> bool {
         self.file.try_lock().is_err()
-    }
-
-    /// A new descriptor for the caller, which keeps the memory alive.
-    pub fn export(&self) -> Result<i32> {
-        let copy = Self::import(std::process::id(), self.file.as_raw_fd())?;
-        let file =
-            copy.file.try_clone().map_err(|_| Code::OperatingSystem.because("dup failed"))?;
-        Ok(std::os::fd::IntoRawFd::into_raw_fd(file))
     }
 }
 

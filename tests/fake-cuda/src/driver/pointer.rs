@@ -4,7 +4,7 @@ use super::abi::{In, Out};
 use super::calls::call;
 use super::error::{Code, Result, invalid, valid};
 use super::space::{Kind, Region, space};
-use super::{context, device};
+use super::{context, device, pool};
 use std::sync::Arc;
 
 /// Writes exactly as many bytes as the attribute has. Unknown memory gives zeros.
@@ -43,10 +43,9 @@ fn value_of(attribute: u32, address: usize, region: &Region) -> usize {
         // RANGE_START_ADDR, RANGE_SIZE: the reservation, not what is mapped
         (11, _) => range().0,
         (12, _) => range().1,
-        // ALLOWED_HANDLE_TYPES, ACCESS_FLAGS, MEMPOOL_HANDLE
-        (14, Kind::Mapped(memory) | Kind::Pooled(memory, _)) => memory.handle_types as usize,
+        // ACCESS_FLAGS, MEMPOOL_HANDLE
         (16, _) if context::current().is_ok_and(|c| region.is_accessible_to(&c)) => 3,
-        (17, Kind::Pooled(_, pool)) => pool.handle,
+        (17, Kind::Pooled(_)) => pool::default_pool(region.device),
         // MAPPING_SIZE, MAPPING_BASE_ADDR
         (18, _) => region.len,
         (19, _) => region.base,

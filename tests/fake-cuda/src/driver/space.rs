@@ -9,7 +9,6 @@ use super::context::Context;
 use super::error::{Code, Result, ensure, invalid, valid};
 use super::ipc::Import;
 use super::physical::{GARBAGE, GARBAGE_BYTES, Physical};
-use super::pool::Pool;
 use std::collections::BTreeMap;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -23,7 +22,7 @@ const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 pub enum Kind {
     Device(Arc<Physical>),
     Imported(Import),
-    Pooled(Arc<Physical>, Arc<Pool>),
+    Pooled(Arc<Physical>),
     Mapped(Arc<Physical>),
     Managed,
     Pinned {
@@ -54,7 +53,7 @@ pub struct Region {
 impl Kind {
     pub fn physical(&self) -> Option<&Arc<Physical>> {
         match self {
-            Self::Device(memory) | Self::Pooled(memory, _) | Self::Mapped(memory) => Some(memory),
+            Self::Device(memory) | Self::Pooled(memory) | Self::Mapped(memory) => Some(memory),
             Self::Imported(import) => Some(&import.memory),
             _ => None,
         }
@@ -92,14 +91,13 @@ impl Region {
     /// Whether kernels and stream memory operations of `context` may use these addresses.
     pub fn is_accessible_to(&self, context: &Context) -> bool {
         let owner = self.context.as_ref().map_or(0, |owner| owner.id);
-        let granted = |devices: &AtomicU64| devices.load(SeqCst) & 1 << context.device != 0;
         match &self.kind {
             Kind::Device(_) => {
                 owner == context.id || context.peers.lock().unwrap().contains(&owner)
             }
             Kind::Imported(_) => owner == context.id,
-            Kind::Pooled(_, pool) => granted(&pool.access),
-            Kind::Mapped(_) => granted(&self.access),
+            Kind::Pooled(_) => self.device == context.device,
+            Kind::Mapped(_) => self.access.load(SeqCst) & 1 << context.device != 0,
             Kind::Managed | Kind::Pinned { .. } | Kind::Alias => true,
             Kind::Registered { .. } => false,
         }

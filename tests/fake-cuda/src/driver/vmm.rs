@@ -7,45 +7,44 @@ use super::error::{Code, Result, ensure, invalid, valid};
 use super::physical::Physical;
 use super::space::{Kind, Region, Space, space};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 const GRANULARITY: usize = 2 << 20;
-pub const PINNED: u32 = 1;
-pub const FILE_DESCRIPTOR: u32 = 1;
+const PINNED: u32 = 1;
+const NO_HANDLE: &str = "no such memory handle";
 
-pub struct Handle {
-    memory: Arc<Physical>,
-    references: AtomicUsize,
-}
+pub static HANDLES: Table<Physical> = Table::new();
 
-pub static HANDLES: Table<Handle> = Table::new();
-
-/// How `CUmemAllocationProp` and `CUmemPoolProps` begin.
+/// How `CUmemAllocationProp` begins.
 #[repr(C)]
-pub struct Properties {
+struct Properties {
     kind: u32,
-    pub handle_types: u32,
+    handle_types: u32,
     location: Location,
 }
 
 impl Properties {
-    pub fn device(&self) -> Result<usize> {
+    fn device(&self) -> Result<usize> {
         valid(self.kind == PINNED, "the allocation type must be PINNED")?;
-        ensure(self.handle_types <= FILE_DESCRIPTOR, Code::NotSupported, "no such handle type")?;
+        ensure(
+            self.handle_types == 0,
+            Code::NotSupported,
+            "the stand-in exports no mapped memory",
+        )?;
         self.location.device()
     }
 }
 
 /// `CUmemAccessDesc`.
 #[repr(C)]
-pub struct Access {
+struct Access {
     location: Location,
     flags: u32,
 }
 
 impl Access {
     /// Changes the set of devices that may use memory on `owner`.
-    pub fn apply(&self, owner: usize, devices: &AtomicU64) -> Result {
+    fn apply(&self, owner: usize, devices: &AtomicU64) -> Result {
         let device = self.location.device()?;
         ensure(device::reaches(device, owner), Code::InvalidDevice, "the devices are not peers")?;
         match self.flags {
@@ -55,20 +54,6 @@ impl Access {
         };
         Ok(())
     }
-}
-
-/// The same memory always has the same handle, as `cuMemRetainAllocationHandle` promises.
-fn reference(memory: Arc<Physical>) -> usize {
-    let handle = Arc::as_ptr(&memory) as usize;
-    match HANDLES.get(handle) {
-        Ok(known) => _ = known.references.fetch_add(1, SeqCst),
-        Err(_) => HANDLES.put(handle, Arc::new(Handle { memory, references: 1.into() })),
-    }
-    handle
-}
-
-fn memory_of(handle: usize) -> Result<Arc<Physical>> {
-    Ok(HANDLES.get(handle).map_err(|_| invalid("no such memory handle"))?.memory.clone())
 }
 
 fn whole_granules(len: usize) -> Result {
@@ -110,42 +95,13 @@ extern "C" fn cuMemCreate(
         let properties = properties.get()?;
         whole_granules(len)?;
         valid(flags == 0, "the flags must be 0")?;
-        out.set(reference(Physical::create(properties.device()?, len, properties.handle_types)?))
+        out.set(HANDLES.add(Physical::create(properties.device()?, len)?))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemRelease(handle: usize) -> u32 {
-    call("cuMemRelease", || {
-        let _serialised = space();
-        let known = HANDLES.get(handle).map_err(|_| invalid("no such memory handle"))?;
-        if known.references.fetch_sub(1, SeqCst) == 1 {
-            HANDLES.remove(handle)?;
-        }
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemRetainAllocationHandle(out: Out<usize>, address: usize) -> u32 {
-    call("cuMemRetainAllocationHandle", || {
-        let space = space();
-        match space.find(address).as_ref().map(|region| &region.kind) {
-            Some(Kind::Mapped(memory)) => out.set(reference(memory.clone())),
-            _ => Err(invalid("cuMemMap did not map this")),
-        }
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemGetAllocationPropertiesFromHandle(out: Out<Properties>, handle: usize) -> u32 {
-    call("cuMemGetAllocationPropertiesFromHandle", || {
-        let memory = memory_of(handle)?;
-        let ordinal = device::ordinal(memory.identity.device);
-        let location = Location { kind: Location::DEVICE, ordinal };
-        out.cast().set([0u8; 32])?;
-        out.set(Properties { kind: PINNED, handle_types: memory.handle_types, location })
-    })
+    call("cuMemRelease", || HANDLES.remove(handle).map(drop).map_err(|_| invalid(NO_HANDLE)))
 }
 
 #[unsafe(no_mangle)]
@@ -181,7 +137,7 @@ extern "C" fn cuMemAddressFree(base: usize, len: usize) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuMemMap(base: usize, len: usize, offset: usize, handle: usize, flags: u64) -> u32 {
     call("cuMemMap", || {
-        let memory = memory_of(handle)?;
+        let memory = HANDLES.get(handle).map_err(|_| invalid(NO_HANDLE))?;
         valid(flags == 0 && base.is_multiple_of(GRANULARITY), "bad flags or alignment")?;
         let whole = offset == 0 && len == memory.identity.len;
         ensure(whole, Code::NotSupported, "only a whole allocation can be mapped")?;
@@ -211,37 +167,5 @@ extern "C" fn cuMemSetAccess(base: usize, len: usize, access: In<Access>, count:
             access.slice(count)?.iter().try_for_each(|a| a.apply(region.device, &region.access))?;
         }
         Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemGetAccess(out: Out<u64>, location: In<Location>, address: usize) -> u32 {
-    call("cuMemGetAccess", || {
-        let region = space().find(address).filter(|r| matches!(r.kind, Kind::Mapped(_)));
-        let devices = region.ok_or(invalid("cuMemMap did not map this"))?.access.load(SeqCst);
-        out.set(3 * (devices >> location.get()?.device()? & 1))
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemExportToShareableHandle(
-    out: Out<i32>,
-    handle: usize,
-    kind: u32,
-    flags: u64,
-) -> u32 {
-    call("cuMemExportToShareableHandle", || {
-        let memory = memory_of(handle)?;
-        valid(flags == 0 && kind == FILE_DESCRIPTOR, "bad flags or handle type")?;
-        valid(memory.handle_types == kind, "it was not created with this handle type")?;
-        out.set(memory.export()?)
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemImportFromShareableHandle(out: Out<usize>, fd: usize, kind: u32) -> u32 {
-    call("cuMemImportFromShareableHandle", || {
-        valid(kind == FILE_DESCRIPTOR, "no such handle type")?;
-        out.set(reference(Physical::import(std::process::id(), fd as i32)?))
     })
 }
