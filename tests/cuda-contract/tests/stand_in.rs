@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use std::{env, fs, thread};
 use ucc_cuda_contract::driver::codes::*;
-use ucc_cuda_contract::gpu::{Gpu, PTX, load_all, new_stream, wait};
+use ucc_cuda_contract::gpu::{CHUNK, Gpu, PTX, load_all, new_stream, wait};
 use ucc_cuda_contract::process::{Segment, again, supervise};
 use ucc_cuda_contract::{code, cu};
 use ucc_fake_cuda::{FakeCuda, Mode, count, leaks, thread_count};
@@ -64,6 +64,8 @@ fn draining_holds_allocations_frees_and_module_loads() {
         assert!(blocks(&gpu, || cu!(cuMemFree_v2(buffer))));
         assert!(blocks(&gpu, || _ = cu!(cuMemHostAlloc(_, 8, 3))));
         assert!(blocks(&gpu, || _ = load_all(PTX)));
+        let mapped = gpu.map(&[gpu.chunk()]);
+        assert!(blocks(&gpu, || cu!(cuMemSetAccess(mapped, CHUNK, &[1_u32, 0, 3], 1))));
     });
 }
 
@@ -107,6 +109,30 @@ fn work_on_freed_memory_faults() {
         cu!(cuMemFree_v2(from));
         segment.words[0].store(1, SeqCst);
         assert_eq!(code!(cuStreamSynchronize(gpu.stream)), ILLEGAL_ADDRESS);
+    });
+}
+
+#[test]
+fn a_pointer_is_unknown_once_its_free_is_queued() {
+    on(FakeCuda::new(), |gpu| {
+        let (pooled, segment) = (cu!(cuMemAllocAsync(_, 8, gpu.stream)), Segment::create());
+        let ask = || code!(cuPointerGetAttribute(&mut 0_usize, 2, pooled));
+        gpu.signal(&[wait(segment.register(), 1)]);
+        cu!(cuMemsetD8Async(pooled, 1, 8, gpu.stream));
+        assert_eq!(ask(), SUCCESS);
+        cu!(cuMemFreeAsync(pooled, gpu.stream));
+        assert_eq!(ask(), INVALID_VALUE);
+        segment.words[0].store(1, SeqCst);
+        gpu.synchronize();
+        assert_eq!(ask(), INVALID_VALUE);
+    });
+}
+
+#[test]
+fn read_only_access_is_refused() {
+    on(FakeCuda::new(), |gpu| {
+        let mapped = gpu.map(&[gpu.chunk()]);
+        assert_eq!(code!(cuMemSetAccess(mapped, CHUNK, &[1_u32, 0, 1], 1)), NOT_SUPPORTED);
     });
 }
 

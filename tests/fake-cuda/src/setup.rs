@@ -41,8 +41,8 @@ impl Version {
 pub enum Mode {
     /// All streams of a context share one in-order queue.
     OneQueue,
-    /// Allocating, pinning, freeing, opening or closing an IPC handle and loading a module wait for
-    /// all streams of the context.
+    /// Allocating, pinning, freeing, unmapping, setting access, opening or closing an IPC handle and
+    /// loading a module wait for all streams of the context.
     Draining,
     /// As `Draining`, and other threads cannot submit work meanwhile.
     DriverLock,

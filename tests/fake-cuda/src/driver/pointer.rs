@@ -6,6 +6,7 @@ use super::error::{Code, Result, invalid, valid};
 use super::space::{Kind, Region, space};
 use super::{context, device, pool};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 /// Writes exactly as many bytes as the attribute has. Unknown memory gives zeros.
 fn answer(out: &Out<u8>, attribute: u32, address: usize, region: Option<&Region>) -> Result {
@@ -55,7 +56,7 @@ fn value_of(attribute: u32, address: usize, region: &Region) -> usize {
 
 /// As any call may, a query reports an earlier fault of the memory's context.
 fn look_up(address: usize) -> Result<Option<Arc<Region>>> {
-    let region = space().find(address);
+    let region = space().find(address).filter(|region| !region.is_freed.load(SeqCst));
     region.iter().flat_map(|region| &region.context).try_for_each(|context| context.healthy())?;
     Ok(region)
 }

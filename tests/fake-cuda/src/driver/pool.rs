@@ -6,6 +6,7 @@ use super::error::{Code, Result, ensure, valid};
 use super::physical::Physical;
 use super::space::{Kind, space};
 use super::stream::{self, Stream};
+use std::sync::atomic::Ordering::SeqCst;
 
 pub fn default_pool(device: usize) -> usize {
     0x800 + 16 * device
@@ -38,6 +39,7 @@ extern "C" fn cuMemFreeAsync(base: usize, stream: usize) -> u32 {
         }
         let region = space().starting_at(base)?;
         valid(matches!(region.kind, Kind::Pooled(_) | Kind::Device(_)), "wrong kind of memory")?;
+        region.is_freed.store(true, SeqCst);
         let id = region.id;
         stream.submit(move |_| {
             let mut space = space();

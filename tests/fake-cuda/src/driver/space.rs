@@ -11,7 +11,7 @@ use super::ipc::Import;
 use super::physical::{GARBAGE, GARBAGE_BYTES, Physical};
 use std::collections::BTreeMap;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 const ARENA: usize = 64 << 30;
@@ -48,6 +48,8 @@ pub struct Region {
     pub context: Option<Arc<Context>>,
     /// For mapped memory, a bit for each device that has access.
     pub access: AtomicU64,
+    /// `cuMemFreeAsync` has been called. Work that is ahead of it may still use the memory.
+    pub is_freed: AtomicBool,
 }
 
 impl Kind {
@@ -69,7 +71,8 @@ impl Region {
         context: &Arc<Context>,
     ) -> Self {
         let (device, context) = (context.device, Some(context.clone()));
-        Self { base, len, backing, kind, id: unique_id(), device, context, access: 0.into() }
+        let (id, access, is_freed) = (unique_id(), 0.into(), false.into());
+        Self { base, len, backing, kind, id, device, context, access, is_freed }
     }
 
     /// Memory of the driver's that the host may touch too.
@@ -199,8 +202,8 @@ impl Space {
         let base = at.map_or_else(|| self.take(len, PAGE), Ok)?;
         let backing = base - self.start + self.backing;
         map(Some(backing), len, READ_WRITE, libc::MAP_SHARED, memory.file.as_raw_fd())?;
-        let (id, access) = (unique_id(), 0.into());
-        Ok(self.insert(Region { base, len, backing, kind, id, device, context, access }))
+        let (id, access, is_freed) = (unique_id(), 0.into(), false.into());
+        Ok(self.insert(Region { base, len, backing, kind, id, device, context, access, is_freed }))
     }
 
     pub fn remove(&mut self, base: usize) {

@@ -49,10 +49,18 @@ impl Access {
         ensure(device::reaches(device, owner), Code::InvalidDevice, "the devices are not peers")?;
         match self.flags {
             0 => devices.fetch_and(!(1 << device), SeqCst),
-            1 | 3 => devices.fetch_or(1 << device, SeqCst),
+            1 => return Err(Code::NotSupported.because("the stand-in has no read-only memory")),
+            3 => devices.fetch_or(1 << device, SeqCst),
             _ => return Err(invalid("unknown access flags")),
         };
         Ok(())
+    }
+}
+
+/// These calls need no context, but may wait for the current one.
+fn may_drain() {
+    if let Ok(context) = super::context::current() {
+        context.may_drain();
     }
 }
 
@@ -151,9 +159,7 @@ extern "C" fn cuMemMap(base: usize, len: usize, offset: usize, handle: usize, fl
 #[unsafe(no_mangle)]
 extern "C" fn cuMemUnmap(base: usize, len: usize) -> u32 {
     call("cuMemUnmap", || {
-        if let Ok(context) = super::context::current() {
-            context.may_drain();
-        }
+        may_drain();
         let mut space = space();
         mappings(&space, base, len)?.iter().for_each(|region| space.remove(region.base));
         Ok(())
@@ -163,6 +169,7 @@ extern "C" fn cuMemUnmap(base: usize, len: usize) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuMemSetAccess(base: usize, len: usize, access: In<Access>, count: usize) -> u32 {
     call("cuMemSetAccess", || {
+        may_drain();
         for region in mappings(&space(), base, len)? {
             access.slice(count)?.iter().try_for_each(|a| a.apply(region.device, &region.access))?;
         }
