@@ -19,7 +19,8 @@ use crate::verdict::{self, Meeting};
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Ranks")]
 pub struct LaunchFlags {
-    /// Start N ranks on this machine [default: 2, or one per GPU if there are more]
+    /// Start N ranks on this machine [default: 2, or one per GPU if there are more; halo starts one
+    /// per part, replay as many as its trace has, and tree, memcpy and reducedt 1]
     #[arg(long, value_name = "N", value_parser = ranks)]
     pub np: Option<usize>,
 

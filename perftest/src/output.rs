@@ -41,7 +41,7 @@ pub struct Machine {
     /// The GPUs' names, if the run uses any.
     pub devices: Vec<String>,
     pub ranks: usize,
-    pub ranks_are: RankKind,
+    pub rank_kind: RankKind,
     pub memory: &'static str,
 }
 
@@ -57,7 +57,7 @@ impl Machine {
             processors: rank.distinct_names(model.map_or("", |(_, name)| name.trim()))?,
             devices: rank.distinct_names(&device.unwrap_or_default())?,
             ranks: rank.size(),
-            ranks_are: rank.kind,
+            rank_kind: rank.kind,
             memory: rank.memory.name(),
         })
     }

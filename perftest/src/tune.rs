@@ -124,8 +124,11 @@ impl Tune {
             .map_err(|error| Error::Failed(format!("cannot write {path}: {error}")))?;
         let lines: String = wins.iter().map(|win| describe(win) + "\n").collect();
         let rules = wins.len();
+        // The job that reads the file may start in another folder.
+        let path = std::path::absolute(&self.output).unwrap_or_else(|_| self.output.clone());
+        let path = path.to_string_lossy().replace('\'', r"'\''");
         output::print(format!(
-            "{lines}Wrote {rules} rule(s). To use them: export UCC_CONFIG_FILE={path}"
+            "{lines}Wrote {rules} rule(s). To use them: export UCC_CONFIG_FILE='{path}'"
         ))
     }
 

@@ -28,7 +28,9 @@ fn line(text: &str, marker: &str) -> String {
 
 #[test]
 fn the_version_shows_whatever_the_settings() {
-    assert!(output("-v", &[("UCC_TLS", "^")]).contains(env!("CARGO_PKG_VERSION")));
+    for flag in ["-v", "-V", "--version"] {
+        assert!(output(flag, &[("UCC_TLS", "^")]).contains(env!("CARGO_PKG_VERSION")));
+    }
 }
 
 #[test]

@@ -24,7 +24,9 @@ fn main() -> Result<()> {
             Ok(()) if team.rank() == 0 => println!("step {step}: {} workers", workers[0]),
             Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::PeerLost => {
-                eprintln!("rank {}: {error}", world.rank());
+                // Standard error has no buffer, so the ranks' lines would mix if written in pieces.
+                let line = format!("rank {}: {error}\n", world.rank());
+                eprint!("{line}");
                 (team, step) = regroup(&team, step)?;
                 continue;
             }

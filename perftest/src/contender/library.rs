@@ -127,6 +127,7 @@ impl Contender for Library<'_> {
             algorithm: Some(route.algorithm),
             flow: route.flow.map(|flow| flow.to_string()),
             staged: route.staging != ucc::Staging::default(),
+            mpi_version: None,
         })
     }
 }

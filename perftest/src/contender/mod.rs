@@ -63,6 +63,8 @@ pub struct Route {
     pub flow: Option<String>,
     /// Whether device data took a detour through the library's own memory, on rank 0.
     pub staged: bool,
+    /// The name and version of the MPI library, if the call was its.
+    pub mpi_version: Option<String>,
 }
 
 /// The library's handle for the GPU that holds `address`, and the allocation there.

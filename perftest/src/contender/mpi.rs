@@ -149,7 +149,7 @@ impl Contender for Mpi {
     }
 
     fn route(&mut self) -> Result<super::Route> {
-        Ok(super::Route { transport: Some(version()), ..Default::default() })
+        Ok(super::Route { mpi_version: Some(version()), ..Default::default() })
     }
 }
 

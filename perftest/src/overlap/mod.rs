@@ -189,7 +189,7 @@ impl Overlap {
     }
 
     fn header(&self, machine: &Machine) -> String {
-        let kind = if machine.ranks_are == RankKind::Threads { "threads" } else { "processes" };
+        let kind = if machine.rank_kind == RankKind::Threads { "threads" } else { "processes" };
         let facts = [
             ("Collective:", self.collective.to_string()),
             ("Device:", machine.devices.join(", ")),

@@ -17,7 +17,7 @@ use crate::timing::IterationMode;
 
 const CSV_HEADER: &str = "collective,memory,datatype,ranks,contender,count,bytes,iterations,avg_us,\
     min_us,max_us,p50_us,p99_us,bus_avg_gb_per_s,bus_max_gb_per_s,bus_min_gb_per_s,ratio,transport,\
-    algorithm,flow,staged,device";
+    algorithm,flow,staged,device,mpi_version";
 
 /// The results so far. Only the first rank's prints.
 pub struct Report<'a> {
@@ -31,7 +31,7 @@ pub struct Report<'a> {
 #[derive(Serialize)]
 struct Json<'a> {
     collective: &'a str,
-    datatype: &'a str,
+    datatype: Option<&'a str>,
     reduction: Option<&'a str>,
     in_place: bool,
     #[serde(flatten)]
@@ -97,7 +97,7 @@ impl<'a> Report<'a> {
                 Some(machine),
                 &Json {
                     collective: case.operation.name(),
-                    datatype: case.datatype.name(),
+                    datatype: self.datatype(),
                     reduction: case.operation.reduces().then(|| case.op.name()),
                     in_place: case.in_place,
                     posting: flags.posting,
@@ -107,6 +107,10 @@ impl<'a> Report<'a> {
                 },
             ),
         }
+    }
+
+    fn datatype(&self) -> Option<&str> {
+        self.case.operation.moves_data().then(|| self.case.datatype.name())
     }
 
     fn preamble(&self) -> String {
@@ -185,20 +189,22 @@ impl<'a> Report<'a> {
 
     fn csv_line(&self, row: &Row) -> String {
         let Row { contender, count, bytes, iterations, time_us: time, route, .. } = row;
-        let (name, datatype) = (self.case.operation.name(), self.case.datatype);
+        let (name, datatype) = (self.case.operation.name(), self.datatype().unwrap_or_default());
         let Machine { memory, ranks, devices, .. } = &self.machine;
         let times = [time.spread.avg, time.spread.min, time.spread.max, time.p50, time.p99];
         let bus = row.bus_gb_per_s.map_or([None; 3], |bus| [bus.avg, bus.max, bus.min].map(Some));
         let numbers = times.map(Some).into_iter().chain(bus).chain([Some(row.ratio)]);
         let numbers =
             Vec::from_iter(numbers.map(|number| number.map(six_digits).unwrap_or_default()));
-        let staged = route.staged;
+        let (staged, mpi_version) =
+            (route.staged, route.mpi_version.as_deref().unwrap_or_default());
         let route = [route.transport.as_deref(), route.algorithm, route.flow.as_deref()];
         let (numbers, route) = (numbers.join(","), route.map(Option::unwrap_or_default).join(","));
-        let device = devices.join(" + ").replace([',', '"'], " ");
+        let [device, mpi_version] =
+            [&devices.join(" + "), mpi_version].map(|text| text.replace([',', '"'], " "));
         format!(
             "{name},{memory},{datatype},{ranks},{contender},{count},{bytes},{iterations},{numbers},\
-             {route},{staged},{device}"
+             {route},{staged},{device},{mpi_version}"
         )
     }
 }

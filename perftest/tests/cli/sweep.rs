@@ -128,3 +128,11 @@ fn a_plot_has_both_charts() {
         );
     }
 }
+
+#[test]
+fn a_barrier_has_no_datatype() {
+    let report = perftest(&format!("-c barrier {BRIEF}")).json();
+    assert_eq!(report.get("datatype"), Some(&serde_json::Value::Null));
+    let csv = perftest(&format!("-c barrier --format csv {BRIEF}")).text();
+    assert!(csv.contains("\nbarrier,host,,2,ucc,"), "{csv}");
+}

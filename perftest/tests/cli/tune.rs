@@ -8,9 +8,10 @@ use crate::run::{BRIEF, Run, column, folder, perftest};
 fn the_library_follows_the_file_that_tune_writes() {
     let folder = folder("tune");
     let output = perftest("tune -e 64 -n 3 --threads").current_dir(&folder).text();
-    assert!(output.contains("UCC_CONFIG_FILE=ucc.conf"), "{output}");
+    let path = folder.canonicalize().unwrap().join("ucc.conf");
+    assert!(output.contains(&format!("UCC_CONFIG_FILE='{}'", path.display())), "{output}");
     // Which algorithms win is up to the machine, so each rule is held to its own word.
-    assert_rules_hold(&folder.join("ucc.conf"));
+    assert_rules_hold(&path);
 }
 
 /// Asserts that a file from `tune` on 2 ranks loads and is followed. It gives the number of rules.

@@ -19,6 +19,8 @@ fn mpi_gives_the_same_results_and_gets_a_ratio() {
             let flags = format!("-c {collective} -b 1001 -S 1 --vs mpi {mode} {BRIEF}");
             let report = command.args(["-np", "2", PROGRAM]).args(flags.split_whitespace()).json();
             assert_eq!(column(&report, "contender"), ["ucc", "mpi"]);
+            let mpi = &report["results"][1];
+            assert!(mpi["transport"].is_null() && mpi["mpi_version"].is_string(), "{report}");
             let [ours, theirs] =
                 [0, 1].map(|row| report["results"][row]["time_us"]["avg"].as_f64().unwrap());
             let ratio = report["results"][1]["ratio"].as_f64().unwrap();

@@ -67,7 +67,7 @@ fn contexts_come_and_go() {
 }
 
 #[test]
-fn teardown_leaves_nothing_whether_ranks_are_early_late_or_dead() {
+fn teardown_leaves_nothing_whether_rank_kind_early_late_or_dead() {
     Ranks::new(4).expect_death(3).run_bare(|me| {
         let before = (descriptors(), threads(), mappings());
         let context = Context::builder().progress_thread(true).build()?;

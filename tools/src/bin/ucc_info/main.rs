@@ -19,7 +19,7 @@ use ucc::{Config, Result, internals};
 #[command(name = "ucc_info")]
 struct Arguments {
     /// Show the version
-    #[arg(short, long)]
+    #[arg(short, long, visible_short_alias = 'V')]
     version: bool,
 
     /// Show which components are usable here, and why others are not
