@@ -20,6 +20,8 @@ use crate::{cli, generate};
 
 /// How much faster than the default an algorithm must be. Less could be noise.
 const MARGIN: f64 = 1.05;
+/// It must be so this many times in a row, since one race can be won by noise.
+const RACES_TO_WIN: usize = 3;
 /// The factor from one measured size to the next.
 const FACTOR: usize = 4;
 /// About so many bytes pass through a rank's buffer for each algorithm and size.
@@ -180,8 +182,16 @@ impl Tune {
                 iterations,
                 mode: IterationMode::Isolated,
             };
-            let times = timing::race(rank, &mut entrants, call, &mut buffers, plan)?;
-            let speedups = times.iter().map(|time| times[0].p50 / time.p50);
+            let mut speedups = vec![f64::INFINITY; names.len()];
+            for _ in 0..RACES_TO_WIN {
+                let times = timing::race(rank, &mut entrants, call, &mut buffers, plan)?;
+                for (least, time) in speedups.iter_mut().zip(&times) {
+                    *least = least.min(times[0].p50 / time.p50);
+                }
+                if speedups.iter().all(|&speedup| speedup < MARGIN) {
+                    break;
+                }
+            }
             let speedups = names.into_iter().zip(speedups).collect();
             // No rank of these knows the others' counts, so selection cannot go by size.
             let has_size = !matches!(

@@ -182,6 +182,11 @@ impl Sweep {
                 refuse!("{flag} needs an operation that moves data, which {name} does not");
             }
         }
+        let is_other_format =
+            |path: &PathBuf| path.extension().is_some_and(|it| !it.eq_ignore_ascii_case("svg"));
+        if self.plot.as_ref().is_some_and(is_other_format) {
+            refuse!("--plot draws SVG, so its file must end in .svg");
+        }
         if self.buffers == BufferKind::Shared && self.memory.is_device() {
             refuse!("--buffers shared needs -m host");
         }

@@ -28,6 +28,7 @@ fn bad_flags_are_named() {
         ("-m cuda --buffers shared", "needs -m host"),
         ("--vs mpi", "--vs mpi needs"),
         ("-c barrier --plot a.svg", "moves data"),
+        ("--plot a.png", "must end in .svg"),
         ("tune -c allreduce,nothing", "'nothing'"),
     ] {
         perftest(flags).is_refused(cause);
