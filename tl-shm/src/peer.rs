@@ -26,6 +26,8 @@ pub struct Peer {
     prompt_credits: usize,
     pub cells: [Option<u16>; SLOTS],
     pub large_cells: usize,
+    /// Whether the last offer to it was made beside many with other bytes.
+    pub is_one_of_many: bool,
     pub distance: Distance,
     /// Whether a cell has been sent since the distance was last measured.
     pub wants_distance: bool,
@@ -56,6 +58,7 @@ impl Peer {
             prompt_credits: 0,
             cells: [None; SLOTS],
             large_cells: 0,
+            is_one_of_many: false,
             distance: Distance::default(),
             wants_distance: false,
             inbound: None,

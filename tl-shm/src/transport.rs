@@ -24,7 +24,9 @@ use crate::settings;
 use crate::shared_memory::{self, Location};
 
 /// Large cells that may be on their way to one peer. More would only leave the cache.
-const WINDOW: usize = 8;
+const FAR_WINDOW: usize = 8;
+/// With ordinary stores, a cell is filled faster once it has left its reader's private cache.
+const NEAR_WINDOW: usize = SLOTS - 2;
 /// Below this, the round trip of an offer costs more than the copy that a mapped read saves.
 const MAPPED_MIN_BYTES: usize = 8 << 10;
 const LEASE_BITS: u32 = LEASES.ilog2();
@@ -114,15 +116,16 @@ impl Shm {
     fn send_in_cell(&mut self, id: PeerId, header: &Header, payload: &[u8], version: u64) -> Sent {
         let peer = peer_in(&mut self.peers, id);
         let large = payload.len() > cells::SMALL_BYTES;
-        if large && peer.large_cells >= WINDOW {
+        let streams = self.streams.unwrap_or(peer.distance.is_far());
+        let window = if streams { FAR_WINDOW } else { NEAR_WINDOW };
+        if large && peer.large_cells >= window {
             peer.reclaim(&self.own, &mut self.cells);
-            if peer.large_cells >= WINDOW {
+            if peer.large_cells >= window {
                 return Sent::NoRoom;
             }
         }
         let piece = &payload[..payload.len().min(cells::LARGE_BYTES)];
         let origin = Origin { version, address: piece.as_ptr().addr(), bytes: piece.len() };
-        let streams = self.streams.unwrap_or(peer.distance.is_far());
         let stores = if streams { Stores::Streaming } else { Stores::Cached };
         let is_timed = piece.len() == cells::LARGE_BYTES
             && version == 0
@@ -130,7 +133,8 @@ impl Shm {
         self.own.ring(peer.outbound).claim(peer.sent, 0);
         let start = is_timed.then(Instant::now);
         let shared = if version == 0 { None } else { self.cells.share(origin) };
-        let Some(cell) = shared.or_else(|| self.copy_to_cell(id, piece, large, origin, stores))
+        let is_stream = piece.len() < payload.len();
+        let Some(cell) = shared.or_else(|| self.copy_to_cell(id, piece, is_stream, origin, stores))
         else {
             return self.send_without_cell(id, header, payload);
         };
@@ -145,13 +149,17 @@ impl Shm {
         Sent::Taken(piece.len())
     }
 
-    fn take_cell(&mut self, id: PeerId, large: bool) -> Option<u16> {
+    fn take_cell(&mut self, id: PeerId, large: bool, is_stream: bool) -> Option<u16> {
         let peer = peer_in(&mut self.peers, id);
         let home = cells::home(large, peer.outbound, self.readers.len());
         let at_home = self.cells.take(home.clone()).or_else(|| {
             peer.reclaim(&self.own, &mut self.cells);
             self.cells.take(home)
         });
+        // A reader keeps each cell mapped that it has seen, so only a pipeline gets more than its own.
+        if large && peer.large_cells > 0 && (!is_stream || peer.is_one_of_many) {
+            return at_home;
+        }
         at_home.or_else(|| self.cells.take(cells::all(large))).or_else(|| {
             let busy = self.peers.iter_mut().flatten().filter(|peer| peer.in_flight() > 0);
             busy.for_each(|peer| peer.reclaim(&self.own, &mut self.cells));
@@ -163,11 +171,11 @@ impl Shm {
         &mut self,
         id: PeerId,
         piece: &[u8],
-        large: bool,
+        is_stream: bool,
         origin: Origin,
         stores: Stores,
     ) -> Option<u16> {
-        let cell = self.take_cell(id, large)?;
+        let cell = self.take_cell(id, piece.len() > cells::SMALL_BYTES, is_stream)?;
         let (offset, _) = cells::extent(cell)?;
         // SAFETY: the cell is free, and of the piece's class.
         unsafe { copy(piece.as_ptr(), self.own.cell_at(offset), piece.len(), stores) };
@@ -391,8 +399,9 @@ impl Transport for Shm {
         let lease = self.free_leases.pop_back()?;
         let location =
             shared_memory::locate(data, bytes).unwrap_or(Location { inode: 0, fd: 0, offset: 0 });
-        let wish = pushing == Pushing::Possible
-            && peer_in(&mut self.peers, id).read_cost.tell_wish_to_read();
+        let peer = peer_in(&mut self.peers, id);
+        peer.is_one_of_many = pushing == Pushing::Spread;
+        let wish = pushing == Pushing::Possible && peer.read_cost.tell_wish_to_read();
         Some(bytemuck::cast(Grant {
             address: data.expose_provenance() as u64,
             inode: location.inode,

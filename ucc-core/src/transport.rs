@@ -65,9 +65,11 @@ pub enum Sent {
 /// How well it would suit a sender to be asked for an offered message as packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Pushing {
-    /// It may be off its core or out of the library, or has many others to serve.
+    /// It may be off its core or out of the library.
     #[default]
     Slow,
+    /// It has many others to serve.
+    Spread,
     /// It is at work on the same round.
     Possible,
     /// It has nothing else to do, so its copy would run beside the receiver's. Or it has just

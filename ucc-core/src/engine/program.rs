@@ -4,6 +4,9 @@ use ucc_plan::{Area, Input, Length, Plan, Reduce, Repeat, Round, Span, Start};
 
 use crate::transport::{PeerId, Pushing};
 
+/// The most different messages that a sender can keep moving as packets at one time.
+const FEW_SENDS: usize = 8;
+
 /// An operand. Most never move, and finding them is one addition.
 #[derive(Clone, Copy)]
 pub(super) enum Place {
@@ -144,6 +147,7 @@ impl Program {
         let has_reduced = before.is_some_and(|round| !round.reduces.is_empty());
         let is_fresh = has_reduced && round.sends.iter().all(|send| send.span.area != Area::Src);
         let pushing = match (self.senders_have_cores, receives) {
+            _ if !is_one_slice && round.sends.len() > FEW_SENDS => Pushing::Spread,
             (true, _) if is_one_slice && (!receives || is_fresh) => Pushing::Welcome,
             (true, true) => Pushing::Possible,
             _ => Pushing::Slow,

@@ -14,7 +14,8 @@ fn a_rank_of_64_holds_at_most_8_mib() {
         let (src, mut dst) = (vec![me as u8 + 1; RANKS << 16], vec![1u8; RANKS << 16]);
         let before = data_kib();
         let context = Context::from_env()?;
-        for block in [8, 1 << 10, 4 << 10, 16 << 10, 64 << 10] {
+        // Ranks that have drifted apart use more cells, so the size that fills them is repeated.
+        for block in [8, 1 << 10, 4 << 10, 16 << 10, 64 << 10].into_iter().chain([8 << 10; 60]) {
             let bytes = RANKS * block;
             context.world().run(Alltoall::new(&src[..bytes], &mut dst[..bytes]))?;
             assert!((0..RANKS).all(|rank| dst[(rank + 1) * block - 1] == rank as u8 + 1));
