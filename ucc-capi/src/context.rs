@@ -180,7 +180,7 @@ pub unsafe extern "C" fn ucc_context_destroy(context: ucc_context_h) -> ucc_stat
     guard("ucc_context_destroy", || {
         // SAFETY: the C contract.
         let context = unsafe { Context::from_handle(context) }?;
-        if crate::request::is_in_callback() {
+        if crate::callbacks::is_in_callback() {
             return Err(invalid("a context cannot be destroyed inside a completion callback"));
         }
         // The client has given up on whatever fails from here on.

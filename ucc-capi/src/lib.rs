@@ -29,6 +29,7 @@ macro_rules! fill {
 
 mod abi;
 mod arguments;
+mod callbacks;
 mod config;
 mod context;
 mod datatype;

@@ -1,6 +1,6 @@
 //! The request handle: init, post, completion and finalize. This is the fast path.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -11,8 +11,9 @@ use ucc::{Result, raw};
 
 use crate::abi::*;
 use crate::arguments::Arguments;
+use crate::callbacks;
 use crate::context::Context;
-use crate::shelf::Label;
+use crate::shelf::{Item, Label};
 use crate::status::{guard, invalid, required};
 use crate::team::Team;
 
@@ -25,7 +26,6 @@ thread_local! {
     /// Boxed, because a handle is a request's address.
     #[allow(clippy::vec_box)]
     static SPARE: RefCell<Vec<Box<Request>>> = const { RefCell::new(Vec::new()) };
-    static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Starts as `ucc_coll_req_t` does. Once its status shows an end, the client may free it from any
@@ -49,7 +49,7 @@ impl Request {
         let mut request = context.shelf.take(&label)?;
         let Self { raw: Some(raw), label: Some(own), .. } = &mut *request else { return None };
         if *own != label {
-            request.shelve();
+            context.shelf.put(request);
             // SAFETY: the C contract. Only idle requests that no stream has seen have labels.
         } else if unsafe { raw.renew(renewal, || arguments.alltoallv_blocks(team.size())) } {
             return Some(request);
@@ -74,14 +74,12 @@ impl Request {
             _ => Box::new(fresh),
         })
     }
+}
 
-    /// Keeps a finalized request that has a label for a later call.
+impl Item for Request {
     #[inline(always)]
-    fn shelve(self: Box<Self>) {
-        let shelf = &self.context.shelf;
-        if let Some(displaced) = shelf.put(self, |it| it.label.as_ref().expect("it has a label")) {
-            displaced.retire();
-        }
+    fn label(&self) -> &Label {
+        self.label.as_ref().expect("only requests with a label go on the shelf")
     }
 
     /// Ends the call of a finalized request, and keeps its memory.
@@ -113,11 +111,6 @@ pub struct Started(NonNull<Request>);
 
 // SAFETY: a request in progress is only read, and a raw request is `Sync`.
 unsafe impl Send for Started {}
-
-/// Whether this thread is inside a client's completion callback.
-pub fn is_in_callback() -> bool {
-    IS_IN_CALLBACK.get()
-}
 
 /// The request behind a handle, unless it is in progress or finalized.
 ///
@@ -211,13 +204,11 @@ impl Started {
             Err(error) => self.context().fail("a collective failed", &error),
         };
         // SAFETY: a request in progress is live. It is not touched after its status is set.
-        let ucc_coll_callback_t { cb, data } = unsafe { (*self.0.as_ptr()).callback };
+        let callback = unsafe { (*self.0.as_ptr()).callback };
         self.set_status(status);
-        if let Some(callback) = cb {
-            let was_in_callback = IS_IN_CALLBACK.replace(true);
+        if callback.cb.is_some() {
             // SAFETY: the client gave this function and its data for this purpose.
-            unsafe { callback(data, status) };
-            IS_IN_CALLBACK.set(was_in_callback);
+            unsafe { callbacks::call(callback, status) };
         }
     }
 }
@@ -297,7 +288,7 @@ pub unsafe extern "C" fn ucc_collective_finalize(request: ucc_coll_req_h) -> ucc
         let mut request = unsafe { Box::from_raw(idle(request)?.as_ptr()) };
         let has_succeeded = std::mem::replace(request.status.get_mut(), FINALIZED) == UCC_OK;
         if has_succeeded && request.label.is_some() {
-            request.shelve()
+            request.context.shelf.put(request)
         } else {
             request.retire()
         }

@@ -7,7 +7,8 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-const PLACES: usize = 64;
+/// The most requests on a shelf.
+pub const PLACES: usize = 64;
 
 /// All of a call's arguments but its buffers, as words.
 pub type Likeness = [u64; 5];
@@ -31,6 +32,14 @@ impl PartialEq for Label {
     }
 }
 
+/// What a shelf holds.
+pub trait Item {
+    fn label(&self) -> &Label;
+
+    /// Disposes of an item that the shelf has no more room or use for.
+    fn retire(self: Box<Self>);
+}
+
 /// Boxes that any thread may put down and take.
 pub struct Shelf<T> {
     places: [AtomicPtr<T>; PLACES],
@@ -44,7 +53,7 @@ impl<T> Default for Shelf<T> {
     }
 }
 
-impl<T> Shelf<T> {
+impl<T: Item> Shelf<T> {
     #[inline(always)]
     pub fn label(&self, likeness: Likeness, team: usize) -> Label {
         let [kinds, _, root, src_count, dst_count] = likeness;
@@ -60,22 +69,28 @@ impl<T> Shelf<T> {
         self.swap(label.place, null_mut())
     }
 
-    /// Puts an item down where `label` finds it, and returns the one that lay there.
+    /// Puts an item down where its label finds it, in place of the one that lay there.
     #[inline(always)]
-    pub fn put(&self, item: Box<T>, label: impl FnOnce(&T) -> &Label) -> Option<Box<T>> {
-        let Label { era, place, .. } = *label(&item);
-        let displaced = self.swap(place, Box::into_raw(item));
+    pub fn put(&self, item: Box<T>) {
+        let Label { era, place, .. } = *item.label();
+        self.replace(place, Box::into_raw(item));
         // Its team may have been destroyed, also just now, and must not be kept alive.
         if self.era.load(SeqCst) != era {
-            drop(self.swap(place, null_mut()));
+            self.replace(place, null_mut());
         }
-        displaced
     }
 
-    /// Drops all items. Those that are put down later under an older label are dropped too.
+    /// Retires all items, and those that are put down later under an older label.
     pub fn clear(&self) {
         self.era.fetch_add(1, SeqCst);
-        (0..PLACES).for_each(|place| drop(self.swap(place, null_mut())));
+        (0..PLACES).for_each(|place| self.replace(place, null_mut()));
+    }
+
+    #[inline(always)]
+    fn replace(&self, place: usize, item: *mut T) {
+        if let Some(old) = self.swap(place, item) {
+            old.retire();
+        }
     }
 
     #[inline(always)]

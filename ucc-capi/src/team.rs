@@ -233,7 +233,7 @@ pub unsafe extern "C" fn ucc_team_get_attr(
         unsafe {
             fill!(attr,
                 UCC_TEAM_ATTR_FIELD_POST_ORDERING => ordering = UCC_COLLECTIVE_INIT_ORDERED,
-                UCC_TEAM_ATTR_FIELD_OUTSTANDING_CALLS => outstanding_colls = raw::MAX_REQUESTS as u64,
+                UCC_TEAM_ATTR_FIELD_OUTSTANDING_CALLS => outstanding_colls = (raw::MAX_REQUESTS - crate::shelf::PLACES) as u64,
                 UCC_TEAM_ATTR_FIELD_EP => ep = rank,
                 UCC_TEAM_ATTR_FIELD_EP_RANGE => ep_range = UCC_COLLECTIVE_EP_RANGE_CONTIG,
                 UCC_TEAM_ATTR_FIELD_SYNC_TYPE => sync_type = UCC_NO_SYNC_COLLECTIVES,

@@ -47,7 +47,9 @@ fn check_unnamed(
     let in_place = match collective {
         Barrier | Fanin | Fanout | Bcast => false,
         Allreduce => {
-            call.in_place || is_aliased && !matches!(call.dst.elements, Elements::Count(0))
+            // Without elements, ranks must agree whatever their pointers are.
+            let is_empty = |side: &Buffer| matches!(side.elements, Elements::Count(0));
+            call.in_place || is_aliased || is_empty(&call.src) && is_empty(&call.dst)
         }
         Reduce => is_root && (call.in_place || is_aliased),
         Gather | Gatherv | Scatter | Scatterv => is_root && call.in_place,

@@ -48,6 +48,7 @@ SCENARIO(like_calls_have_their_pointers_checked)
         OK(run(reduction_of(numbers, numbers + 2, 2, UCC_OP_SUM), world));
         OK(run(reduction_of(numbers, numbers, 2, UCC_OP_SUM), world));
         CHECK(numbers[0] == 2 && numbers[1] == 4 && numbers[2] == 2 && numbers[3] == 4);
+        OK(run(rank ? reduction_of(numbers, numbers + round, 0, UCC_OP_SUM) : sum_of(NULL, 0), world));
     }
 }
 
@@ -119,6 +120,7 @@ SCENARIO(kept_requests_go_with_their_team)
             EXPECT(run(sum_of(&number, 1), team), UCC_ERR_IO_ERROR);
             OK(ucc_team_destroy(team));
         }
+        INVALID(ucc_collective_finalize(request));
         EXPECT(sum_over(world, 1), 2);
     }
 }

@@ -58,6 +58,11 @@ SCENARIO(post_again_inside_the_callback)
     EXPECT(number, 1 << 20);
 }
 
+SCENARIO(callbacks_may_chain_without_end)
+{
+    run_watched(call_of(UCC_COLL_TYPE_BARRIER), 300000);
+}
+
 SCENARIO(persistent_requests)
 {
     int numbers[2];

@@ -75,6 +75,7 @@ scenarios! {
 
     finalize_inside_the_callback [1, 2];
     post_again_inside_the_callback [2];
+    callbacks_may_chain_without_end [1];
     persistent_requests [2] "still in progress";
     progress_on_another_thread [2];
     no_allocation_after_warm_up [2];
@@ -83,7 +84,7 @@ scenarios! {
     like_calls_have_their_pointers_checked [2] "is null" "overlap";
     like_calls_have_their_own_blocks [2] "counts is NULL";
     like_calls_have_their_own_callback_and_may_overlap [2] "has been finalized";
-    kept_requests_go_with_their_team [2] "closed the team";
+    kept_requests_go_with_their_team [2] "closed the team" "has been finalized";
 
     timeouts [2] "a collective failed";
     mismatched_calls [2] "ranks disagree";

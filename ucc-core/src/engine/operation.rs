@@ -153,6 +153,8 @@ pub(super) struct Operation {
     pub job: Job,
     /// The recipe that the slot is set up for, also while it is free.
     pub recipe: Option<Rc<Recipe>>,
+    /// Whether its request may lie idle for long, to be renewed.
+    pub is_kept: bool,
     /// The device that holds its buffers, or some of them.
     pub device: Option<DeviceId>,
     pub device_state: Option<Box<DeviceState>>,
@@ -188,6 +190,7 @@ impl Operation {
             team: TeamSlot(0),
             job,
             recipe: None,
+            is_kept: false,
             device: None,
             device_state: None,
             positions: Vec::new(),
@@ -349,8 +352,14 @@ impl Engine {
         if operation.device_state.is_some() || operation.recipe.is_none() {
             self.release_extras(id);
         }
-        self.operation_mut(id).state = State::Free;
-        self.free_operations.push(id);
+        let operation = self.operation_mut(id);
+        operation.state = State::Free;
+        if std::mem::take(&mut operation.is_kept) {
+            // On top it would bury the slot with the large scratch, and the next call make another.
+            self.free_operations.insert(0, id);
+        } else {
+            self.free_operations.push(id);
+        }
         self.release_team(team);
     }
 

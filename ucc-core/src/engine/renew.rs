@@ -31,6 +31,7 @@ impl Engine {
             own.pass_scratch_to(free);
             own.lend_scratch().expect("a little memory is left");
         }
+        self.operation_mut(id).is_kept = true;
         true
     }
 

@@ -163,33 +163,33 @@ impl ShortStep {
             key: Key { team: job.team_id, call: job.call, tag: self.tag },
             signature: job.signature.for_message(bytes),
         };
-        // SAFETY: the caller's contract, and a message that is taken has `bytes`.
-        unsafe {
-            if self.action == Action::Send {
-                exchange.send_short(self.peer, envelope(), data, bytes)
-            } else if self.action == Action::Recv {
-                let take =
-                    &mut move |from: &[u8]| copy(from.as_ptr(), data, from.len(), Stores::Cached);
-                exchange.recv_short(self.peer, envelope(), bytes, spins, take)
-            } else if self.action == Action::Copy {
-                copy(self.other.locate(job).0, data, bytes, Stores::Cached);
-                true
-            } else {
-                let Some(reducer) = &job.reducer else { return false };
-                let local = self.other.locate(job).0.cast_const();
-                // Only a custom reduction can fail.
-                let take = &mut move |theirs: *const u8| match self.action {
-                    Action::FoldLeft => drop(reducer.combine(data, theirs, local, bytes)),
-                    _ => drop(reducer.combine(data, local, theirs, bytes)),
-                };
-                if self.action == Action::Combine {
-                    take(self.right.locate(job).0);
-                    return true;
-                }
-                exchange.recv_short(self.peer, envelope(), bytes, spins, &mut move |it| {
-                    take(it.as_ptr())
-                })
-            }
+        if self.action == Action::Send {
+            // SAFETY: the caller's contract.
+            return unsafe { exchange.send_short(self.peer, envelope(), data, bytes) };
         }
+        // SAFETY: the caller's contract, and each use below has `bytes` to read.
+        let copy_from = move |from| unsafe { copy(from, data, bytes, Stores::Cached) };
+        if self.action == Action::Recv {
+            let take = &mut move |from: &[u8]| copy_from(from[..bytes].as_ptr());
+            return exchange.recv_short(self.peer, envelope(), bytes, spins, take);
+        }
+        let other = self.other.locate(job).0.cast_const();
+        if self.action == Action::Copy {
+            copy_from(other);
+            return true;
+        }
+        let Some(reducer) = &job.reducer else { return false };
+        let combine_with = move |input: *const u8| {
+            let is_left = self.action == Action::FoldLeft;
+            let (left, right) = if is_left { (input, other) } else { (other, input) };
+            // SAFETY: as above. Only a custom reduction can fail.
+            drop(unsafe { reducer.combine(data, left, right, bytes) });
+        };
+        if self.action == Action::Combine {
+            combine_with(self.right.locate(job).0);
+            return true;
+        }
+        let take = &mut move |from: &[u8]| combine_with(from[..bytes].as_ptr());
+        exchange.recv_short(self.peer, envelope(), bytes, spins, take)
     }
 }
