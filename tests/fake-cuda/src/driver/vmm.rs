@@ -11,6 +11,8 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 const GRANULARITY: usize = 2 << 20;
 const PINNED: u32 = 1;
+/// PyTorch's expandable segments ask for it. Nothing here exports them.
+const FILE_DESCRIPTOR: u32 = 1;
 const NO_HANDLE: &str = "no such memory handle";
 
 pub static HANDLES: Table<Physical> = Table::new();
@@ -26,11 +28,8 @@ struct Properties {
 impl Properties {
     fn device(&self) -> Result<usize> {
         valid(self.kind == PINNED, "the allocation type must be PINNED")?;
-        ensure(
-            self.handle_types == 0,
-            Code::NotSupported,
-            "the stand-in exports no mapped memory",
-        )?;
+        let is_known = matches!(self.handle_types, 0 | FILE_DESCRIPTOR);
+        ensure(is_known, Code::NotSupported, "the stand-in has no such handle type")?;
         self.location.device()
     }
 }
