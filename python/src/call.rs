@@ -47,19 +47,18 @@ impl Call {
 
 #[pymethods]
 impl Call {
-    /// Starts the call, in the order of `stream` if there is one.
+    /// Starts the call, in the order of `stream` if there is one. The caller has then recorded the
+    /// stream on each tensor, and the request does not delay the reuse of their memory.
     #[pyo3(signature = (stream = None))]
-    fn post(&self, py: Python<'_>, stream: Option<usize>) -> PyResult<Request> {
-        Request::start(self.team.bind(py), |team| {
-            // SAFETY: the package keeps `self` until the request has ended, or on a stream has
-            // torch keep the memory as long.
-            let mut request = unsafe { self.init(team)? };
-            match stream {
-                // SAFETY: as above, and torch never destroys a stream.
-                Some(stream) => unsafe { request.post_on(RawStream(stream))? },
-                None => request.post()?,
-            }
-            Ok(request)
+    fn post(this: &Bound<'_, Self>, stream: Option<usize>) -> PyResult<Request> {
+        let (call, kept) = (this.get(), stream.is_none().then(|| this.clone().unbind()));
+        // SAFETY: the request keeps the call until it has ended, or on a stream torch keeps the
+        // memory as long.
+        let init = |team: &raw::Team| unsafe { call.init(team) };
+        Request::start(call.team.bind(this.py()), kept, init, |request| match stream {
+            // SAFETY: as above, and torch never destroys a stream.
+            Some(stream) => unsafe { request.post_on(RawStream(stream)) },
+            None => request.post(),
         })
     }
 

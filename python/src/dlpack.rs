@@ -42,6 +42,7 @@ struct Description {
 /// A contiguous tensor in host memory.
 pub struct View {
     pub span: Span,
+    pub element_bytes: usize,
     pub is_complex: bool,
 }
 
@@ -104,6 +105,6 @@ impl Description {
         }
         let address = self.data.expose_provenance() + self.byte_offset as usize;
         let span = Span { address, bytes: elements as usize * (bits / 8), rows };
-        Some(View { span, is_complex: self.code == COMPLEX })
+        Some(View { span, element_bytes: bits / 8, is_complex: self.code == COMPLEX })
     }
 }

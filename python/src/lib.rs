@@ -1,7 +1,6 @@
 //! `ucc_rs._native`: checks a call's tensors, and runs the call on the raw tier without the GIL.
 //!
-//! The module is private to the package, which keeps the raw tier's contract: a call that has been
-//! posted stays alive until it has ended. `ucc_rs/_native.pyi` has the signatures.
+//! The module is private to the package. `ucc_rs/_native.pyi` has the signatures.
 //!
 //! No thread of the library ever takes the GIL, so holding it while taking the library's lock
 //! cannot deadlock.

@@ -1,6 +1,7 @@
 //! A running call, and the queue that tells Python's threads of its end.
 
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use parking_lot::{Condvar, Mutex};
 use pyo3::prelude::*;
 use ucc::raw;
 
+use crate::call::Call;
 use crate::team::{Team, duration};
 
 /// How long a wait with a time limit drives progress before it leaves that to the thread.
@@ -49,38 +51,59 @@ impl Wake for Ending {
     }
 }
 
+/// A request, and the call whose tensors it uses. However it is dropped, they outlive its run.
+struct Running {
+    request: ManuallyDrop<raw::Request>,
+    call: Option<Py<Call>>,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // SAFETY: this is the last use.
+        let request = unsafe { ManuallyDrop::take(&mut self.request) };
+        if let Some(call) = self.call.take() {
+            // If a thread without the GIL ends the run, PyO3 puts off the release until the next
+            // call into this module.
+            request.detach(Box::new(call));
+        }
+    }
+}
+
 /// A call that has been posted.
 #[pyclass(frozen, module = "ucc_rs._native")]
 pub struct Request {
-    request: raw::Request,
+    running: Running,
     ending: Arc<Ending>,
     team: Py<Team>,
 }
 
 impl Request {
-    /// Wraps the request that `post` starts.
+    /// Makes a request with `init` and starts it with `post`. It keeps `call` until it has ended.
     pub fn start(
         team: &Bound<'_, Team>,
-        post: impl FnOnce(&raw::Team) -> ucc::Result<raw::Request> + Send,
+        call: Option<Py<Call>>,
+        init: impl FnOnce(&raw::Team) -> ucc::Result<raw::Request> + Send,
+        post: impl FnOnce(&mut raw::Request) -> ucc::Result<()> + Send,
     ) -> PyResult<Self> {
         let ending = Arc::new(Ending(Mutex::new(Some(Vec::new()))));
         let waker = Waker::from(Arc::clone(&ending));
-        let request = team.get().detached(team.py(), |team| {
+        let running = team.get().detached(team.py(), |team| {
             team.context().start_progress_thread()?;
-            let mut request = post(team)?;
-            if request.poll(&waker).is_ready() {
+            let mut running = Running { request: ManuallyDrop::new(init(team)?), call };
+            post(&mut running.request)?;
+            if running.request.poll(&waker).is_ready() {
                 waker.wake();
             }
-            Ok(request)
+            Ok(running)
         })?;
-        Ok(Self { request, ending, team: team.clone().unbind() })
+        Ok(Self { running, ending, team: team.clone().unbind() })
     }
 
     fn wait_for(&self, limit: Duration) -> ucc::Result<bool> {
         let start = Instant::now();
         loop {
-            self.request.context().progress();
-            match (self.request.outcome(), start.elapsed()) {
+            self.running.request.context().progress();
+            match (self.running.request.outcome(), start.elapsed()) {
                 (Some(outcome), _) => return outcome.map(|()| true),
                 (None, waited) if waited >= limit => return Ok(false),
                 (None, waited) if waited >= EAGER_WAIT => std::thread::sleep(NAP),
@@ -92,12 +115,17 @@ impl Request {
 
 #[pymethods]
 impl Request {
-    /// Drives progress for at most `seconds`, says whether the call has ended, and raises its error.
-    fn wait(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
-        self.team.get().detached(py, |_| match duration(seconds) {
+    /// Drives progress for at most `seconds`, and returns whether the call has ended and its error.
+    /// What this raises is a signal handler's, and says nothing of the call.
+    fn wait(&self, py: Python<'_>, seconds: f64) -> PyResult<(bool, Option<Py<PyAny>>)> {
+        let outcome = py.detach(|| match duration(seconds) {
             Some(limit) => self.wait_for(limit),
-            None => self.request.wait().map(|()| true),
-        })
+            None => self.running.request.wait().map(|()| true),
+        });
+        match outcome {
+            Ok(has_ended) => Ok((has_ended, None)),
+            Err(error) => Ok((true, Some(self.team.get().exception_for(py, &error)?))),
+        }
     }
 
     /// Announces `news` when the call ends, or now if it has.

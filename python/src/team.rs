@@ -42,6 +42,10 @@ impl Team {
         outcome.map_err(|error| exception(self.to_exception.bind(py), &error))
     }
 
+    pub fn exception_for(&self, py: Python<'_>, error: &Error) -> PyResult<Py<PyAny>> {
+        make_exception(self.to_exception.bind(py), error).map(Bound::unbind)
+    }
+
     pub fn invalid(&self, py: Python<'_>, problem: String) -> PyErr {
         exception(self.to_exception.bind(py), &Error::new(ErrorKind::InvalidArgument, problem))
     }
@@ -110,6 +114,12 @@ pub fn duration(seconds: f64) -> Option<Duration> {
 /// What `to_exception(kind, message, rank)` makes of an error.
 #[cold]
 pub fn exception(to_exception: &Bound<'_, PyAny>, error: &Error) -> PyErr {
-    let made = to_exception.call1((format!("{:?}", error.kind()), error.to_string(), error.rank()));
-    made.map_or_else(|raised| raised, PyErr::from_value)
+    make_exception(to_exception, error).map_or_else(|raised| raised, PyErr::from_value)
+}
+
+fn make_exception<'py>(
+    to_exception: &Bound<'py, PyAny>,
+    error: &Error,
+) -> PyResult<Bound<'py, PyAny>> {
+    to_exception.call1((format!("{:?}", error.kind()), error.to_string(), error.rank()))
 }

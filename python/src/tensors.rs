@@ -6,6 +6,10 @@ use pyo3::prelude::*;
 use crate::dlpack::Exporter;
 use crate::team::Team;
 
+/// A view of a tensor without memory has its offset as its address. No offset is as large as this,
+/// and most real addresses are larger.
+const OFFSET_LIMIT: u64 = 1 << 44;
+
 /// `ucc_rs._tensors`, which handles any tensor, and a short cut for plain ones on the host.
 pub struct Torch {
     module: Py<PyModule>,
@@ -29,7 +33,12 @@ impl Torch {
         let (py, says) = (tensor.py(), |question| tensor.call_method0(question)?.is_truthy());
         let is_lazy =
             says(intern!(py, "is_neg"))? || view.is_complex && says(intern!(py, "is_conj"))?;
-        Ok((!is_lazy).then_some(view.span))
+        let offset = || tensor.call_method0(intern!(py, "storage_offset"))?.extract::<usize>();
+        let Span { address, bytes, .. } = view.span;
+        let lacks_memory = (address as u64) < OFFSET_LIMIT
+            && bytes > 0
+            && address == offset()?.wrapping_mul(view.element_bytes);
+        Ok((!is_lazy && !lacks_memory).then_some(view.span))
     }
 
     /// A new tensor with the elements of all `blocks`.

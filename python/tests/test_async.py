@@ -1,9 +1,12 @@
 """Work handles, futures, and progress in the background."""
 
+import contextlib
 import gc
+import sys
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,6 +16,7 @@ import torch.distributed as dist
 
 import ranks
 import ucc_rs
+from ucc_rs import _group
 
 LARGE = 1 << 20
 
@@ -99,6 +103,82 @@ def test_dropped_handles_keep_their_tensors_until_the_end_and_no_longer() -> Non
             dist.all_reduce(tensor, async_op=True)
             dist.all_reduce(torch.ones(1))
         assert len(alive) < 50
+
+    ranks.run(2, body)
+
+
+@contextlib.contextmanager
+def interrupted(error: type[BaseException], native_method: str, delay: int) -> Iterator[None]:
+    """Raise as a signal handler would, ``delay`` calls and returns after the method's return."""
+    events = []
+
+    def profile(_frame: object, event: str, function: object) -> None:
+        if events or (event == "c_return" and function.__qualname__ == native_method):
+            events.append(event)
+        if len(events) > delay:
+            raise error
+
+    sys.setprofile(profile)
+    with pytest.raises(error):
+        yield
+    assert sys.getprofile() is None
+
+
+def test_an_interrupted_call_keeps_its_tensor_until_the_end_and_no_longer() -> None:
+    def body(rank: int, _size: int) -> None:
+        group, alive = dist.new_group(), weakref.WeakSet()
+        buffers = [bytearray(1) for _ in range(16)]
+        for tag, buffer in enumerate(buffers):
+            alive.add(tensor := torch.frombuffer(buffer, dtype=torch.uint8))
+            with interrupted(KeyboardInterrupt, "Call.post", delay=tag):
+                dist.irecv(tensor, 1 - rank, group, tag)
+        del tensor
+        gc.collect()
+        assert len(alive) == len(buffers)
+
+        work = dist.irecv(torch.empty(1), 1 - rank)
+        with interrupted(TimeoutError, "Request.wait", delay=0):
+            work.is_completed()
+        assert not work.is_completed()
+        dist.barrier()
+        dist.send(torch.ones(1), 1 - rank)
+        assert work.result()[0] == 1
+
+        for tag in range(len(buffers)):
+            dist.send(torch.ones(1, dtype=torch.uint8), 1 - rank, group, tag)
+        dist.barrier(group)
+        dist.destroy_process_group(group)
+        left = torch.tensor(1)
+        while left:
+            dist.all_reduce(left.fill_(len(alive)))
+        assert b"".join(buffers) == b"\1" * len(buffers)
+
+    ranks.run(2, body)
+
+
+def test_the_exit_waits_for_callbacks_and_leaves_no_thread() -> None:
+    def body(rank: int, _size: int) -> None:
+        has_begun, ended = threading.Event(), []
+
+        def slow(_future: torch.futures.Future) -> None:
+            has_begun.set()
+            time.sleep(0.3)
+            ended.append(True)
+
+        dist.irecv(torch.empty(1), 1 - rank).get_future().then(slow)
+        dist.barrier()
+        dist.isend(torch.ones(1), 1 - rank)
+        has_begun.wait()
+        # These end while the group closes, and each wakes a thread.
+        for _ in range(6):
+            dist.all_reduce(torch.ones(1 << 14, 2)[:, 0], async_op=True)
+        store = dist.distributed_c10d._get_default_store()
+        store.set(f"posted {rank}", "")
+        store.wait([f"posted {1 - rank}"])
+        _group.GRACE_SECONDS = 0.1
+        ucc_rs._close_groups()
+        assert ended
+        assert "ucc-completion" not in [thread.name for thread in threading.enumerate()]
 
     ranks.run(2, body)
 

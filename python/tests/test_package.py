@@ -16,15 +16,21 @@ from ucc_rs import _native
 HERE = Path(__file__).parent
 
 PROGRAM = """
-import sys, torch, torch.distributed as dist
+import atexit, sys, torch, torch.distributed as dist
 assert "ucc_rs._native" not in sys.modules
+
+@atexit.register
+def last_words():
+    work = dist.all_reduce(torch.tensor(dist.get_rank() + 1), async_op=True)
+    total = work.get_future().wait()[0]
+    if dist.get_rank() == 0:
+        dist.isend(total.repeat(1 << 19), 1)  # It is delivered although the program ends here.
+    else:
+        dist.recv(received := total.new_empty(1 << 19), 0)
+        print("total", int(received[-1]))
+
 dist.init_process_group("ucc_rs")
-total = dist.all_reduce(torch.tensor(dist.get_rank() + 1), async_op=True).get_future().wait()[0]
-if dist.get_rank() == 0:
-    print("total", int(total))
-    dist.isend(torch.ones(1 << 20), 1)  # It is delivered although the program ends here.
-else:
-    dist.recv(torch.empty(1 << 20), 0)
+dist.barrier(async_op=True).get_future().wait()
 """
 
 

@@ -56,7 +56,7 @@ class DeviceTensor:
     """Device memory that is filled and read on the current stream, through pinned memory."""
 
     device, layout = DEVICE, torch.strided
-    is_cuda, is_cpu, is_sparse = True, False, False
+    is_cuda, is_cpu, is_sparse, is_quantized = True, False, False, False
 
     def __init__(self, values: torch.Tensor) -> None:
         self.dtype, self.shape, self.nbytes = values.dtype, values.shape, values.nbytes
@@ -76,6 +76,12 @@ class DeviceTensor:
 
     def data_ptr(self) -> int:
         return self.memory.value
+
+    def storage_offset(self) -> int:
+        return 0
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
 
     def is_contiguous(self) -> bool:
         return True

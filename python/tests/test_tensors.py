@@ -3,9 +3,19 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.distributed import ReduceOp
 
 import ranks
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def freed(view: torch.Tensor) -> torch.Tensor:
+    view.untyped_storage().resize_(0)
+    return view
 
 
 def test_uneven_lists() -> None:
@@ -98,11 +108,32 @@ def test_views_parameters_and_inference_tensors(
         assert frozen.eq(2).all()
         dist.all_reduce(flags := torch.tensor([True, rank == 0, False]))
         assert flags.view(torch.uint8).tolist() == [1, 1, 0]
+        # As on Gloo, autograd does not learn of a write.
+        leaf = torch.zeros(2, 3, requires_grad=True)
+        for saved in [leaf.exp(), leaf.t().exp(), leaf.as_subclass(Subclass).exp()]:
+            dist.all_reduce(saved)
+            dist.all_reduce(saved, async_op=True).wait()
+            assert torch.autograd.grad(saved.sum(), leaf)[0].eq(4).all()
+        for hollow in [
+            freed(torch.ones(8)),
+            freed(torch.ones(8)[2:]),
+            freed(torch.ones(8)[2::2]),
+            freed(torch.ones(8)[2:].as_subclass(Subclass)),
+            torch._efficientzerotensor(8)[2:5],
+        ]:
+            with pytest.raises(ValueError, match="no memory"):
+                dist.all_reduce(hollow)
+            with pytest.raises(ValueError, match="no memory"):
+                dist.reduce_scatter(torch.empty(hollow.shape), [hollow, hollow])
 
     ranks.run(2, body)
 
 
 def test_bad_arguments_are_refused_and_the_group_stays_usable() -> None:
+    def reduce_tail(tensor: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(tail := (tensor + 1)[1:])
+        return tail.sum()
+
     def body(rank: int, _size: int) -> None:
         one, two, three = torch.ones(1), torch.ones(2), torch.ones(3)
         other, world = 1 - rank, dist.group.WORLD
@@ -136,12 +167,22 @@ def test_bad_arguments_are_refused_and_the_group_stays_usable() -> None:
             "band": lambda: dist.all_reduce(one, ReduceOp.BAND),
             "not on meta": lambda: dist.all_reduce(one.to("meta")),
             "dense tensors": lambda: dist.broadcast(one.to_sparse(), 0),
+            "quantized": lambda: dist.broadcast(
+                torch.quantize_per_tensor(two, 0.5, 0, torch.quint4x2), 0
+            ),
+            "jit.trace": lambda: torch.jit.trace(reduce_tail, two),
+            "leave it out": lambda: torch.jit.trace(lambda it: dist.send(it, other), two),
             "only be summed": lambda: dist.all_reduce(one.to_sparse(), ReduceOp.MAX),
         }
         for kind, calls in [(ValueError, invalid), (NotImplementedError, unsupported)]:
             for message, call in calls.items():
                 with pytest.raises(kind, match=message):
                     call()
+        for transform in [torch.func.functionalize, torch.func.grad]:
+            with pytest.raises(ValueError, match="no memory"):
+                transform(reduce_tail)(three)
+        with FakeTensorMode(), pytest.raises(ValueError, match="no memory"):
+            dist.all_reduce(torch.ones(2))
         dist.all_reduce(one)
         assert one == 2
 

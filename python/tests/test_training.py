@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch._dynamo  # DDP and the optimisers import it; here that is paid once
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import _functional_collectives as functional
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -74,15 +77,22 @@ def test_ddp_raises_when_a_rank_dies() -> None:
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_fsdp2_steps_to_ddps_weights(size: int) -> None:
-    def body(_rank: int, _size: int) -> None:
-        mesh, model = DeviceMesh.from_group(dist.group.WORLD, "cpu"), Model(seed=0)
+def test_fsdp2_loads_steps_to_ddps_weights_and_saves(size: int, tmp_path: Path) -> None:
+    def body(rank: int, _size: int) -> None:
+        mesh, model = DeviceMesh.from_group(dist.group.WORLD, "cpu"), Model(seed=1)
         for module in [model.layers[0], model.layers[2], model]:
             fully_shard(module, mesh=mesh)
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(
+            model, Model(seed=0).state_dict() if rank == 0 else {}, options=options
+        )
         sharded = [weight.full_tensor() for weight in train(model, steps=2)]
         gloo = dist.new_group(backend="gloo")
         expected = train(DistributedDataParallel(Model(seed=0), process_group=gloo), steps=2)
         torch.testing.assert_close(sharded, [weight.detach() for weight in expected])
+        checkpoint.async_save(model.state_dict(), checkpoint_id=tmp_path).result()
+        checkpoint.load(loaded := Model(seed=2).state_dict(), checkpoint_id=tmp_path)
+        torch.testing.assert_close(list(loaded.values()), sharded)
 
     ranks.run(size, body)
 

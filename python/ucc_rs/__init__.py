@@ -5,7 +5,9 @@ Installing the package is enough for ``dist.init_process_group("ucc_rs")``.
 
 # `import torch` runs this file, so it loads the rest of the package only when a group is made.
 
+import atexit
 import logging
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -41,6 +43,13 @@ def _autoload() -> None:
             register()
     except Exception as error:
         logging.getLogger(_NAME).warning("cannot register the %s backend: %r", _NAME, error)
+
+
+@atexit.register
+def _close_groups() -> None:
+    """Registered as torch loads, so it runs after the program's handlers, which may communicate."""
+    if (groups := sys.modules.get(f"{__name__}._group")) is not None:
+        groups.close_all()
 
 
 def __getattr__(name: str) -> Any:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing
 
-from ._errors import invalid
+from ._errors import invalid, unsupported
 from ._group import Group
 from ._native import Call, Operation, Request
 from ._tensors import overwrite
@@ -18,6 +19,7 @@ Side = Tensor | list[Tensor] | tuple[Tensor, Sequence[int]] | None
 """A tensor, one for each rank, or one with its split sizes."""
 
 _DESTROYED = "the process group has been destroyed"
+_TRACING = "torch.jit.trace cannot record this call, and would leave it out"
 _NO_TIME = timedelta()
 _TAG_LIMIT = 1 << 32
 
@@ -28,6 +30,8 @@ def collective(
     """Without ``opts`` the call is asynchronous."""
     if (team := group.team) is None:
         raise invalid(_DESTROYED)
+    if _is_tracing():
+        raise unsupported(_TRACING)
     seconds, is_blocking = group.timeout, False
     if opts is not None:
         is_blocking = not opts.asyncOp
@@ -42,12 +46,12 @@ def collective(
     if (device := call.device) is None:
         return _hand_over(group, call, call.post(), results, is_collective=True)
     stream = torch.cuda.current_stream(device)
+    for tensor in call.held:  # First, so that no exception can leave the memory unprotected.
+        tensor.record_stream(stream)
     with torch.cuda.device(device):
         request = call.post(stream.cuda_stream)
     for tensor, copy in call.write_backs:
         overwrite(tensor, copy)
-    for tensor in call.held:
-        tensor.record_stream(stream)
     work = StreamWork([request], results, stream)
     group.track(work, is_collective=True)
     return work
@@ -57,6 +61,8 @@ def transfer(group: Group, tensor: Tensor, peer: int, tag: int, is_send: bool) -
     """A send or a receive."""
     if (team := group.team) is None:
         raise invalid(_DESTROYED)
+    if _is_tracing():
+        raise unsupported(_TRACING)
     if not 0 <= tag < _TAG_LIMIT:
         raise invalid(f"the tag {tag} is not between 0 and {_TAG_LIMIT - 1}")
     call = team.transfer(is_send, tensor, peer, tag, group.timeout)
@@ -82,7 +88,7 @@ def _hand_over(
     finishers: list[Finisher] = [functools.partial(overwrite, *pair) for pair in call.write_backs]
     if finishers and (device := call.device) is not None:
         finishers.append(lambda: torch.cuda.current_stream(device).synchronize())
-    work = Work((request,), results, call, finishers, source)
+    work = Work((request,), results, finishers, source)
     group.track(work, is_collective)
     if finishers:
         work.finish_unattended()

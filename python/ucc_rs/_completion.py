@@ -1,47 +1,81 @@
 """The threads that run Python code when a request ends. They move no data, and start on demand."""
 
+import logging
+import os
 import threading
 from collections.abc import Callable, Iterable
 
-from . import _native
+from . import _NAME, _native
 
-_lock = threading.Lock()
-_threads: list[threading.Thread] = []
-_idle_threads = 0
+_Action = Callable[[], object]
 
 
-def after_each(requests: Iterable[_native.Request], action: Callable[[], object]) -> None:
+class _Pool:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._threads: list[threading.Thread] = []
+        self._busy_threads = 0
+        self._is_stopping = False
+
+    def keep_one_free(self) -> None:
+        """A future's callback may wait for another future, as PowerSGD's does."""
+        with self._lock:
+            if self._busy_threads >= len(self._threads) and not self._is_stopping:
+                thread = threading.Thread(target=self._serve, name="ucc-completion", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+
+    def stop(self) -> None:
+        with self._lock:
+            self._changed.wait_for(lambda: self._busy_threads == 0)
+            self._is_stopping = True
+        while alive := [thread for thread in self._threads if thread.is_alive()]:
+            for _ in alive:
+                _native.announce(lambda: None)
+            alive[0].join(0.1)
+
+    def _serve(self) -> None:
+        # No variable holds the action, and with it tensors, while the next one is awaited.
+        while self._run(_native.next_announced()):
+            pass
+
+    def _run(self, action: _Action) -> bool:
+        with self._lock:
+            if self._is_stopping:
+                return False
+            self._busy_threads += 1
+        try:
+            self.keep_one_free()
+            action()
+        except Exception:
+            logging.getLogger(_NAME).exception("cannot finish a call")
+        finally:
+            with self._lock:
+                self._busy_threads -= 1
+                self._changed.notify_all()
+        return True
+
+
+_pool = _Pool()
+
+
+def after_each(requests: Iterable[_native.Request], action: _Action) -> None:
     """Call ``action`` on another thread each time that one of ``requests`` ends."""
-    _count_idle(0)
+    _pool.keep_one_free()
     for request in requests:
         request.watch(action)
 
 
-def stop(seconds: float) -> None:
-    """End the threads, so that none wakes in an interpreter that is half gone."""
-    with _lock:
-        threads = list(_threads)
-    for _ in threads:
-        _native.announce(None)
-    for thread in threads:
-        thread.join(seconds)
+def stop() -> None:
+    """Let callbacks finish and end the threads: none may run in a half-gone interpreter."""
+    _pool.stop()
+    _forget_threads()
 
 
-def _count_idle(change: int) -> None:
-    """Keep one thread free: a future's callback may wait for another future, as PowerSGD's does."""
-    global _idle_threads
-    with _lock:
-        _idle_threads += change
-        if _idle_threads == 0:
-            thread = threading.Thread(target=_serve, name="ucc-completion", daemon=True)
-            thread.start()
-            _threads.append(thread)
-            _idle_threads += 1
+def _forget_threads() -> None:
+    global _pool
+    _pool = _Pool()
 
 
-def _serve() -> None:
-    while (action := _native.next_announced()) is not None:
-        _count_idle(-1)
-        action()
-        del action  # It holds tensors, and the next one may be long in coming.
-        _count_idle(+1)
+os.register_at_fork(after_in_child=_forget_threads)

@@ -1,6 +1,5 @@
 """The life of a group: meeting through torch's store, calls in flight, and closing."""
 
-import atexit
 import functools
 import itertools
 import os
@@ -121,8 +120,8 @@ def _store_allgather(
     return allgather
 
 
-@atexit.register
-def _close_all() -> None:
+def close_all() -> None:
+    """Get ready for the interpreter's exit."""
     for group in reversed(list(_open_groups)):
         group.close()
-    _completion.stop(GRACE_SECONDS)
+    _completion.stop()

@@ -147,6 +147,10 @@ class UccProcessGroup(Operations, dist.ProcessGroup):
     def get_group_store(self) -> Store:
         return self._store
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("cuda")]
+
     def _get_backend(self, _device: torch.device) -> Any:
         return self
 

@@ -33,14 +33,12 @@ class Work(dist.Work):
         self,
         requests: Sequence[_native.Request],
         results: list[Tensor],
-        call: _native.Call | None = None,
         finishers: Sequence[Finisher] = (),
         source: int | None = None,
     ) -> None:
         super().__init__()
         self._requests = requests
         self._results = results
-        self._call = call  # It holds the tensors.
         self._finishers = finishers
         self._source = source
         self._lock = threading.RLock()
@@ -110,16 +108,15 @@ class Work(dist.Work):
         deadline = time.monotonic() + seconds
         error = None
         for request in self._requests:
-            try:
-                if not request.wait(deadline - time.monotonic()):
-                    return False
-            except Exception as raised:
-                error = error or raised
+            has_ended, its_error = request.wait(deadline - time.monotonic())
+            if not has_ended:
+                return False
+            error = error or its_error
         self._finish(error)
         return True
 
     def enter(self, registry: dict["Work", bool], is_collective: bool) -> None:
-        """Stay in ``registry`` until the end, so that the tensors outlive a dropped handle."""
+        """Stay in ``registry`` until the end, so that barriers and closing can wait for it."""
         self._registry = registry
         registry[self] = is_collective
 
@@ -145,7 +142,7 @@ class Work(dist.Work):
                 error = raised
             self._error = error
             self._has_outcome = True
-            self._requests, self._call, self._finishers = (), None, ()
+            self._requests, self._finishers = (), ()
             if self._registry is not None:
                 self._registry.pop(self, None)
             if self._promise is not None:
