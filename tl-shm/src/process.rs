@@ -2,6 +2,14 @@
 
 use std::io;
 
+use ucc_core::copy::{Stores, copy};
+use ucc_core::host;
+
+const PAGE: usize = 4096;
+/// The kernel copies with `rep movsb`, which on AMD's Zen 3 is four times slower when the destination
+/// lies so far past the source within a page. Two `malloc` buffers often do.
+const SLOW_GAPS: std::ops::Range<usize> = 1..32;
+
 /// A process, told from a later one with its number by the time that it started.
 pub struct Process {
     pid: u32,
@@ -30,11 +38,44 @@ impl Process {
         }
     }
 
-    /// Copies from the process's memory.
+    /// Copies from the process's memory, by way of `detour` where that is faster.
     ///
     /// # Safety
     /// `to` is writable for `bytes`.
-    pub unsafe fn read(&self, address: usize, to: *mut u8, bytes: usize) -> io::Result<()> {
+    pub unsafe fn read(
+        &self,
+        address: usize,
+        to: *mut u8,
+        bytes: usize,
+        detour: &mut Vec<u8>,
+    ) -> io::Result<()> {
+        if !SLOW_GAPS.contains(&(to.addr().wrapping_sub(address) % PAGE)) || bytes < PAGE {
+            // SAFETY: the caller's contract.
+            return unsafe { self.read_directly(address, to, bytes) };
+        }
+        let piece_bytes = host::private_cache_bytes() / 4 / PAGE * PAGE;
+        detour.resize(piece_bytes + PAGE, 0);
+        let start = address.wrapping_sub(detour.as_ptr().addr()) % PAGE;
+        let stop = detour[start..].as_mut_ptr();
+        for done in (0..bytes).step_by(piece_bytes) {
+            let length = piece_bytes.min(bytes - done);
+            // SAFETY: the detour has room for a piece from `start` on, which ends within `bytes`.
+            unsafe {
+                self.read_directly(address.wrapping_add(done), stop, length)?;
+                copy(stop, to.add(done), length, Stores::for_block(bytes));
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `to` is writable for `bytes`.
+    pub unsafe fn read_directly(
+        &self,
+        address: usize,
+        to: *mut u8,
+        bytes: usize,
+    ) -> io::Result<()> {
         let mut done = 0;
         // One call moves at most 2 GiB.
         while done < bytes {
@@ -81,6 +122,21 @@ fn status(pid: u32) -> io::Result<Option<u64>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_read_is_whole_at_every_gap() {
+        let (process, bytes) = (Process::new(std::process::id()), (1 << 20) + 77);
+        let source = Vec::from_iter((0..bytes).map(|index| (index % 251 + 1) as u8));
+        let address = source.as_ptr().expose_provenance();
+        for gap in [0, 1, 16, 31, 32] {
+            let mut target = vec![0; bytes + PAGE];
+            let start = (address + gap).wrapping_sub(target.as_ptr().addr()) % PAGE;
+            // SAFETY: the target has `bytes` from `start` on.
+            unsafe { process.read(address, target[start..].as_mut_ptr(), bytes, &mut Vec::new()) }
+                .unwrap();
+            assert!(target[start..][..bytes] == source && target[start + bytes] == 0, "{gap}");
+        }
+    }
 
     #[test]
     fn a_killed_process_has_ended_before_and_after_it_is_reaped() {

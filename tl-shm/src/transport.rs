@@ -70,6 +70,8 @@ pub struct Shm {
     readers: Vec<PeerId>,
     cells: Cells,
     free_leases: VecDeque<u16>,
+    /// For reads at an unlucky alignment.
+    detour: Vec<u8>,
     eager_max: usize,
     single_copy: bool,
     streams: Option<bool>,
@@ -96,6 +98,7 @@ impl Shm {
             readers: Vec::new(),
             cells: Cells::new(),
             free_leases: (0..LEASES as u16).rev().collect(),
+            detour: Vec::new(),
             eager_max: eager_max.map_or(host::private_cache_bytes() / 4, |bytes| bytes.0),
             single_copy: config.get(&settings::SINGLE_COPY)?,
             streams: config.get(&settings::STREAMING_STORES)?,
@@ -205,7 +208,11 @@ impl Shm {
         let mut token = 0u64;
         // SAFETY: `token` is writable for its size.
         let read = unsafe {
-            process.read(address.token_address as usize, (&raw mut token).cast(), size_of::<u64>())
+            process.read_directly(
+                address.token_address as usize,
+                (&raw mut token).cast(),
+                size_of::<u64>(),
+            )
         };
         if let Err(error) = &read {
             self.refused_read = Some(format!(
@@ -455,7 +462,9 @@ impl Transport for Shm {
         let Grant { address, .. } = bytemuck::cast(*offer);
         let (peer, start) = (peer_in(&mut self.peers, id), Instant::now());
         // SAFETY: the caller's contract.
-        let read = unsafe { peer.process.read((address as usize).wrapping_add(offset), to, bytes) };
+        let read = unsafe {
+            peer.process.read((address as usize).wrapping_add(offset), to, bytes, &mut self.detour)
+        };
         peer.read_cost.note_read(bytes, start.elapsed());
         read.map_err(|error| {
             Error::new(ErrorKind::Transport, format!("cannot read its memory: {error}"))
