@@ -2,7 +2,7 @@
 
 use std::io;
 
-use ucc_core::copy::{Stores, copy};
+use ucc_core::copy::{Stores, copy, has_fast_string_move};
 use ucc_core::host;
 
 const PAGE: usize = 4096;
@@ -49,10 +49,24 @@ impl Process {
         bytes: usize,
         detour: &mut Vec<u8>,
     ) -> io::Result<()> {
-        if !SLOW_GAPS.contains(&(to.addr().wrapping_sub(address) % PAGE)) || bytes < PAGE {
-            // SAFETY: the caller's contract.
-            return unsafe { self.read_directly(address, to, bytes) };
+        let gap = to.addr().wrapping_sub(address) % PAGE;
+        // SAFETY: the caller's contract.
+        unsafe {
+            if SLOW_GAPS.contains(&gap) && bytes >= PAGE && !has_fast_string_move() {
+                self.read_by_detour(address, to, bytes, detour)
+            } else {
+                self.read_directly(address, to, bytes)
+            }
         }
+    }
+
+    unsafe fn read_by_detour(
+        &self,
+        address: usize,
+        to: *mut u8,
+        bytes: usize,
+        detour: &mut Vec<u8>,
+    ) -> io::Result<()> {
         let piece_bytes = host::private_cache_bytes() / 4 / PAGE * PAGE;
         detour.resize(piece_bytes + PAGE, 0);
         let start = address.wrapping_sub(detour.as_ptr().addr()) % PAGE;
@@ -128,12 +142,16 @@ mod tests {
         let (process, bytes) = (Process::new(std::process::id()), (1 << 20) + 77);
         let source = Vec::from_iter((0..bytes).map(|index| (index % 251 + 1) as u8));
         let address = source.as_ptr().expose_provenance();
-        for gap in [0, 1, 16, 31, 32] {
+        let ways = [Process::read, Process::read_by_detour];
+        for (gap, read) in [0, 1, 16, 31, 32].into_iter().flat_map(|gap| ways.map(|way| (gap, way)))
+        {
             let mut target = vec![0; bytes + PAGE];
             let start = (address + gap).wrapping_sub(target.as_ptr().addr()) % PAGE;
             // SAFETY: the target has `bytes` from `start` on.
-            unsafe { process.read(address, target[start..].as_mut_ptr(), bytes, &mut Vec::new()) }
-                .unwrap();
+            unsafe {
+                read(&process, address, target[start..].as_mut_ptr(), bytes, &mut Vec::new())
+            }
+            .unwrap();
             assert!(target[start..][..bytes] == source && target[start + bytes] == 0, "{gap}");
         }
     }

@@ -22,7 +22,7 @@ pub static STREAMING_STORES: Setting<Option<bool>> = Setting::new(
     "TL_SHM_STREAMING_STORES",
     "auto",
     "Write pipelined messages past the cache, which is faster between cores that share none. With \
-     auto the faster way is measured as the job runs.",
+     auto it follows the processor and the distance, which is measured as the job runs.",
 );
 
 /// All of the above.

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Instant;
 
 use ucc_core::config::Config;
-use ucc_core::copy::{Stores, copy};
+use ucc_core::copy::{Stores, copy, has_fast_string_move};
 use ucc_core::transport::{
     Access, Doorbell, Event, Header, MIN_PACKET_BYTES, Offer, Packet, PeerId, Pushing, SHORT_BYTES,
     Sent, Transport,
@@ -119,8 +119,9 @@ impl Shm {
     fn send_in_cell(&mut self, id: PeerId, header: &Header, payload: &[u8], version: u64) -> Sent {
         let peer = peer_in(&mut self.peers, id);
         let large = payload.len() > cells::SMALL_BYTES;
-        let streams = self.streams.unwrap_or(peer.distance.is_far());
-        let window = if streams { FAR_WINDOW } else { NEAR_WINDOW };
+        let is_far = self.streams.unwrap_or(peer.distance.is_far());
+        let streams = self.streams.unwrap_or(is_far && !has_fast_string_move());
+        let window = if is_far { FAR_WINDOW } else { NEAR_WINDOW };
         if large && peer.large_cells >= window {
             peer.reclaim(&self.own, &mut self.cells);
             if peer.large_cells >= window {

@@ -2,12 +2,17 @@
 //!
 //! The C library's `memcpy` takes `rep movsb` for all but small sizes, and on AMD's Zen 3 that is
 //! four times slower when the destination lies up to 31 bytes past the source within a page. From
-//! an aligned cell to a `malloc` buffer it does, so these are vector loops.
+//! an aligned cell to a `malloc` buffer it does, so these are vector loops, except on
+//! processors whose `rep movsb` is known to be faster.
 
 use std::arch::asm;
+use std::sync::LazyLock;
 
 /// Below this, `memcpy` is a few vector moves and cannot be beaten.
 const LOOP_MIN_BYTES: usize = 1024;
+/// Below this, starting `rep movsb` costs more than it saves.
+#[cfg(target_arch = "x86_64")]
+const STRING_MIN_BYTES: usize = 3 << 10;
 /// The bytes of a cache line.
 pub const LINE: usize = 64;
 
@@ -27,6 +32,17 @@ impl Stores {
         let outgrows_cache = bytes >= 1 << 20 && bytes >= crate::host::shared_cache_bytes() / 8;
         if outgrows_cache { Self::Streaming } else { Self::Cached }
     }
+}
+
+/// Whether `rep movsb` is fast at every alignment, and overwrites lines without fetching them from
+/// another core. Long [cached](Stores::Cached) copies then use it.
+#[inline]
+pub fn has_fast_string_move() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    static IS_FAST: LazyLock<bool> = LazyLock::new(x86::is_zen_5_or_later);
+    #[cfg(not(target_arch = "x86_64"))]
+    static IS_FAST: LazyLock<bool> = LazyLock::new(|| false);
+    *IS_FAST
 }
 
 /// Asks for a line that is about to be read. Any address will do.
@@ -93,8 +109,11 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, bytes: usize, stores: Stores) 
         // SAFETY: the caller's contract, and the CPU has AVX.
         return unsafe {
             match stores {
-                Stores::Cached => avx::copy::<false>(from, to, bytes),
-                Stores::Streaming => avx::copy::<true>(from, to, bytes),
+                Stores::Cached if bytes >= STRING_MIN_BYTES && has_fast_string_move() => {
+                    x86::move_string(from, to, bytes)
+                }
+                Stores::Cached => x86::copy::<false>(from, to, bytes),
+                Stores::Streaming => x86::copy::<true>(from, to, bytes),
             }
         };
     }
@@ -104,9 +123,9 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, bytes: usize, stores: Stores) 
 }
 
 #[cfg(target_arch = "x86_64")]
-mod avx {
+mod x86 {
     use std::arch::x86_64::{
-        __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_storeu_si256, _mm256_stream_si256,
+        __cpuid, __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_storeu_si256, _mm256_stream_si256,
     };
 
     use super::{LINE, prefetch, prefetch_for_writing};
@@ -114,6 +133,29 @@ mod avx {
     /// How far ahead a streaming copy asks for its source, which is seldom in the cache. In other
     /// copies that is a loss.
     const READ_AHEAD: usize = 1024;
+
+    /// No feature flag tells these from Zen 3, which also claims fast string moves.
+    #[allow(unused_unsafe, reason = "`__cpuid` is unsafe in the oldest Rust that we support")]
+    pub fn is_zen_5_or_later() -> bool {
+        // SAFETY: every x86-64 processor has these leaves.
+        let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
+        let family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+        vendor.to_le_bytes() == *b"Auth" && family >= 0x1a && is_x86_feature_detected!("ermsb")
+    }
+
+    #[inline]
+    pub unsafe fn move_string(from: *const u8, to: *mut u8, bytes: usize) {
+        // SAFETY: the caller's contract. Later stores do not pass those of a string move.
+        unsafe {
+            std::arch::asm!(
+                "rep movsb",
+                inout("rsi") from => _,
+                inout("rdi") to => _,
+                inout("rcx") bytes => _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
 
     /// Copies at least a line. The middle goes in whole aligned lines, two at a time.
     #[target_feature(enable = "avx")]
@@ -181,9 +223,11 @@ mod tests {
 
     #[test]
     fn every_length_and_alignment_copies_its_bytes_and_no_others() {
-        let source: Vec<u8> = (0..2000).map(|index| (index % 251 + 1) as u8).collect();
+        let source: Vec<u8> = (0..5000).map(|index| (index % 251 + 1) as u8).collect();
         for stores in [Stores::Cached, Stores::Streaming] {
-            for bytes in (0..40).chain(LOOP_MIN_BYTES - 1..LOOP_MIN_BYTES + 2 * LINE) {
+            for bytes in
+                (0..40).chain(LOOP_MIN_BYTES - 1..LOOP_MIN_BYTES + 2 * LINE).chain(4095..4098)
+            {
                 for offset in 0..=LINE {
                     let mut target = vec![0; source.len()];
                     // SAFETY: both vectors are longer than `offset + bytes`.
