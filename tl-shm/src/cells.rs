@@ -109,7 +109,13 @@ impl Cells {
     }
 
     pub fn has_small(&self) -> bool {
-        self.free.first_in(all(false)).is_some()
+        self.first_free(all(false)).is_some()
+    }
+
+    /// The cell that [`take`](Self::take) would give.
+    #[inline]
+    pub fn first_free(&self, among: Range<usize>) -> Option<u16> {
+        self.free.first_in(among).map(|cell| cell as u16)
     }
 
     /// The first free one of these cells, now held by one packet.
@@ -155,6 +161,7 @@ mod tests {
         let mut pool = Cells::new();
         assert_eq!([(); 3].map(|()| pool.take(63..65)), [Some(63), Some(64), None]);
         pool.put_back(64);
+        assert_eq!([pool.first_free(63..64), pool.first_free(63..65)], [None, Some(64)]);
         assert_eq!(pool.take(63..65), Some(64));
     }
 }

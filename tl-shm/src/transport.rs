@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Instant;
 
 use ucc_core::config::Config;
-use ucc_core::copy::{Stores, copy, has_fast_string_move};
+use ucc_core::copy::{LINE, Stores, copy, has_fast_string_move, prefetch_for_writing};
 use ucc_core::transport::{
     Access, Doorbell, Event, Header, MIN_PACKET_BYTES, Offer, Packet, PeerId, Pushing, SHORT_BYTES,
     Sent, Transport,
@@ -29,6 +29,8 @@ const FAR_WINDOW: usize = 8;
 const NEAR_WINDOW: usize = SLOTS - 2;
 /// Below this, the round trip of an offer costs more than the copy that a mapped read saves.
 const MAPPED_MIN_BYTES: usize = 8 << 10;
+/// From here on, claiming a cell's lines before they are written costs more than it saves.
+const CLAIM_MAX_BYTES: usize = 3 << 10;
 const LEASE_BITS: u32 = LEASES.ilog2();
 /// How many looks at a ring take as long as one call of `receive`.
 const LOOKS_PER_SPIN: u32 = 16;
@@ -83,6 +85,13 @@ fn peer_in(peers: &mut [Option<Box<Peer>>], id: PeerId) -> &mut Peer {
     peers[id.0].as_mut().expect("the core routes only to connected peers")
 }
 
+/// How to write the cells that a peer reads.
+#[inline(always)]
+fn stores_to(peer: &Peer, streams: Option<bool>) -> Stores {
+    let streams = streams.unwrap_or(peer.distance.is_far() && !has_fast_string_move());
+    if streams { Stores::Streaming } else { Stores::Cached }
+}
+
 impl Shm {
     pub fn open(config: &Config) -> Result<Self> {
         let token = host::unique_token() | 1;
@@ -120,7 +129,7 @@ impl Shm {
         let peer = peer_in(&mut self.peers, id);
         let large = payload.len() > cells::SMALL_BYTES;
         let is_far = self.streams.unwrap_or(peer.distance.is_far());
-        let streams = self.streams.unwrap_or(is_far && !has_fast_string_move());
+        let stores = stores_to(peer, self.streams);
         let window = if is_far { FAR_WINDOW } else { NEAR_WINDOW };
         if large && peer.large_cells >= window {
             peer.reclaim(&self.own, &mut self.cells);
@@ -130,7 +139,6 @@ impl Shm {
         }
         let piece = &payload[..payload.len().min(cells::LARGE_BYTES)];
         let origin = Origin { version, address: piece.as_ptr().addr(), bytes: piece.len() };
-        let stores = if streams { Stores::Streaming } else { Stores::Cached };
         let is_timed = piece.len() == cells::LARGE_BYTES
             && version == 0
             && peer.sent.is_multiple_of(PACKETS_PER_TIMING);
@@ -151,6 +159,19 @@ impl Shm {
         peer.wants_distance = true;
         peer.publish(&self.own, header, Payload::Cell { cell, bytes: piece.len() });
         Sent::Taken(piece.len())
+    }
+
+    /// Starts to take back the lines of the small cell that the next packet to a peer would get.
+    #[inline(never)]
+    fn claim_cell(&mut self, id: PeerId, bytes: usize) {
+        let peer = peer_in(&mut self.peers, id);
+        let next = self.cells.first_free(cells::home(false, peer.outbound, self.readers.len()));
+        if let Some((offset, _)) = next.and_then(cells::extent)
+            && stores_to(peer, self.streams) == Stores::Cached
+        {
+            let cell = self.own.cell_at(offset);
+            (0..bytes).step_by(LINE).for_each(|at| prefetch_for_writing(cell.wrapping_add(at)));
+        }
     }
 
     fn take_cell(&mut self, id: PeerId, large: bool, is_stream: bool) -> Option<u16> {
@@ -358,6 +379,9 @@ impl Transport for Shm {
         ring.release(number.wrapping_add(1));
         peer.received = number.wrapping_add(1);
         peer.note_credit(credit);
+        if (INLINE_BYTES + 1..CLAIM_MAX_BYTES).contains(&bytes) {
+            self.claim_cell(id, bytes);
+        }
         true
     }
 
