@@ -1,4 +1,5 @@
-//! How far a peer's core is, which decides how to write the cells that it reads.
+//! How far a peer's core is, which decides how many cells it is sent ahead, and how they are
+//! written where there is no fast string move.
 //!
 //! Between cores that share a cache, ordinary stores are two to three times as fast as streaming
 //! ones. Between chiplets or sockets they are half as fast, because each must first take its line

@@ -25,7 +25,7 @@ use crate::shared_memory::{self, Location};
 
 /// Large cells that may be on their way to one peer. More would only leave the cache.
 const FAR_WINDOW: usize = 8;
-/// With ordinary stores, a cell is filled faster once it has left its reader's private cache.
+/// Between near cores, a cell is filled faster once it has left its reader's private cache.
 const NEAR_WINDOW: usize = SLOTS - 2;
 /// Below this, the round trip of an offer costs more than the copy that a mapped read saves.
 const MAPPED_MIN_BYTES: usize = 8 << 10;
