@@ -1,11 +1,12 @@
 //! What the multi-process tests share: a harness that starts ranks, a reference for every
-//! collective, and a small transport written against the public interface.
+//! collective, a small transport written against the public interface, and counts of resources.
 
 mod case;
 mod datagram;
 mod fetching;
 mod forcing;
 mod ranks;
+pub mod usage;
 
 pub use case::{Case, Prepared, Side, mix};
 pub use datagram::{datagram_transport, tampering_transport};

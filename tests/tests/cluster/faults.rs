@@ -4,6 +4,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use ucc::*;
+use ucc_tests::usage::{descriptors, threads};
 use ucc_tests::{Case, die};
 
 use crate::{HUGE, LARGE, assert_silent, on_nodes};
@@ -248,7 +249,6 @@ fn a_rank_that_aborts_and_leaves_is_heard_whatever_the_protocol() {
 #[ignore = "needs UCX"]
 fn closing_does_not_wait_for_a_stopped_rank_and_leaves_nothing() {
     on_nodes(&[0, 1]).expect_death(1).run_bare(|me| {
-        let count = |folder| std::fs::read_dir(format!("/proc/self/{folder}")).unwrap().count();
         let mut left_by_first = None;
         for round in 0..4 {
             let context = Context::from_env()?;
@@ -261,7 +261,7 @@ fn closing_does_not_wait_for_a_stopped_rank_and_leaves_nothing() {
                 context.world().run(SendTo::new([1], 1, 0))?;
             }
             drop(context);
-            let left = (count("fd"), count("task"));
+            let left = (descriptors(), threads());
             assert_eq!(left, *left_by_first.get_or_insert(left));
         }
         Ok(())

@@ -277,6 +277,9 @@ BARE_SCENARIO(contexts_come_and_go)
         EXPECT(sum_over(world, round), round * size);
         close_world();
         EXPECT(entries_in("/proc/self/fd"), descriptors);
+        /* A thread that has been joined stays listed for a moment. */
+        for (int tries = 0; tries < 500 && entries_in("/proc/self/task") > threads; tries++)
+            usleep(10000);
         EXPECT(entries_in("/proc/self/task"), threads);
     }
 }

@@ -9,10 +9,11 @@ use std::time::Duration;
 use ucc::cuda::{DeviceBuffer, Gpu};
 use ucc::*;
 use ucc_fake_cuda::FakeCuda;
+use ucc_tests::usage::{descriptors, mappings};
 use ucc_tests::{Case, Prepared, Ranks, mix};
 
 use super::assert_lost;
-use super::system::{descriptors, mappings, signal_after, stop_after};
+use super::system::{signal_after, stop_after};
 
 const CALLS: usize = 10;
 const TIMEOUT: Duration = Duration::from_millis(40);

@@ -4,15 +4,16 @@ use std::time::Duration;
 
 use ucc::*;
 use ucc_tests::Ranks;
+use ucc_tests::usage::resident_kib;
 
-use super::system::{data_kib, processor_time, sleep_ms};
+use super::system::{processor_time, sleep_ms};
 
 #[test]
 fn a_rank_of_64_holds_at_most_8_mib() {
     const RANKS: usize = 64;
     Ranks::new(RANKS).run_bare(|me| {
         let (src, mut dst) = (vec![me as u8 + 1; RANKS << 16], vec![1u8; RANKS << 16]);
-        let before = data_kib();
+        let before = resident_kib();
         let context = Context::from_env()?;
         // Ranks that have drifted apart use more cells, so the size that fills them is repeated.
         for block in [8, 1 << 10, 4 << 10, 16 << 10, 64 << 10].into_iter().chain([8 << 10; 60]) {
@@ -20,7 +21,7 @@ fn a_rank_of_64_holds_at_most_8_mib() {
             context.world().run(Alltoall::new(&src[..bytes], &mut dst[..bytes]))?;
             assert!((0..RANKS).all(|rank| dst[(rank + 1) * block - 1] == rank as u8 + 1));
         }
-        let grown = data_kib() - before;
+        let grown = resident_kib() - before;
         assert!(grown <= 8 << 10, "{grown} KiB");
         Ok(())
     });

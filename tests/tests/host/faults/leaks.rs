@@ -1,10 +1,11 @@
 //! Long runs hold no more than short ones, and teardown leaves nothing.
 
 use ucc::*;
+use ucc_tests::usage::{descriptors, mappings, resident_kib, threads};
 use ucc_tests::{Ranks, die};
 
 use super::sum;
-use super::system::{descriptors, mappings, resident_kib, sleep_ms, threads};
+use super::system::sleep_ms;
 
 /// The longest that a run may grow after its first quarter. A word for each call is far more.
 const SLACK_KIB: usize = 128;
@@ -79,9 +80,23 @@ fn teardown_leaves_nothing_whether_rank_kind_early_late_or_dead() {
         drop(team.post(Allreduce::in_place(vec![1; 1 << 18], Op::Sum)));
         sleep_ms(50 * me as u64);
         drop((team, context));
-        // A thread that has been joined stays listed for a moment.
-        (0..500).take_while(|_| threads() > before.1).for_each(|_| sleep_ms(10));
         assert_eq!((descriptors(), threads(), mappings()), before);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_count_of_threads_drops_at_the_join() {
+    Ranks::new(1).run_bare(|_| {
+        let before = threads();
+        for _ in 0..5000 {
+            let (stop, stopped) = std::sync::mpsc::channel::<()>();
+            let thread = std::thread::spawn(move || _ = stopped.recv());
+            assert_eq!(threads(), before + 1);
+            drop(stop);
+            thread.join().unwrap();
+            assert_eq!(threads(), before);
+        }
         Ok(())
     });
 }

@@ -61,38 +61,6 @@ pub fn forbid(call: libc::c_long) {
     }
 }
 
-fn entries(folder: &str) -> usize {
-    std::fs::read_dir(folder).unwrap().count()
-}
-
-pub fn descriptors() -> usize {
-    entries("/proc/self/fd")
-}
-
-pub fn threads() -> usize {
-    entries("/proc/self/task")
-}
-
-/// How many of the library's memory files are mapped.
-pub fn mappings() -> usize {
-    std::fs::read_to_string("/proc/self/maps").unwrap().matches("/memfd:ucc-").count()
-}
-
-/// Private memory in use, and shared memory that has been touched.
-pub fn resident_kib() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let is_data = |line: &&str| line.starts_with("RssAnon") || line.starts_with("RssShmem");
-    let kib = |line: &str| line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap();
-    status.lines().filter(is_data).map(kib).sum()
-}
-
-/// Resident memory without that of files, such as the program's code.
-pub fn data_kib() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let lines = status.lines().filter(|it| it.starts_with("RssAnon") || it.starts_with("RssShmem"));
-    lines.map(|line| line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()).sum()
-}
-
 pub fn processor_time() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the pointer is to a live value.
