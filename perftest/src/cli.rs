@@ -1,58 +1,9 @@
-//! The command line, and the readers of values that several commands take.
+//! Reads the values of flags that several commands take.
 
-use std::ffi::OsString;
-
-use clap::{Parser, Subcommand};
 use ucc::config::{Bytes, Value};
 use ucc::{Collective, Datatype, Op};
 
-use crate::error::{Error, Result, refuse};
-
-/// Times collectives over a range of sizes, and checks every result.
-///
-/// It starts its own ranks, or joins the job of ucc_run, mpirun, srun or torchrun.
-#[derive(Parser)]
-#[command(name = "ucc_perftest", version)]
-#[command(args_conflicts_with_subcommands = true, args_override_self = true)]
-pub struct Cli {
-    #[command(flatten)]
-    pub sweep: crate::sweep::Sweep,
-    #[command(subcommand)]
-    pub command: Option<Command>,
-}
-
-/// What runs in place of the sweep.
-#[derive(Subcommand)]
-pub enum Command {
-    /// Time a GPU collective beside a kernel that fills the GPU
-    Overlap(crate::overlap::Overlap),
-    /// Measure the algorithms on this machine, and write the fastest to a ucc.conf
-    Tune(crate::tune::Tune),
-    #[command(flatten)]
-    Workload(crate::workloads::Workload),
-}
-
-impl Cli {
-    /// Reads the process's arguments. After help or the version, it exits.
-    pub fn read() -> Result<Self> {
-        // `-np` is how mpirun spells it, and could only mean the bad count `-n p`.
-        let respell = |word: OsString| if word == "-np" { "--np".into() } else { word };
-        Self::try_parse_from(std::env::args_os().map(respell)).map_err(|error| {
-            if !error.use_stderr() {
-                error.exit();
-            }
-            Error::Refused(one_line(&error.to_string()))
-        })
-    }
-}
-
-/// Keeps the cause and the tips of one of clap's messages.
-fn one_line(message: &str) -> String {
-    let is_advice = |part: &str| part.starts_with("Usage:") || part.starts_with("For more");
-    let parts = message.trim_start_matches("error: ").split("\n\n").filter(|part| !is_advice(part));
-    let parts = parts.map(|part| Vec::from_iter(part.split_whitespace()).join(" "));
-    format!("{} (see --help)", Vec::from_iter(parts).join("; "))
-}
+use crate::error::{Result, refuse};
 
 /// Reads a number such as `512`, `4k` or `8M`.
 pub fn count(text: &str) -> Result<usize, String> {
@@ -97,11 +48,6 @@ pub fn op(text: &str) -> Result<Op, String> {
 /// Says which names would have been right.
 pub fn one_of<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     format!("expected one of {}", Vec::from_iter(names).join(", "))
-}
-
-#[test]
-fn the_flags_do_not_clash() {
-    <Cli as clap::CommandFactory>::command().debug_assert();
 }
 
 #[test]

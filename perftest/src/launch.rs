@@ -5,14 +5,11 @@ use std::process::Command;
 use std::rc::Rc;
 
 use clap::Args;
-use serde::Serialize;
 use ucc::bootstrap::{Job, ThreadOob};
-use ucc::cuda::Gpu;
 use ucc::launch::{Launcher, MAX_RANKS, Outcome};
 
 use crate::error::{Error, Result, refuse};
-use crate::memory::MemoryKind;
-use crate::rank::Rank;
+use crate::rank::{MemoryKind, Rank, RankKind, count_gpus};
 use crate::verdict::{self, Meeting};
 
 /// The flags that say how ranks start.
@@ -31,14 +28,6 @@ pub struct LaunchFlags {
     /// Do not give each rank cores of its own
     #[arg(long)]
     pub no_bind: bool,
-}
-
-/// What the ranks are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum RankKind {
-    Processes,
-    Threads,
 }
 
 fn ranks(text: &str) -> Result<usize, String> {
@@ -145,13 +134,4 @@ fn be_rank(
         verdict::settle(Rc::into_inner(meeting).expect("the rank is gone").into_inner(), outcome)
     });
     outcome.err().unwrap_or(0)
-}
-
-/// The number of visible GPUs, which is at least 1.
-pub fn count_gpus() -> Result<usize> {
-    match Gpu::count() {
-        Ok(0) => refuse!("no GPU is visible; use -m host"),
-        Ok(count) => Ok(count),
-        Err(error) => refuse!("no GPU is usable ({error}); use -m host"),
-    }
 }

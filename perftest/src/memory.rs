@@ -3,40 +3,11 @@
 use std::borrow::Cow;
 use std::ptr::slice_from_raw_parts_mut;
 
-use clap::ValueEnum;
 use ucc::cuda::{self, DeviceBuffer};
 use ucc::{Element, SharedBuffer};
 
 use crate::error::{Error, Result, refuse};
-use crate::rank::Rank;
-
-/// The kinds of memory that `-m` names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum MemoryKind {
-    Host,
-    Cuda,
-    #[value(name = "cuda-mng", alias = "cuda-managed")]
-    Managed,
-    /// Host memory that the node's ranks map. `--buffers` asks for it.
-    #[value(skip)]
-    Shared,
-}
-
-impl MemoryKind {
-    /// Whether it is a GPU's.
-    pub fn is_device(self) -> bool {
-        matches!(self, Self::Cuda | Self::Managed)
-    }
-
-    /// The name in UCC's table.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Host | Self::Shared => "host",
-            Self::Cuda => "cuda",
-            Self::Managed => "cuda-managed",
-        }
-    }
-}
+use crate::rank::{MemoryKind, Rank};
 
 #[derive(Clone, Copy)]
 #[repr(C, align(4096))]

@@ -10,8 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use crate::error::{Error, Result};
-use crate::launch::RankKind;
-use crate::rank::Rank;
+use crate::rank::{Rank, RankKind};
 
 /// Grows when a field of a JSON report goes away or changes its meaning.
 const FORMAT_VERSION: u32 = 1;

@@ -1,16 +1,52 @@
-//! One rank of a run: its team, its GPU, and small exchanges with the others.
+//! One rank of a run: its team, its memory and GPU, and small exchanges with the others.
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
 use bytemuck::Pod;
+use clap::ValueEnum;
+use serde::Serialize;
 use ucc::cuda::Gpu;
 use ucc::{Allgather, Bcast, Config, Context, Team};
 
-use crate::error::Result;
-use crate::launch::{RankKind, count_gpus};
-use crate::memory::MemoryKind;
+use crate::error::{Result, refuse};
 use crate::verdict::Meeting;
+
+/// What the ranks are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RankKind {
+    Processes,
+    Threads,
+}
+
+/// The kinds of memory that `-m` names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum MemoryKind {
+    Host,
+    Cuda,
+    #[value(name = "cuda-mng", alias = "cuda-managed")]
+    Managed,
+    /// Host memory that the node's ranks map. `--buffers` asks for it.
+    #[value(skip)]
+    Shared,
+}
+
+impl MemoryKind {
+    /// Whether it is a GPU's.
+    pub fn is_device(self) -> bool {
+        matches!(self, Self::Cuda | Self::Managed)
+    }
+
+    /// The name in UCC's table.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Host | Self::Shared => "host",
+            Self::Cuda => "cuda",
+            Self::Managed => "cuda-managed",
+        }
+    }
+}
 
 /// One rank of a run.
 pub struct Rank {
@@ -135,5 +171,14 @@ impl Rank {
         bytes.resize(self.gather(bytes.len())?[0], 0);
         self.world().run(Bcast::new(&mut bytes, 0))?;
         Ok(bytes)
+    }
+}
+
+/// The number of visible GPUs, which is at least 1.
+pub fn count_gpus() -> Result<usize> {
+    match Gpu::count() {
+        Ok(0) => refuse!("no GPU is visible; use -m host"),
+        Ok(count) => Ok(count),
+        Err(error) => refuse!("no GPU is usable ({error}); use -m host"),
     }
 }

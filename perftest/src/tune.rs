@@ -12,9 +12,9 @@ use crate::contender::{Contender, Entrant, Library, Posting};
 use crate::error::{Error, Result, refuse};
 use crate::launch::LaunchFlags;
 use crate::layout::{Case, Layout, Operation, Side, Size};
-use crate::memory::{MemoryKind, amount};
+use crate::memory::amount;
 use crate::output::{self, Machine};
-use crate::rank::Rank;
+use crate::rank::{MemoryKind, Rank};
 use crate::timing::{self, IterationMode, Schedule};
 use crate::{cli, generate};
 

@@ -111,9 +111,8 @@ mod tests {
     use ucc::bootstrap::ThreadOob;
 
     use super::*;
-    use crate::launch::RankKind;
     use crate::layout::Operation;
-    use crate::memory::MemoryKind;
+    use crate::rank::{MemoryKind, RankKind};
     use crate::verdict::Meeting;
 
     #[test]

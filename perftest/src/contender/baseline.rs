@@ -9,10 +9,9 @@ use ucc::internals::device::{DESCRIPTOR_BYTES, Region};
 
 use super::{Contender, open_device};
 use crate::error::{Error, Result, refuse};
-use crate::launch::RankKind;
 use crate::layout::{Case, Layout, Size};
 use crate::memory::Array;
-use crate::rank::Rank;
+use crate::rank::{Rank, RankKind};
 
 /// One copy on each GPU, which reads and writes as much as the ranks on that GPU must together.
 pub struct PlainCopy<'a> {

@@ -12,8 +12,7 @@ use super::Contender;
 use crate::error::{Error, Result, refuse};
 use crate::launch::LaunchFlags;
 use crate::layout::{Case, Layout, Side};
-use crate::memory::MemoryKind;
-use crate::rank::Rank;
+use crate::rank::{MemoryKind, Rank};
 
 /// Runs `work` as a rank of the job that mpirun has started, with MPI initialised.
 pub fn join(

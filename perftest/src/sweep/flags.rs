@@ -12,7 +12,7 @@ use crate::error::{Result, refuse};
 use crate::generate::Generator;
 use crate::launch::LaunchFlags;
 use crate::layout::{Case, Operation};
-use crate::memory::MemoryKind;
+use crate::rank::MemoryKind;
 use crate::timing::{IterationMode, Schedule};
 
 /// The count at which UCC starts and ends unless told otherwise.

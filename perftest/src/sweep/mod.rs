@@ -14,8 +14,8 @@ use crate::check::Buffers;
 use crate::contender::{Entrant, Library, Local, PlainCopy, UccScheme};
 use crate::error::{Result, refuse};
 use crate::layout::{Case, Layout, Size};
-use crate::memory::{Array, MemoryKind};
-use crate::rank::Rank;
+use crate::memory::Array;
+use crate::rank::{MemoryKind, Rank};
 use crate::timing;
 
 impl Sweep {

@@ -18,9 +18,8 @@ use ucc::cuda::Gpu;
 
 use crate::error::{Error, Result, refuse};
 use crate::launch::LaunchFlags;
-use crate::memory::MemoryKind;
 use crate::output::{self, Format, Machine};
-use crate::rank::Rank;
+use crate::rank::{MemoryKind, Rank};
 use crate::stats::Percentiles;
 
 /// The workloads, as subcommands.

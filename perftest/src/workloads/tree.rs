@@ -10,9 +10,9 @@ use super::{Common, Report, Stopwatch, iterations, product, setting};
 use crate::cli::at_least;
 use crate::error::{Result, refuse};
 use crate::launch;
-use crate::memory::{self, Array, MemoryKind};
+use crate::memory::{self, Array};
 use crate::output::{self, Machine};
-use crate::rank::Rank;
+use crate::rank::{MemoryKind, Rank};
 
 #[derive(Args)]
 pub struct Tree {
@@ -100,7 +100,7 @@ impl Tree {
         let work = |rank: &Rank| self.run_rank(rank, elements);
         if self.is_started_by_hand() {
             if memory.is_device() {
-                launch::count_gpus()?;
+                crate::rank::count_gpus()?;
             }
             crate::verdict::report_on_every_rank();
             let key = std::env::var("UCC_JOB_KEY").ok();

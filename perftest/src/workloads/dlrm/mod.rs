@@ -19,9 +19,8 @@ use self::report::Outcome;
 use super::trace::basic;
 use super::{Common, Stopwatch, collect, iterations};
 use crate::error::{Error, Result};
-use crate::memory::MemoryKind;
 use crate::output;
-use crate::rank::Rank;
+use crate::rank::{MemoryKind, Rank};
 
 #[derive(Args)]
 pub struct Dlrm {

@@ -14,9 +14,9 @@ use super::data::first_difference;
 use super::{Common, Stopwatch, iterations, product};
 use crate::cli::{at_least, count};
 use crate::error::{Error, Result, refuse};
-use crate::memory::{self, Array, MemoryKind};
+use crate::memory::{self, Array};
 use crate::output;
-use crate::rank::Rank;
+use crate::rank::{MemoryKind, Rank};
 
 /// The undivided convolution is timed at most this often.
 const SEQUENTIAL_ITERATIONS: usize = 10;
