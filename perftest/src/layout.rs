@@ -73,12 +73,24 @@ pub struct Case {
     pub roots: Vec<usize>,
     /// How many buffers a local operation reads.
     pub inputs: usize,
+    /// Whether the root of a bcast sends its source. Its destination, when roots take turns, is
+    /// what the last call has just written.
+    pub bcast_from_source: bool,
 }
 
 impl Case {
     /// Out of place, with sum as its reduction and 0 as its root.
     pub fn plain(operation: Operation, datatype: Datatype) -> Self {
-        Self { operation, datatype, op: Op::Sum, in_place: false, roots: vec![0], inputs: 1 }
+        let (op, roots) = (Op::Sum, vec![0]);
+        Self {
+            operation,
+            datatype,
+            op,
+            in_place: false,
+            roots,
+            inputs: 1,
+            bcast_from_source: false,
+        }
     }
 }
 
@@ -192,6 +204,9 @@ impl Layout {
                 one(Dst, 0, Reduced { block: rank }),
             ),
             Operation::Collective(Barrier | Fanin | Fanout) => (Vec::new(), Vec::new()),
+            Operation::Collective(Bcast) if is_root && case.bcast_from_source => {
+                (one(Src, 0, Data { from: root, block: 0 }), Vec::new())
+            }
             Operation::Collective(Bcast) => {
                 let data = || one(Dst, 0, Data { from: root, block: 0 });
                 (when(is_root, data()), data())
@@ -232,6 +247,11 @@ impl Layout {
     pub fn extent(&self, side: Side) -> usize {
         let pieces = self.inputs.iter().chain(&self.outputs).filter(|piece| piece.side == side);
         pieces.map(|piece| piece.elements.end).max().unwrap_or(0)
+    }
+
+    /// The one buffer that the rank gives to a bcast.
+    pub fn bcast_side(&self) -> Side {
+        self.inputs.first().map_or(Side::Dst, |piece| piece.side)
     }
 
     /// The elements that any implementation must read here, and those that it must write.

@@ -20,8 +20,10 @@ mod layout;
 mod memory;
 mod output;
 mod overlap;
+mod race;
 mod random;
 mod rank;
+mod rivals;
 mod stats;
 mod sweep;
 mod timing;
@@ -54,6 +56,8 @@ struct Cli {
 enum Command {
     /// Time a GPU collective beside a kernel that fills the GPU
     Overlap(overlap::Overlap),
+    /// Race other libraries by turns, on several collectives in one job
+    Race(race::Race),
     /// Measure the algorithms on this machine, and write the fastest to a ucc.conf
     Tune(tune::Tune),
     #[command(flatten)]
@@ -86,6 +90,7 @@ fn main() -> ExitCode {
     let outcome = Cli::read().and_then(|cli| match cli.command {
         None => cli.sweep.run(),
         Some(Command::Overlap(overlap)) => overlap.run(),
+        Some(Command::Race(race)) => race.run(),
         Some(Command::Tune(tune)) => tune.run(),
         Some(Command::Workload(workload)) => workload.run(),
     });

@@ -15,6 +15,7 @@ struct Page([u8; 4096]);
 
 enum Storage<T: Element> {
     Host { _pages: Vec<Page> },
+    Malloc { _elements: Vec<T> },
     Shared { _buffer: SharedBuffer<T> },
     Device(DeviceBuffer<T>),
 }
@@ -55,6 +56,12 @@ impl<T: Element> Array<T> {
             }
         };
         Ok(Self { base, len, storage })
+    }
+
+    /// Allocates `len` zeros of host memory wherever `malloc` puts them, as a C program would.
+    pub fn from_malloc(len: usize) -> Self {
+        let mut elements = vec![<T as bytemuck::Zeroable>::zeroed(); len];
+        Self { base: elements.as_mut_ptr(), len, storage: Storage::Malloc { _elements: elements } }
     }
 
     /// Allocates a copy of `values`.

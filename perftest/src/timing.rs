@@ -1,14 +1,15 @@
 //! Times contenders by turns, and then checks each one's result.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use clap::ValueEnum;
 use serde::Serialize;
-use ucc::{Allreduce, Op};
+use ucc::raw::{Buffer, Call};
+use ucc::{Allreduce, Collective, Op};
 
-use crate::check::Buffers;
-use crate::contender::Entrant;
-use crate::error::Result;
+use crate::check::{Buffers, ChangingInput, Input};
+use crate::contender::{Contender, Entrant};
+use crate::error::{Error, Result};
 use crate::layout::{Case, Layout};
 use crate::rank::Rank;
 use crate::stats::{Percentiles, Spread};
@@ -19,6 +20,9 @@ const TURNS: usize = 10;
 const LONGEST_BURST: usize = 16;
 /// Percentiles come from the first samples, at most this many.
 const MOST_SAMPLES: usize = 1 << 20;
+/// The turns of each contender in [`race_in_pairs`], and the time that the calls of one should take.
+const PAIRED_TURNS: usize = 11;
+const PAIRED_TURN_US: f64 = 2000.0;
 
 /// What lies between two calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
@@ -36,6 +40,8 @@ pub struct Schedule {
     pub warmup: usize,
     pub iterations: usize,
     pub mode: IterationMode,
+    /// What is written before each call. Without it, all timed calls have the same input.
+    pub input: Option<Input>,
 }
 
 /// Microseconds per call.
@@ -56,30 +62,136 @@ struct Stopwatch {
     samples: Vec<f64>,
 }
 
+/// What the contenders of one size share on a rank.
+struct Track<'a> {
+    rank: &'a Rank,
+    case: &'a Case,
+    /// One for each root.
+    layouts: &'a [Layout],
+    buffers: &'a mut Buffers,
+    changing: Option<ChangingInput>,
+}
+
+impl<'a> Track<'a> {
+    fn new(
+        rank: &'a Rank,
+        (case, layouts): (&'a Case, &'a [Layout]),
+        buffers: &'a mut Buffers,
+        input: Option<Input>,
+    ) -> Result<Self> {
+        buffers.fill(case, &layouts[0])?;
+        let changing = input.map(|input| ChangingInput::new(input, case, layouts, buffers));
+        Ok(Self { rank, case, layouts, buffers, changing })
+    }
+
+    /// Gives an entrant one turn of so many calls, and `record` the time of each `burst` of them.
+    fn turn(
+        &mut self,
+        entrant: &mut Entrant,
+        (calls, burst): (usize, usize),
+        mode: IterationMode,
+        mut record: impl FnMut(Duration, usize),
+    ) -> Result {
+        let (world, subject) = (self.rank.world(), self.subject(entrant));
+        let (contender, mut layouts) = (&mut *entrant.contender, (0..self.layouts.len()).cycle());
+        let burst = if self.changing.is_some() { 1 } else { burst };
+        if self.changing.is_some() {
+            contender.rewind();
+        }
+        world.barrier()?;
+        for done in (0..calls).step_by(burst) {
+            let (calls, layout) = (burst.min(calls - done), layouts.next().unwrap_or(0));
+            if let Some(changing) = &mut self.changing {
+                changing.write(layout, self.buffers);
+            }
+            if mode == IterationMode::Isolated && (done > 0 || self.changing.is_some()) {
+                world.barrier()?;
+            }
+            let start = Instant::now();
+            contender.run(calls)?;
+            record(start.elapsed(), calls);
+            if let Some(changing) = &self.changing {
+                changing.verify(layout, self.buffers, &subject)?;
+            }
+        }
+        // Nobody starts the next contender's work while a slower rank is still timed.
+        self.leave(contender)
+    }
+
+    /// A barrier after calls. A call may return while its library still holds data for a peer.
+    fn leave(&self, contender: &dyn Contender) -> Result {
+        let barrier = Call::new(Collective::Barrier, Buffer::NONE, Buffer::NONE);
+        // SAFETY: the call has no buffers.
+        let mut request = unsafe { self.rank.world().raw().init(&barrier) }?;
+        request.post()?;
+        while !request.test()? {
+            contender.progress();
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
+    fn subject(&self, entrant: &Entrant) -> String {
+        let (name, operation) = (&entrant.name, self.case.operation.name());
+        format!("wrong result of {operation} ({name}) on rank {}", self.rank.index())
+    }
+
+    /// Makes one call for each root on new data, and checks it. No rank goes on if any fails.
+    fn check(&mut self, entrant: &mut Entrant) -> Result {
+        let (subject, contender) = (self.subject(entrant), &mut *entrant.contender);
+        if !contender.has_result() {
+            return Ok(());
+        }
+        contender.rewind();
+        for layout in self.layouts {
+            self.buffers.fill(self.case, layout)?;
+            self.leave(contender)?;
+            contender.run(1)?;
+            self.buffers.verify(self.case, layout, &subject)?;
+        }
+        self.leave(contender)?;
+        let has_one_clock = self.rank.node_mates.len() == self.rank.size();
+        if self.case.operation.collective() == Some(Collective::Barrier) && has_one_clock {
+            self.check_barrier(contender, &subject)?;
+        }
+        Ok(())
+    }
+
+    /// The first rank comes late, and nobody may leave before it has come.
+    fn check_barrier(&self, contender: &mut dyn Contender, subject: &str) -> Result {
+        let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        if self.rank.is_first() {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        let came = now();
+        contender.run(1)?;
+        let left = now();
+        self.leave(contender)?;
+        if left < self.rank.gather(came)?[0] {
+            return Err(Error::Failed(format!("{subject}: it left before rank 0 had come")));
+        }
+        Ok(())
+    }
+}
+
 impl Stopwatch {
-    fn run(&mut self, rank: &Rank, entrant: &mut Entrant, calls: usize, plan: Schedule) -> Result {
+    fn run(
+        &mut self,
+        track: &mut Track,
+        entrant: &mut Entrant,
+        calls: usize,
+        plan: Schedule,
+    ) -> Result {
         let is_isolated = plan.mode == IterationMode::Isolated;
         // Bursts hide the cost of the clock, and still leave a hundred samples.
         let burst = if is_isolated { 1 } else { (plan.iterations / 100).clamp(1, LONGEST_BURST) };
-        self.samples.reserve(calls.div_ceil(burst).min(MOST_SAMPLES - self.samples.len()));
-        let (world, contender, mut left) = (rank.world(), &mut *entrant.contender, calls);
-        world.barrier()?;
-        while left > 0 {
-            let calls = burst.min(left);
-            let start = Instant::now();
-            contender.run(calls)?;
-            let time = start.elapsed();
+        self.samples.reserve(calls.min(MOST_SAMPLES - self.samples.len()));
+        track.turn(entrant, (calls, burst), plan.mode, |time, calls| {
             self.total += time;
             if self.samples.len() < MOST_SAMPLES {
                 self.samples.push(time.as_secs_f64() * 1e6 / calls as f64);
             }
-            left -= calls;
-            if is_isolated {
-                world.barrier()?;
-            }
-        }
-        // Nobody starts the next contender's work while a slower rank is still timed.
-        Ok(world.barrier()?)
+        })
     }
 
     fn summarise(mut self, rank: &Rank, entrant: &Entrant, iterations: usize) -> Result<Times> {
@@ -96,13 +208,13 @@ impl Stopwatch {
 pub fn race(
     rank: &Rank,
     entrants: &mut [Entrant],
-    (case, layouts): (&Case, &[Layout]),
+    call: (&Case, &[Layout]),
     buffers: &mut Buffers,
     plan: Schedule,
 ) -> Result<Vec<Times>> {
-    buffers.fill(case, &layouts[0])?;
+    let mut track = Track::new(rank, call, buffers, plan.input)?;
     for entrant in &mut *entrants {
-        Stopwatch::default().run(rank, entrant, plan.warmup, plan)?;
+        Stopwatch::default().run(&mut track, entrant, plan.warmup, plan)?;
     }
     let turns = if entrants.len() == 1 { 1 } else { TURNS.min(plan.iterations) };
     let mut watches = Vec::from_iter(entrants.iter().map(|_| Stopwatch::default()));
@@ -110,35 +222,61 @@ pub fn race(
         let calls = plan.iterations / turns + usize::from(turn < plan.iterations % turns);
         for place in 0..entrants.len() {
             let index = (place + turn) % entrants.len();
-            watches[index].run(rank, &mut entrants[index], calls, plan)?;
+            watches[index].run(&mut track, &mut entrants[index], calls, plan)?;
         }
     }
     let mut times = Vec::new();
     for (watch, entrant) in watches.into_iter().zip(entrants) {
-        check(rank, entrant, (case, layouts), buffers)?;
+        track.check(entrant)?;
         times.push(watch.summarise(rank, entrant, plan.iterations)?);
     }
     Ok(times)
 }
 
-/// Makes one call for each root on fresh data, and checks it. No rank goes on if any fails.
-fn check(
+/// Medians over a contender's turns.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Paired {
+    /// Microseconds per call, on the slowest rank.
+    pub time_us: f64,
+    /// That time over the first contender's in the same round of turns.
+    pub ratio: f64,
+}
+
+/// As [`race`], in turns so short that neighbouring ones meet the same state of the machine.
+pub fn race_in_pairs(
     rank: &Rank,
-    entrant: &mut Entrant,
-    (case, layouts): (&Case, &[Layout]),
+    entrants: &mut [Entrant],
+    call: (&Case, &[Layout]),
     buffers: &mut Buffers,
-) -> Result {
-    if !entrant.contender.has_result() {
-        return Ok(());
+    input: Input,
+) -> Result<Vec<Paired>> {
+    let mut track = Track::new(rank, call, buffers, Some(input))?;
+    entrants.iter_mut().try_for_each(|entrant| track.check(entrant))?;
+    let mut turn = |entrant: &mut Entrant, calls: usize| -> Result<f64> {
+        // The first call takes the caches over from the last contender, and does not count.
+        let mut total = None;
+        let record = |time, _| total = Some(total.map_or(Duration::ZERO, |total| total + time));
+        track.turn(entrant, (calls + 1, 1), IterationMode::Streaming, record)?;
+        let mean = total.unwrap_or_default().as_secs_f64() * 1e6 / calls as f64;
+        Ok(Spread::of(&rank.gather(mean)?).max.max(1e-3))
+    };
+    let mut calls = Vec::new();
+    for entrant in &mut *entrants {
+        let fitting = (PAIRED_TURN_US / turn(entrant, 4)?) as usize;
+        calls.push((fitting + 1).next_multiple_of(call.1.len().max(2)));
     }
-    let (name, operation, index) = (&entrant.name, case.operation.name(), rank.index());
-    let subject = format!("wrong result of {operation} ({name}) on rank {index}");
-    entrant.contender.rewind();
-    for layout in layouts {
-        buffers.fill(case, layout)?;
-        rank.world().barrier()?;
-        entrant.contender.run(1)?;
-        buffers.verify(case, layout, &subject)?;
+    let mut rounds = vec![vec![0.0; entrants.len()]; PAIRED_TURNS];
+    for (round, times) in rounds.iter_mut().enumerate() {
+        for index in (0..times.len()).map(|place| (place + round) % calls.len()) {
+            times[index] = turn(&mut entrants[index], calls[index])?;
+        }
     }
-    Ok(rank.world().barrier()?)
+    entrants.iter_mut().try_for_each(|entrant| track.check(entrant))?;
+    let median =
+        |of: &dyn Fn(&Vec<f64>) -> f64| Percentiles::of(rounds.iter().map(of).collect()).at(50.0);
+    let paired = |index: usize| Paired {
+        time_us: median(&|times| times[index]),
+        ratio: median(&|times| times[index] / times[0]),
+    };
+    Ok((0..entrants.len()).map(paired).collect())
 }

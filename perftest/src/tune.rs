@@ -178,6 +178,7 @@ impl Tune {
             let iterations =
                 self.iterations.unwrap_or((BYTES_PER_RACE / bytes.max(1)).clamp(20, 500));
             let plan = Schedule {
+                input: None,
                 warmup: iterations.div_ceil(10),
                 iterations,
                 mode: IterationMode::Isolated,

@@ -1,9 +1,11 @@
 //! A rank's two buffers: fills them before a call, and checks every byte after it.
 
+mod changing;
 pub mod values;
 
 use std::ops::Range;
 
+pub use self::changing::{ChangingInput, Input};
 use self::values::{PERIOD, Values};
 use crate::error::{Error, Result};
 use crate::layout::{Case, Content, Layout, Piece, Side, Size};
@@ -26,6 +28,17 @@ impl Buffers {
     /// Allocates buffers that serve all these sizes, if they fit beside `other_bytes` that the rank
     /// will need. All ranks call it.
     pub fn for_sizes(rank: &Rank, case: &Case, sizes: &[Size], other_bytes: usize) -> Result<Self> {
+        let [src, dst] = Self::lengths(rank, case, sizes, other_bytes)?;
+        Ok(Self { arrays: [Array::zeroed(rank, src)?, Array::zeroed(rank, dst)?], salt: 0 })
+    }
+
+    /// As [`for_sizes`](Self::for_sizes), for one size and with no more alignment than `malloc`'s.
+    pub fn from_malloc(rank: &Rank, case: &Case, size: &Size) -> Result<Self> {
+        let lengths = Self::lengths(rank, case, std::slice::from_ref(size), 0)?;
+        Ok(Self { arrays: lengths.map(Array::from_malloc), salt: 0 })
+    }
+
+    fn lengths(rank: &Rank, case: &Case, sizes: &[Size], other_bytes: usize) -> Result<[usize; 2]> {
         sizes.iter().try_for_each(|size| size.ensure_countable(case, rank.size()))?;
         let layouts = sizes.iter().flat_map(|size| Layout::for_each_root(case, size, rank));
         let counts = layouts.fold([1, GUARD], |[src, dst], layout| {
@@ -33,7 +46,7 @@ impl Buffers {
         });
         let [src, dst] = counts.map(|count| count * case.datatype.bytes());
         ensure_room(rank, src + dst + other_bytes, "use smaller counts")?;
-        Ok(Self { arrays: [Array::zeroed(rank, src)?, Array::zeroed(rank, dst)?], salt: 0 })
+        Ok([src, dst])
     }
 
     /// The addresses of the source and the destination, which hold until the buffers are dropped.
@@ -115,11 +128,34 @@ mod tests {
     use crate::rank::{MemoryKind, RankKind};
     use crate::verdict::Meeting;
 
+    fn lone_rank() -> Rank {
+        let meeting: Meeting = Box::new(ThreadOob::group(1).remove(0));
+        Rank::new(std::rc::Rc::new(meeting.into()), RankKind::Threads, MemoryKind::Host).unwrap()
+    }
+
+    #[test]
+    fn changing_input_writes_what_it_says_and_finds_a_stale_result() {
+        let (case, count) = (Case::plain(Operation::Memcpy, Datatype::Int64), 2 * PERIOD + 5);
+        let layouts = [Layout::new(&case, &Size::Even(count), 0, 0, 1)];
+        for (input, written) in [(Input::Static, 2), (Input::Fresh, count)] {
+            let mut buffers =
+                Buffers::from_malloc(&lone_rank(), &case, &Size::Even(count)).unwrap();
+            let mut changing = ChangingInput::new(input, &case, &layouts, &mut buffers);
+            for _ in 0..70 {
+                changing.write(0, &mut buffers);
+                assert!(changing.verify(0, &buffers, "copy").is_err(), "the result is stale");
+                let [src, dst] = &mut buffers.arrays;
+                let pairs = src.on_host().chunks(8).zip(dst.on_host().chunks(8));
+                assert_eq!(pairs.filter(|(new, old)| new != old).count(), written);
+                dst.upload(0, src.on_host()).unwrap();
+                changing.verify(0, &buffers, "copy").unwrap();
+            }
+        }
+    }
+
     #[test]
     fn one_wrong_bit_anywhere_is_found() {
-        let meeting: Meeting = Box::new(ThreadOob::group(1).remove(0));
-        let meeting = std::rc::Rc::new(meeting.into());
-        let rank = Rank::new(meeting, RankKind::Threads, MemoryKind::Host).unwrap();
+        let rank = lone_rank();
         let case = Case { inputs: 2, ..Case::plain(Operation::Memcpy, Datatype::Int16) };
         let count = PERIOD * PERIODS_PER_COPY + 5;
         let layout = Layout::new(&case, &Size::Even(count), 0, 0, 1);

@@ -136,13 +136,18 @@ fn describe<'a>(
     collective: Collective,
     case: &Case,
     layout: &'a Layout,
-    [src, dst]: [*mut u8; 2],
+    addresses: [*mut u8; 2],
     memory: Memory,
 ) -> Call<'a> {
     use Collective::{Allgatherv, Alltoallv, Gatherv, ReduceScatterv, Scatterv};
 
-    let mut src = Buffer::new(src, layout.extent(Side::Src), case.datatype, memory);
-    let mut dst = Buffer::new(dst, layout.extent(Side::Dst), case.datatype, memory);
+    let buffer = |side: Side| {
+        Buffer::new(addresses[side as usize], layout.extent(side), case.datatype, memory)
+    };
+    let (mut src, mut dst) = (buffer(Side::Src), buffer(Side::Dst));
+    if collective == Collective::Bcast {
+        dst = buffer(layout.bcast_side());
+    }
     let blocks = |counts| Elements::Blocks { counts: Counts::Usize(counts), displacements: None };
     if matches!(collective, Alltoallv | Scatterv) {
         src.elements = blocks(&layout.sent);

@@ -2,9 +2,12 @@
 
 mod baseline;
 mod library;
+mod libucc;
+pub mod loader;
 mod local;
-#[cfg(feature = "mpi")]
-pub mod mpi;
+mod mpi;
+
+use std::ffi::c_int;
 
 use clap::ValueEnum;
 use serde::Serialize;
@@ -14,7 +17,9 @@ use ucc::internals::device::{Allocation, Device, DeviceDriver, Flow};
 
 pub use self::baseline::{PlainCopy, UccScheme};
 pub use self::library::{Library, Posting};
+pub use self::libucc::{Libucc, UccLibrary, UccTeam};
 pub use self::local::Local;
+pub use self::mpi::{Mpi, MpiLibrary};
 use crate::error::{Error, Result};
 use crate::rank::Rank;
 
@@ -25,6 +30,9 @@ pub trait Contender {
 
     /// Goes back to the first root.
     fn rewind(&mut self) {}
+
+    /// Lets another library send what it still holds, while the rank waits outside it.
+    fn progress(&self) {}
 
     /// Whether a call leaves the operation's result in the rank's buffers.
     fn has_result(&self) -> bool {
@@ -65,6 +73,15 @@ pub struct Route {
     pub staged: bool,
     /// The name and version of the MPI library, if the call was its.
     pub mpi_version: Option<String>,
+}
+
+/// The counts and displacements of packed blocks as C's `int`s, with `scale` units in an element.
+fn int_blocks(counts: &[usize], scale: usize) -> Result<[Vec<c_int>; 2]> {
+    let too_many = |_| Error::Refused("the counts of another library end at 2^31".into());
+    let narrow = |count: usize| c_int::try_from(count * scale).map_err(too_many);
+    let starts = counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)));
+    let counts = counts.iter().copied().map(narrow).collect::<Result<_>>()?;
+    Ok([counts, starts.map(narrow).collect::<Result<_>>()?])
 }
 
 /// The library's handle for the GPU that holds `address`, and the allocation there.

@@ -155,8 +155,12 @@ impl Overlap {
                 Library::new(rank, team, self.collective, call, addresses, self.posting)
             }?;
             let mut entrants = [Entrant::new(flow, library)];
-            let plan =
-                Schedule { warmup: 3, iterations: self.iterations, mode: IterationMode::Isolated };
+            let plan = Schedule {
+                warmup: 3,
+                iterations: self.iterations,
+                mode: IterationMode::Isolated,
+                input: None,
+            };
             let alone = timing::race(rank, &mut entrants, call, &mut buffers, plan)?[0].p50;
             let [mut entrant] = entrants;
 

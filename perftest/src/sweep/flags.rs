@@ -6,6 +6,7 @@ use clap::{Args, ValueEnum};
 use ucc::internals::Reducer;
 use ucc::{Collective, Datatype, Op};
 
+use crate::check::Input;
 use crate::cli;
 use crate::contender::{Flows, Posting};
 use crate::error::{Result, refuse};
@@ -13,6 +14,7 @@ use crate::generate::Generator;
 use crate::launch::LaunchFlags;
 use crate::layout::{Case, Operation};
 use crate::rank::MemoryKind;
+use crate::rivals::RivalFlags;
 use crate::timing::{IterationMode, Schedule};
 
 /// The count at which UCC starts and ends unless told otherwise.
@@ -93,6 +95,10 @@ pub struct Sweep {
     #[arg(long, value_name = "MODE", default_value = "isolated")]
     pub iteration_mode: IterationMode,
 
+    /// Write new input before each call, and check each result [default: neither]
+    #[arg(long, value_name = "KIND")]
+    pub input: Option<Input>,
+
     /// Take sizes from exp:min=N[@max=M], file:name=PATH[@nrep=N] or
     /// matrix:[kind=K][@nrep=N][@token_size=KB][@num_tokens=N][@tgt_group_size=N]
     #[arg(long = "gen", value_name = "GENERATOR", value_parser = Generator::parse)]
@@ -122,9 +128,8 @@ pub struct Sweep {
     #[arg(long, help_heading = "Comparisons")]
     pub baselines: bool,
 
-    /// Also time another library, in a job that mpirun has started
-    #[arg(long, value_name = "LIBRARY", help_heading = "Comparisons")]
-    pub vs: Option<Rival>,
+    #[command(flatten)]
+    pub rivals: RivalFlags,
 
     #[command(flatten)]
     pub launch: LaunchFlags,
@@ -144,11 +149,6 @@ pub enum Format {
     Table,
     Json,
     Csv,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Rival {
-    Mpi,
 }
 
 impl Sweep {
@@ -190,13 +190,14 @@ impl Sweep {
         if self.buffers == BufferKind::Shared && self.memory.is_device() {
             refuse!("--buffers shared needs -m host");
         }
-        if self.vs.is_some() {
-            if cfg!(not(feature = "mpi")) {
-                refuse!("--vs mpi needs a build with `--features ucc-perftest/mpi`");
-            }
-            if self.memory.is_device() || self.launch.threads {
-                refuse!("--vs mpi needs -m host, and ranks that are processes");
-            }
+        if self.input.is_some() && self.memory.is_device() {
+            refuse!("--input needs -m host");
+        }
+        if self.rivals.any() && on_stream {
+            refuse!("-T cannot go with --vs or --libucc, whose calls are not posted on a stream");
+        }
+        if self.rivals.libucc.is_some() && flows {
+            refuse!("--flows chooses for the built-in library, which --libucc replaces");
         }
         Ok(())
     }
@@ -235,6 +236,7 @@ impl Sweep {
             in_place: self.in_place && self.operation.has_in_place(),
             roots,
             inputs: self.inputs(),
+            bcast_from_source: false,
         })
     }
 
@@ -244,6 +246,7 @@ impl Sweep {
             warmup: self.warmup.unwrap_or(warmup),
             iterations: self.iterations.unwrap_or(iterations),
             mode: self.iteration_mode,
+            input: self.input,
         }
     }
 }

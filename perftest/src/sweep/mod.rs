@@ -16,6 +16,7 @@ use crate::error::{Result, refuse};
 use crate::layout::{Case, Layout, Size};
 use crate::memory::Array;
 use crate::rank::{MemoryKind, Rank};
+use crate::rivals::{OURS, Rivals};
 use crate::timing;
 
 impl Sweep {
@@ -23,16 +24,12 @@ impl Sweep {
     pub fn run(&self) -> Result<u8> {
         self.validate()?;
         let ranks = self.operation.collective().is_none().then_some(1);
-        #[cfg(feature = "mpi")]
-        if self.vs.is_some() {
-            return crate::contender::mpi::join(&self.launch, self.memory(), |rank| {
-                self.run_rank(rank)
-            });
-        }
-        self.launch.run_with_default(ranks, self.memory(), |rank| self.run_rank(rank))
+        let libraries = self.rivals.load(&self.launch, self.memory())?;
+        let work = |rank: &Rank| libraries.run(rank, |rivals| self.run_rank(rank, rivals));
+        self.launch.run_with_default(ranks, self.memory(), work)
     }
 
-    fn run_rank(&self, rank: &Rank) -> Result {
+    fn run_rank(&self, rank: &Rank, rivals: &Rivals) -> Result {
         let case = self.case(rank.size())?;
         let (sizes, repeats) = match self.operation.moves_data() {
             true => self.generator()?.sizes(rank, &case, self.factor, self.seed)?,
@@ -47,7 +44,7 @@ impl Sweep {
         let mut bench = Bench::new(self, rank, &case, &sizes)?;
         let mut report = Report::new(self, rank, &case)?;
         for size in (0..repeats).flat_map(|_| &sizes) {
-            report.add(bench.measure(size)?)?;
+            report.add(bench.measure(size, rivals)?)?;
         }
         report.finish()
     }
@@ -94,7 +91,7 @@ impl<'a> Bench<'a> {
     }
 
     /// Times and checks every contender at one of the sizes that the bench was made for.
-    fn measure(&mut self, size: &Size) -> Result<Vec<Row>> {
+    fn measure(&mut self, size: &Size, rivals: &Rivals) -> Result<Vec<Row>> {
         let Self { flags, rank, case, .. } = *self;
         let layouts = Layout::for_each_root(case, size, rank);
         let (call, addresses) = ((case, &layouts[..]), self.buffers.addresses());
@@ -103,7 +100,8 @@ impl<'a> Bench<'a> {
 
         let mut entrants = Vec::new();
         let flows = self.flows.iter().map(|(name, context)| (name.as_str(), context));
-        for (name, context) in flows.chain(self.flows.is_empty().then(|| ("ucc", rank.context()))) {
+        let is_default = self.flows.is_empty() && flags.rivals.libucc.is_none();
+        for (name, context) in flows.chain(is_default.then(|| (OURS, rank.context()))) {
             entrants.push(if let Some(collective) = collective {
                 let team = context.world();
                 // SAFETY: the buffers were made for this size and outlive the entrants. The race
@@ -117,6 +115,8 @@ impl<'a> Bench<'a> {
                 Entrant::new(name, unsafe { Local::new(rank, context, blocks, addresses) }?)
             });
         }
+        // SAFETY: as for the library.
+        entrants.extend(unsafe { rivals.entrants(call, addresses, posting.persistent) }?);
         if let (Some(gpu), Some(arrays)) = (&rank.gpu, &mut self.copy_arrays) {
             let bytes = PlainCopy::bytes(rank, case, &layouts[0])?;
             // SAFETY: the arrays were made for the longest copy.
@@ -129,13 +129,6 @@ impl<'a> Bench<'a> {
                     unsafe { UccScheme::new(rank, gpu, (case, size, &layouts[0]), addresses) };
                 entrants.push(Entrant::new("ucc-scheme", scheme?));
             }
-        }
-        #[cfg(feature = "mpi")]
-        if flags.vs.is_some() {
-            // SAFETY: as for the library.
-            entrants.push(Entrant::new("mpi", unsafe {
-                crate::contender::mpi::Mpi::new(rank, call, addresses)
-            }?));
         }
 
         let volume = Volume::new(case, size, rank.size());

@@ -8,6 +8,7 @@ use ucc::Collective::{Gather, Gatherv, Scatter, Scatterv};
 use super::flags::{BufferKind, Format, Sweep};
 use super::plot;
 use super::row::Row;
+use crate::check::Input;
 use crate::contender::Posting;
 use crate::error::Result;
 use crate::layout::{Case, Operation};
@@ -38,6 +39,7 @@ struct Json<'a> {
     posting: Posting,
     buffers: Option<BufferKind>,
     iteration_mode: IterationMode,
+    input: Option<Input>,
     results: &'a [Row],
 }
 
@@ -103,6 +105,7 @@ impl<'a> Report<'a> {
                     posting: flags.posting,
                     buffers: machine.devices.is_empty().then_some(flags.buffers),
                     iteration_mode: flags.iteration_mode,
+                    input: flags.input,
                     results: rows,
                 },
             ),

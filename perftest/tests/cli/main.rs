@@ -9,6 +9,6 @@ mod replay;
 mod run;
 mod sweep;
 mod tune;
-#[cfg(feature = "mpi")]
+mod versus_libucc;
 mod versus_mpi;
 mod workloads;

@@ -1,0 +1,149 @@
+//! The same call in any `libucc.so.1`, through UCC's C interface.
+
+mod abi;
+mod team;
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use ucc::Collective::{self, *};
+use ucc::{Datatype, Op};
+
+pub use self::team::{UccLibrary, UccTeam};
+use super::{Contender, int_blocks};
+use crate::error::{Result, refuse};
+use crate::layout::{Case, Layout, Side};
+use crate::rank::{MemoryKind, Rank};
+
+/// Calls a collective as a C program does: init, post, progress and finalize.
+pub struct Libucc<'a> {
+    team: &'a UccTeam<'a>,
+    /// One for each root.
+    calls: Vec<abi::Args>,
+    /// As many again, if they are persistent.
+    requests: Vec<abi::Request>,
+    next: usize,
+    /// The counts and displacements that the calls point to.
+    _blocks: [[Vec<c_int>; 2]; 2],
+}
+
+impl<'a> Libucc<'a> {
+    /// Prepares the calls that have these layouts.
+    ///
+    /// # Safety
+    /// As for [`Library::new`](super::Library::new).
+    pub unsafe fn new(
+        rank: &Rank,
+        team: &'a UccTeam<'a>,
+        (case, layouts): (&Case, &[Layout]),
+        addresses: [*mut u8; 2],
+        is_persistent: bool,
+    ) -> Result<Self> {
+        let Some(collective) = case.operation.collective() else {
+            refuse!("a libucc.so.1 has no {}", case.operation.name());
+        };
+        let is_vector = [
+            matches!(collective, Alltoallv | Scatterv),
+            matches!(collective, Allgatherv | Alltoallv | Gatherv | ReduceScatterv),
+        ];
+        let blocks = |side: Side, counts| match is_vector[side as usize] {
+            true => int_blocks(counts, 1),
+            false => Ok(Default::default()),
+        };
+        let blocks =
+            [blocks(Side::Src, &layouts[0].sent)?, blocks(Side::Dst, &layouts[0].received)?];
+        let datatype = position(Datatype::predefined(), |it| it == case.datatype) << 3;
+        let op = position(Op::predefined(), |it| it.name() == case.op.name()) as u32;
+        let code = 1 << position(Collective::ALL, |it| it == collective);
+        let memory = match rank.memory {
+            MemoryKind::Host | MemoryKind::Shared => 0,
+            MemoryKind::Cuda => 1,
+            MemoryKind::Managed => 2,
+        };
+        let describe = |layout: &Layout| {
+            let buffer = |side: Side| {
+                let (address, count) = (addresses[side as usize], layout.extent(side) as u64);
+                if !is_vector[side as usize] {
+                    return abi::Buffer { even: abi::Even { address, count, datatype, memory } };
+                }
+                let [counts, displacements] = blocks[side as usize].each_ref().map(Vec::as_ptr);
+                let blocks = abi::Blocks { address, counts, displacements, datatype, memory };
+                abi::Buffer { blocks }
+            };
+            let is_replaced = !collective.has_root() || layout.root == rank.index();
+            let flags = if case.in_place && is_replaced { abi::IN_PLACE } else { 0 }
+                | if is_persistent { abi::PERSISTENT } else { 0 };
+            abi::Args {
+                mask: if flags == 0 { 0 } else { abi::ARGS_FLAGS },
+                collective: code,
+                src: buffer(if collective == Bcast { layout.bcast_side() } else { Side::Src }),
+                dst: buffer(Side::Dst),
+                op,
+                flags,
+                root: layout.root as u64,
+                after: [0; _],
+            }
+        };
+        let calls = layouts.iter().map(describe).collect();
+        let mut libucc = Self { team, calls, requests: Vec::new(), next: 0, _blocks: blocks };
+        for index in (0..layouts.len()).filter(|_| is_persistent) {
+            let request = libucc.init(index)?;
+            libucc.requests.push(request);
+        }
+        Ok(libucc)
+    }
+
+    #[inline]
+    fn init(&mut self, index: usize) -> Result<abi::Request> {
+        let (library, mut request) = (self.team.library, null_mut());
+        let init = library.functions.ucc_collective_init;
+        // SAFETY: the contract of `new`, which has worked out the arguments.
+        let status = unsafe { init(&mut self.calls[index], &mut request, self.team.team) };
+        library.check("ucc_collective_init", status).map(|()| request)
+    }
+}
+
+/// The codes of UCC's enumerations follow the order of the library's lists.
+fn position<T>(all: impl IntoIterator<Item = T>, is_it: impl Fn(T) -> bool) -> u64 {
+    all.into_iter().position(is_it).expect("flags name only what is predefined") as u64
+}
+
+impl Contender for Libucc<'_> {
+    fn run(&mut self, calls: usize) -> Result {
+        let (team, library) = (self.team, self.team.library);
+        let ucc = &library.functions;
+        for _ in 0..calls {
+            let index = self.next;
+            self.next = if index + 1 == self.calls.len() { 0 } else { index + 1 };
+            let kept = self.requests.get(index).copied();
+            let request = kept.map_or_else(|| self.init(index), Ok)?;
+            // SAFETY: the request is live until it is finalised, and starts with its status.
+            unsafe {
+                library.check("ucc_collective_post", (ucc.ucc_collective_post)(request))?;
+                team.complete("a collective", || request.read_volatile())?;
+                if kept.is_none() {
+                    let status = (ucc.ucc_collective_finalize)(request);
+                    library.check("ucc_collective_finalize", status)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn rewind(&mut self) {
+        self.next = 0;
+    }
+
+    fn progress(&self) {
+        self.team.progress();
+    }
+}
+
+impl Drop for Libucc<'_> {
+    fn drop(&mut self) {
+        for &request in &self.requests {
+            // SAFETY: the request is live, and `run` has waited for it.
+            unsafe { (self.team.library.functions.ucc_collective_finalize)(request) };
+        }
+    }
+}
