@@ -43,15 +43,22 @@ fn check_unnamed(
         return Err(format!("root {root} is not in a team of {size}"));
     }
     let is_root = rank == root;
-    let is_aliased = call.src.base == call.dst.base && !call.dst.base.is_null();
+    // An address alone says nothing: an empty buffer may lie anywhere, also where another starts.
+    let is_aliased = || match (call.src.elements, call.dst.elements) {
+        (Elements::Count(src), Elements::Count(dst)) => {
+            (call.src.base, src, call.src.datatype) == (call.dst.base, dst, call.dst.datatype)
+                && !call.dst.base.is_null()
+        }
+        _ => false,
+    };
     let in_place = match collective {
         Barrier | Fanin | Fanout | Bcast => false,
         Allreduce => {
             // Without elements, ranks must agree whatever their pointers are.
             let is_empty = |side: &Buffer| matches!(side.elements, Elements::Count(0));
-            call.in_place || is_aliased || is_empty(&call.src) && is_empty(&call.dst)
+            call.in_place || is_aliased() || is_empty(&call.src) && is_empty(&call.dst)
         }
-        Reduce => is_root && (call.in_place || is_aliased),
+        Reduce => is_root && (call.in_place || is_aliased()),
         Gather | Gatherv | Scatter | Scatterv => is_root && call.in_place,
         _ => call.in_place,
     };

@@ -187,3 +187,46 @@ fn a_group_reaches_every_rank_and_this_one() {
         Ok(())
     });
 }
+
+#[test]
+fn a_source_is_in_place_only_if_it_is_the_whole_destination() {
+    Ranks::new(2).run(|context| {
+        let (world, mut values) = (context.world(), [1u32; 8]);
+        let (empty, rest) = values.split_at_mut(0);
+        let root = world.rank();
+        let mut outcomes = vec![
+            world.run(Allreduce::new(&*empty, &mut *rest, Op::Sum)),
+            world.run(Allreduce::new(&*rest, &mut *empty, Op::Sum)),
+            world.run(Reduce::new(&*empty, &mut *rest, Op::Sum, root)),
+            world.run(Reduce::new(&*rest, &mut *empty, Op::Sum, root)),
+            world.run(ReduceScatter::new(&*empty, &mut *rest, Op::Sum)),
+            world.run(ReduceScatterv::new(&*empty, &mut *rest, [8, 8], Op::Sum)),
+            world.run(Allgather::new(&*empty, &mut *rest)),
+            world.run(Allgatherv::new(&*empty, Blocks::packed(&mut *rest, [4, 4]))),
+            world.run(Alltoall::new(&*empty, &mut *rest)),
+            world.run(Gather::new(&*empty, &mut *rest, root)),
+            world.run(Gatherv::new(&*empty, Blocks::packed(&mut *rest, [4, 4]), root)),
+            world.run(Scatter::new(&*empty, &mut *rest, root)),
+            world.run(Scatter::new(&*rest, &mut *empty, root)),
+        ];
+        let base = values.as_mut_ptr().cast();
+        let on_one_address = |collective, count, datatype| {
+            let side = |count, datatype| raw::Buffer::new(base, count, datatype, Memory::Host);
+            let (src, dst) = (side(count, datatype), side(8, Datatype::Uint32));
+            let mut call = raw::Call::new(collective, src, dst);
+            call.root = root;
+            // SAFETY: both sides lie within `values`.
+            unsafe { world.raw().run(&call) }
+        };
+        for collective in [Collective::Allreduce, Collective::Reduce] {
+            outcomes.push(on_one_address(collective, 4, Datatype::Uint32));
+            outcomes.push(on_one_address(collective, 8, Datatype::Float32));
+        }
+        for (case, outcome) in outcomes.into_iter().enumerate() {
+            assert_eq!(outcome.map_err(|it| it.kind()), Err(ErrorKind::InvalidArgument), "{case}");
+        }
+        on_one_address(Collective::Allreduce, 8, Datatype::Uint32)?;
+        assert_eq!(values, [2; 8]);
+        Ok(())
+    });
+}
