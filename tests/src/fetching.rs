@@ -15,10 +15,12 @@ pub fn fetching_transport(
     copy: unsafe fn(*mut u8, *const u8, usize),
     fails_every: usize,
 ) -> TransportEntry {
-    TransportEntry::new("fetching", Reach::Network, move |_| {
+    let open = move |_: &_| {
         let packets = crate::datagram::open(|_| {})?;
-        Ok(Box::new(Fetching { packets, copy, fails_every, tries: 0, pieces: HashMap::new() }))
-    })
+        Ok(Box::new(Fetching { packets, copy, fails_every, tries: 0, pieces: HashMap::new() }) as _)
+    };
+    // SAFETY: a piece that is reported as fetched has been copied.
+    unsafe { TransportEntry::built_in("fetching", Reach::Network, open) }
 }
 
 struct Fetching {

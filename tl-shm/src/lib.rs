@@ -29,5 +29,7 @@ use ucc_core::transport::{Reach, TransportEntry};
 
 /// The transport, as a context registers it.
 pub fn entry() -> TransportEntry {
-    TransportEntry::new("shm", Reach::Node, |config| Ok(Box::new(transport::Shm::open(config)?)))
+    let open = |config: &_| Ok(Box::new(transport::Shm::open(config)?) as _);
+    // SAFETY: `Shm` keeps the contracts of its methods.
+    unsafe { TransportEntry::built_in("shm", Reach::Node, open) }
 }

@@ -33,7 +33,9 @@ use ucc_core::transport::{Reach, TransportEntry};
 
 /// The transport, as a context registers it. UCX is loaded only once some pair of ranks needs it.
 pub fn entry() -> TransportEntry {
-    TransportEntry::new("ucp", Reach::Network, |config| Ok(Box::new(transport::Ucp::open(config)?)))
+    let open = |config: &_| Ok(Box::new(transport::Ucp::open(config)?) as _);
+    // SAFETY: `Ucp` keeps the contracts of its methods.
+    unsafe { TransportEntry::built_in("ucp", Reach::Network, open) }
 }
 
 /// Loads UCX, and says which it is and what it can use, or else why it is of no use.

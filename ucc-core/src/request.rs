@@ -1,13 +1,14 @@
 //! The request: a call that is ready, running or done.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use crate::context::Locked;
 use crate::device::RawStream;
 use crate::engine::{Engine, Notify, OperationId, Renewal, post_on};
 use crate::pace::Rest;
-use crate::{Context, Elements, Error, ErrorKind, Result, Route};
+use crate::{Call, Context, Elements, Error, ErrorKind, Result, Route};
 
 /// Polls between two chances for other threads to take the lock.
 const POLLS_PER_TURN: u32 = 64;
@@ -64,8 +65,36 @@ impl Request {
     /// Starts the call, and runs it until it must wait for a peer.
     #[inline]
     pub fn post(&mut self) -> Result<()> {
+        self.post_after(|_| Ok(()))
+    }
+
+    /// Takes the pointers, timeout and custom reduction of `call` in place of those that the
+    /// request was made with. `call` is `None` for sends and receives. With `posts`, it then does as
+    /// [`post`](Self::post), under the same lock.
+    ///
+    /// # Safety
+    /// As for [`Team::init`](crate::Team::init). The request is not running, and `call` has the
+    /// addresses, counts and root that it was made with.
+    #[inline]
+    #[doc(hidden)] // Not API.
+    pub unsafe fn rebind(
+        &mut self,
+        call: Option<&Call>,
+        timeout: Option<Duration>,
+        posts: bool,
+    ) -> Result<()> {
+        let id = self.id;
+        if posts {
+            return self.post_after(|engine| engine.rebind(id, call, timeout));
+        }
+        self.context.check_owner()?;
+        self.context.shared().lock().rebind(id, call, timeout)
+    }
+
+    #[inline(always)]
+    fn post_after(&mut self, prepare: impl FnOnce(&mut Engine) -> Result<()>) -> Result<()> {
         self.known = Known::Nothing;
-        if start(&self.context, self.id, None)? {
+        if start(&self.context, self.id, None, prepare)? {
             self.known = Known::Succeeded;
         }
         Ok(())
@@ -86,7 +115,7 @@ impl Request {
     ) -> Result<()> {
         // SAFETY: the caller's contract.
         let id = unsafe { (*request).id };
-        start(context, id, Some(callback)).map(drop)
+        start(context, id, Some(callback), |_| Ok(())).map(drop)
     }
 
     /// Puts the whole call on a stream. It follows the stream's earlier work, and later work may use
@@ -231,9 +260,15 @@ impl Drop for Request {
 
 /// Posts an operation, and says whether it is known to have succeeded.
 #[inline(always)]
-fn start(context: &Context, id: OperationId, callback: Option<Callback>) -> Result<bool> {
+fn start(
+    context: &Context,
+    id: OperationId,
+    callback: Option<Callback>,
+    prepare: impl FnOnce(&mut Engine) -> Result<()>,
+) -> Result<bool> {
     context.check_owner()?;
     let mut engine = context.shared().lock();
+    prepare(&mut engine)?;
     let has_succeeded = engine.post(id)?;
     if !has_succeeded {
         follow(context, engine, id, callback.map(Notify::Callback));
@@ -282,16 +317,12 @@ pub(crate) fn wait(context: &Context, engine: &mut Locked, id: OperationId) -> R
     }
     let shared = context.shared();
     let spins = shared.pace.spins();
-    // The count changes only under the lock, so it needs no atomic addition.
-    let count_waiter = |change| {
-        shared.waiters.store(shared.waiters.load(Relaxed).wrapping_add_signed(change), Relaxed)
-    };
-    count_waiter(1);
+    let _waiter = Waiter::new(&shared.waiters);
     let mut polls = 0u32;
-    let outcome = loop {
+    loop {
         let idle_polls = engine.poll();
         if let Some(outcome) = engine.outcome(id) {
-            break outcome;
+            return outcome;
         }
         polls = polls.wrapping_add(1);
         if idle_polls >= spins {
@@ -299,9 +330,26 @@ pub(crate) fn wait(context: &Context, engine: &mut Locked, id: OperationId) -> R
         } else if polls.is_multiple_of(POLLS_PER_TURN) {
             engine.unlocked(std::hint::spin_loop);
         }
-    };
-    count_waiter(-1);
-    outcome
+    }
+}
+
+/// Counts a thread as waiting, also no longer once it unwinds. It is made and dropped under the
+/// engine's lock, so it needs no atomic addition.
+struct Waiter<'a>(&'a AtomicUsize);
+
+impl<'a> Waiter<'a> {
+    #[inline(always)]
+    fn new(waiters: &'a AtomicUsize) -> Self {
+        waiters.store(waiters.load(Relaxed) + 1, Relaxed);
+        Self(waiters)
+    }
+}
+
+impl Drop for Waiter<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.store(self.0.load(Relaxed) - 1, Relaxed);
+    }
 }
 
 /// Makes, posts, awaits and frees an operation, under one lock if it need not wait long.
@@ -310,34 +358,37 @@ pub(crate) fn run_to_end(
     context: &Context,
     init: impl FnOnce(&mut Engine) -> Result<OperationId>,
 ) -> Result<()> {
-    /// Stops the operation's I/O if another request's callback panics in the middle of the wait.
-    struct Running<'a>(Locked<'a>, OperationId);
-
-    impl Drop for Running<'_> {
-        #[inline(always)]
-        fn drop(&mut self) {
-            let Self(engine, id) = self;
-            if engine.outcome(*id).is_none() {
-                let team = engine.team_of(*id);
-                engine.fail_team(
-                    team,
-                    Error::new(ErrorKind::Aborted, "a rank panicked during a call"),
-                );
-                while engine.outcome(*id).is_none() {
-                    engine.let_devices_stop();
-                }
-            }
-            engine.release(*id);
-        }
-    }
-
     context.check_owner()?;
     let mut engine = context.shared().lock();
     let id = init(&mut engine)?;
-    let outcome = engine.post(id);
-    if let Ok(false) = outcome {
-        return wait(context, &mut Running(engine, id).0, id);
-    }
+    let guard = CancelOnUnwind { engine: &mut engine, id };
+    let outcome = match guard.engine.post(id) {
+        Ok(false) => wait(context, guard.engine, id),
+        posted => posted.map(drop),
+    };
+    std::mem::forget(guard);
     engine.release(id);
-    outcome.map(drop)
+    outcome
+}
+
+/// Takes an operation's borrowed buffers back from the engine if its caller unwinds, whatever
+/// has panicked.
+struct CancelOnUnwind<'a, 'lock> {
+    engine: &'a mut Locked<'lock>,
+    id: OperationId,
+}
+
+impl Drop for CancelOnUnwind<'_, '_> {
+    #[cold]
+    fn drop(&mut self) {
+        let Self { engine, id } = self;
+        let team = engine.team_of(*id);
+        engine.fail_team(team, Error::new(ErrorKind::Aborted, "a rank panicked during a call"));
+        while engine.is_running(*id) && engine.devices.is_busy() {
+            engine.let_devices_stop();
+        }
+        // The panic has left the engine broken. This second one aborts the process.
+        assert!(!engine.is_running(*id), "a call cannot unwind while its buffers are in use");
+        engine.release(*id);
+    }
 }

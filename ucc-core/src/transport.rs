@@ -8,6 +8,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use crate::config::Config;
+use crate::user_transport::UserTransport;
 use crate::{Error, ErrorKind, Result};
 
 /// A transport that takes any of a packet's bytes takes at least this many.
@@ -286,17 +287,37 @@ type Open = dyn Fn(&Config) -> Result<Box<dyn Transport>> + Send + Sync;
 pub struct TransportEntry {
     pub(crate) name: &'static str,
     pub(crate) reach: Reach,
+    pub(crate) is_built_in: bool,
     pub(crate) open: Arc<Open>,
 }
 
 impl TransportEntry {
     /// Describes a transport. `name` is what `UCC_TLS` and `UCC_TL_<NAME>_TUNE` call it.
+    ///
+    /// If the transport panics, or answers [`send`](Transport::send) against its contract, it is
+    /// not used again, and the calls that need it fail with [`ErrorKind::Transport`].
     pub fn new(
         name: &'static str,
         reach: Reach,
         open: impl Fn(&Config) -> Result<Box<dyn Transport>> + Send + Sync + 'static,
     ) -> Self {
-        Self { name, reach, open: Arc::new(open) }
+        let open = move |config: &Config| -> Result<Box<dyn Transport>> {
+            Ok(Box::new(UserTransport::open(name, || open(config))?))
+        };
+        Self { name, reach, is_built_in: false, open: Arc::new(open) }
+    }
+
+    /// Describes a transport that the core calls directly, hidden methods included.
+    ///
+    /// # Safety
+    /// The transport keeps each method's contract, and delivers packets as they were sent.
+    #[doc(hidden)] // Not API.
+    pub unsafe fn built_in(
+        name: &'static str,
+        reach: Reach,
+        open: impl Fn(&Config) -> Result<Box<dyn Transport>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { name, reach, is_built_in: true, open: Arc::new(open) }
     }
 
     /// How far the transport reaches.

@@ -4,7 +4,6 @@
 //! It is `async` only so that it can be polled: no executor is involved.
 
 use std::collections::HashMap;
-use std::task::Poll;
 
 use ucc_plan::Topology;
 
@@ -12,13 +11,10 @@ use crate::context::Shared;
 use crate::device::Presence;
 use crate::exchange::{Link, SELF};
 use crate::host::{self, CoreSet};
+use crate::oob::CheckedOob;
 use crate::roster::{Roster, Routes};
 use crate::transport::{Counters, PeerId, Reach, TransportEntry};
 use crate::{Error, ErrorKind, Oob, Result};
-
-/// The most ranks in a team.
-pub const MAX_TEAM_SIZE: usize = 1 << 20;
-const MAX_CONTRIBUTION_BYTES: usize = 1 << 20;
 
 /// What a rank first tells the others. The digests of its agreed settings follow it.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -43,12 +39,8 @@ struct Hello {
 
 /// Returns an id for a team of these ranks, and their roster.
 pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, Roster)> {
-    let (rank, size) = (oob.rank(), oob.size());
-    if rank >= size || size > MAX_TEAM_SIZE {
-        let message =
-            format!("rank {rank} of {size} is impossible: teams have 1 to {MAX_TEAM_SIZE} ranks");
-        return Err(Error::new(ErrorKind::InvalidArgument, message));
-    }
+    let oob = &mut CheckedOob::new(oob)?;
+    let (rank, size) = (oob.rank, oob.size);
     let hellos = greet(shared, oob).await?;
     let mut topology = Topology::new(hellos.iter().map(|hello| hello.node));
     topology.crowded = is_crowded(&hellos);
@@ -81,14 +73,16 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
 /// Ends the other ranks' [`wire_up`] with this error.
 pub(crate) async fn decline(oob: &mut dyn Oob, error: Error) {
     // If the bootstrap fails too, the first error is still the one to report.
-    let _ = share(oob, Err(error)).await;
+    if let Ok(mut oob) = CheckedOob::new(oob) {
+        let _ = oob.share(Err(error)).await;
+    }
 }
 
-async fn greet(shared: &Shared, oob: &mut dyn Oob) -> Result<Vec<Hello>> {
+async fn greet(shared: &Shared, oob: &mut CheckedOob<'_>) -> Result<Vec<Hello>> {
     let components = &shared.components;
     let mine = Hello {
         version: host::digest(env!("CARGO_PKG_VERSION")),
-        rank: oob.rank() as u64,
+        rank: oob.rank as u64,
         token: shared.token,
         nonce: host::unique_token(),
         machine: host::machine_id(),
@@ -109,7 +103,7 @@ async fn greet(shared: &Shared, oob: &mut dyn Oob) -> Result<Vec<Hello>> {
     let settings = shared.config.agreement(&components.settings);
     let mut message = bytemuck::bytes_of(&mine).to_vec();
     message.extend(settings.iter().flat_map(|(_, digest)| digest.to_le_bytes()));
-    let all = share(oob, Ok(message)).await??;
+    let all = oob.share(Ok(message)).await??;
 
     let differs = |rank, what: &str| {
         Error::at_rank(
@@ -164,7 +158,7 @@ fn is_crowded(hellos: &[Hello]) -> bool {
 
 /// Tries the transports in order until every pair of ranks has one. A transport that fails on any
 /// rank is dropped by all, and one that no pair needs is never opened.
-async fn route(shared: &Shared, oob: &mut dyn Oob, roster: &mut Roster) -> Result<()> {
+async fn route(shared: &Shared, oob: &mut CheckedOob<'_>, roster: &mut Roster) -> Result<()> {
     let nodes = roster.topology.nodes().len();
     let (mut lacks_near, mut lacks_far) = (nodes < roster.peers.len(), nodes > 1);
     let mut failures = Vec::new();
@@ -185,6 +179,9 @@ async fn route(shared: &Shared, oob: &mut dyn Oob, roster: &mut Roster) -> Resul
                     roster.routes.within_node.or(near.then_some(entry.name));
                 roster.routes.between_nodes =
                     roster.routes.between_nodes.or(far.then_some(entry.name));
+                // Ranks that share device memory send each other addresses, which a transport of
+                // the user's could change.
+                roster.routes.device = roster.routes.device.filter(|_| !near || entry.is_built_in);
                 roster.topology.crowded |= near && entry.reach == Reach::Network;
                 (lacks_near, lacks_far) = (false, lacks_far && !far);
             }
@@ -210,13 +207,13 @@ async fn route(shared: &Shared, oob: &mut dyn Oob, roster: &mut Roster) -> Resul
 /// The outer error is the bootstrap's. The inner one is the transport's, and the same on all ranks.
 async fn connect(
     shared: &Shared,
-    oob: &mut dyn Oob,
+    oob: &mut CheckedOob<'_>,
     entry: &TransportEntry,
     served: &[(usize, PeerId)],
 ) -> Result<Result<()>> {
     let link = open(shared, entry);
     let address = link.clone().map(|link| shared.lock().exchange.links[link].transport.address());
-    let (addresses, link) = match (share(oob, address).await?, link) {
+    let (addresses, link) = match (oob.share(address).await?, link) {
         (Ok(addresses), Ok(link)) => (addresses, link),
         (Err(error), _) | (_, Err(error)) => return Ok(Err(error)),
     };
@@ -230,9 +227,9 @@ async fn connect(
             .map_err(|error| Error::new(error.kind(), format!("cannot reach rank {rank}: {error}")))
     });
     let warning = shared.lock().exchange.links[link].transport.take_warning().unwrap_or_default();
-    let verdict = share(oob, connected.map(|()| warning.into_bytes())).await?;
+    let verdict = oob.share(connected.map(|()| warning.into_bytes())).await?;
     if let Ok(warnings) = &verdict {
-        if let (0, Some(warning)) = (oob.rank(), warnings.iter().find(|text| !text.is_empty())) {
+        if let (0, Some(warning)) = (oob.rank, warnings.iter().find(|text| !text.is_empty())) {
             log::warn!("{}: {}", entry.name, String::from_utf8_lossy(warning));
         }
         let exchange = &mut shared.lock().exchange;
@@ -264,49 +261,4 @@ fn open(shared: &Shared, entry: &TransportEntry) -> Result<usize> {
         });
         links.len() - 1
     }))
-}
-
-/// Gives every rank all ranks' bytes, of any lengths, or else the first rank's error.
-async fn share(oob: &mut dyn Oob, mine: Result<Vec<u8>>) -> Result<Result<Vec<Vec<u8>>>> {
-    // 0, or 1 more than the kind of error.
-    let (status, mut bytes) = match mine {
-        Ok(bytes) => (0, bytes),
-        Err(error) => (u32::from(error.kind().number()) + 1, error.to_string().into_bytes()),
-    };
-    let summaries = allgather(oob, bytemuck::bytes_of(&[status, bytes.len() as u32])).await?;
-    let summaries: Vec<[u32; 2]> = summaries.chunks(8).map(bytemuck::pod_read_unaligned).collect();
-    let longest = summaries.iter().map(|[_, length]| *length as usize).max().unwrap_or(0);
-    if longest > MAX_CONTRIBUTION_BYTES {
-        return Err(Error::new(ErrorKind::Transport, "the bootstrap allgather returned garbage"));
-    }
-    bytes.resize(longest, 0);
-    let joined = if longest == 0 { Vec::new() } else { allgather(oob, &bytes).await? };
-    let of_rank = |rank: usize| &joined[rank * longest..][..summaries[rank][1] as usize];
-    Ok(match summaries.iter().position(|[status, _]| *status != 0) {
-        None => Ok((0..summaries.len()).map(|rank| of_rank(rank).to_vec()).collect()),
-        Some(rank) => {
-            let kind = ErrorKind::from_number((summaries[rank][0] - 1) as u8);
-            Err(Error::at_rank(
-                kind,
-                rank,
-                format!("rank {rank}: {}", String::from_utf8_lossy(of_rank(rank))),
-            ))
-        }
-    })
-}
-
-async fn allgather(oob: &mut dyn Oob, mine: &[u8]) -> Result<Vec<u8>> {
-    oob.start(mine)?;
-    let all =
-        std::future::poll_fn(|_| oob.poll().transpose().map_or(Poll::Pending, Poll::Ready)).await?;
-    if all.len() != mine.len() * oob.size() {
-        let message = format!(
-            "the bootstrap allgather returned {} bytes, not {} for each of {} ranks",
-            all.len(),
-            mine.len(),
-            oob.size()
-        );
-        return Err(Error::new(ErrorKind::InvalidArgument, message));
-    }
-    Ok(all)
 }

@@ -126,7 +126,8 @@ impl ContextBuilder {
         if self.progress_thread {
             context.start_progress_thread()?;
         }
-        Ok(Context { world: context.team(&Vec::from_iter(0..oob.size()), 0)?.into() })
+        let (_, size) = context.position().expect("the context is connected");
+        Ok(Context { world: context.team(&Vec::from_iter(0..size), 0)?.into() })
     }
 
     /// As [`run_threads`], with contexts made by this builder.

@@ -1,12 +1,11 @@
 //! Reductions tied to an element type.
 
 use std::marker::PhantomData;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use ucc_core::CustomOp;
 
-use crate::{Element, Error, ErrorKind, Op, Result};
+use crate::{Element, Op, Result};
 
 /// How elements of type `T` are combined. Any [`Op`] converts into one.
 #[derive(Clone, Debug)]
@@ -64,19 +63,16 @@ impl<T: Element, F: Fn(T, T) -> T + Send + Sync> CustomOp for Closure<T, F> {
         count: usize,
     ) -> Result<()> {
         let (output, left, right) = (output.cast::<T>(), left.cast::<T>(), right.cast::<T>());
-        let combine_all = AssertUnwindSafe(|| {
-            for index in 0..count {
-                // SAFETY: the caller gives `count` elements, and `Reduction<T>` reaches only calls
-                // on buffers of `T`, for which any bytes are valid.
-                unsafe {
-                    let (left, right) = (left.add(index), right.add(index));
-                    let combined = self.0(left.read_unaligned(), right.read_unaligned());
-                    output.add(index).write_unaligned(combined);
-                }
+        // The core catches a panic.
+        for index in 0..count {
+            // SAFETY: the caller gives `count` elements, and `Reduction<T>` reaches only calls
+            // on buffers of `T`, for which any bytes are valid.
+            unsafe {
+                let (left, right) = (left.add(index), right.add(index));
+                let combined = self.0(left.read_unaligned(), right.read_unaligned());
+                output.add(index).write_unaligned(combined);
             }
-        });
-        // Unwinding through the engine would leave its requests half done.
-        catch_unwind(combine_all)
-            .map_err(|_| Error::new(ErrorKind::Aborted, "a user-defined reduction panicked"))
+        }
+        Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::operation::Work;
+use crate::operation::{Work, submit};
 use crate::request::Held;
 use crate::{Barrier, Error, ErrorKind, Operation, Persistent, Request, Result, raw};
 
@@ -36,7 +36,7 @@ impl Team {
     pub fn run(&self, mut operation: impl Operation) -> Result<()> {
         // SAFETY: the pointers hold while `operation` is left alone, and the raw calls neither
         // return nor unwind while they use them.
-        operation.describe(self.rank(), |work| unsafe {
+        submit(&self.0, &mut operation, |work| unsafe {
             match work {
                 Work::Collective(call) => self.0.run(&call),
                 Work::Transfers(transfers, timeout) => self.0.run_transfers(transfers, timeout),
@@ -67,7 +67,7 @@ impl Team {
     /// # }
     /// ```
     pub fn post<T: Operation + Send + 'static>(&self, operation: T) -> Result<Request<T>> {
-        let mut held = Held::new(&self.0, operation)?;
+        let mut held = Held::new(&self.0, operation, |_| {})?;
         held.post()?;
         Ok(Request::new(held))
     }
@@ -82,7 +82,7 @@ impl Team {
         operation: T,
         stream: &crate::cuda::Stream,
     ) -> Result<Request<T>> {
-        let mut held = Held::new(&self.0, operation)?;
+        let mut held = Held::new(&self.0, operation, |_| {})?;
         held.post_on(stream)?;
         Ok(Request::new(held))
     }

@@ -9,9 +9,11 @@ mod halo;
 mod launchers;
 mod layering;
 mod lifetimes;
+mod persistent;
 mod protocols;
 mod reductions;
 mod requests;
 mod teams;
+mod user_code;
 
 use ucc_tests::{algorithms, configured, forcing};

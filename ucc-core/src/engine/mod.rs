@@ -8,6 +8,7 @@ mod host;
 mod init;
 mod operation;
 mod program;
+mod rebind;
 mod recipes;
 mod renew;
 mod run;

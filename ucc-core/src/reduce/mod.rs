@@ -5,9 +5,7 @@ mod kernel;
 #[cfg(test)]
 mod tests;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
-use crate::{CustomOp, Datatype, Error, ErrorKind, Op, Result};
+use crate::{CustomOp, Datatype, Error, ErrorKind, Op, Result, unwind};
 use element::*;
 use kernel::{Average, Combine, Isa};
 
@@ -124,12 +122,8 @@ unsafe fn combine_custom(
     count: usize,
 ) -> Result<()> {
     // SAFETY: the contract is the caller's.
-    let combine = AssertUnwindSafe(|| unsafe { custom.combine(output, left, right, count) });
-    catch_unwind(combine).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Err(Error::new(ErrorKind::Aborted, format!("the custom reduction panicked: {text}")))
-    })
+    let combine = || unsafe { custom.combine(output, left, right, count) };
+    unwind::catch(ErrorKind::Aborted, "the user-defined reduction", combine)?
 }
 
 fn find_combine(isa: Isa, datatype: Datatype, op: &Op) -> Option<Combine> {

@@ -23,11 +23,57 @@ pub trait Operation: Describe {}
 impl<T: Describe> Operation for T {}
 
 // The items from here on are `pub` only to appear in bounds. Users cannot name them.
-pub trait Describe {
+pub trait Describe: Matched {
     /// Shows `submit` the raw form of the operation on `rank`. Its pointers hold until `self` is
     /// next used, moved or dropped.
     #[doc(hidden)] // Not API.
     fn describe<R>(&mut self, rank: usize, submit: impl FnOnce(Work) -> Result<R>) -> Result<R>;
+}
+
+pub trait Matched {
+    /// How the operation finds its peers.
+    #[doc(hidden)] // Not API.
+    fn matching(&self) -> Matching;
+}
+
+#[derive(Clone, Copy)]
+pub enum Matching {
+    /// By its tag, or else by its place in the team's order.
+    Collective(Option<u16>),
+    Transfers,
+}
+
+/// Describes a new call of `team` to `submit`.
+///
+/// A collective that gets no further, by a refusal or a panic in the user's code, must still take
+/// its place in the team's order. Otherwise this rank's next call would match what the others make
+/// of this one.
+#[inline(always)]
+pub(crate) fn submit<R>(
+    team: &raw::Team,
+    operation: &mut impl Operation,
+    submit: impl FnOnce(Work) -> Result<R>,
+) -> Result<R> {
+    let skip = SkipOnDrop(team, operation.matching());
+    operation.describe(team.rank(), move |work| {
+        std::mem::forget(skip);
+        submit(work)
+    })
+}
+
+struct SkipOnDrop<'a>(&'a raw::Team, Matching);
+
+impl Drop for SkipOnDrop<'_> {
+    #[cold]
+    fn drop(&mut self) {
+        if let Self(team, Matching::Collective(tag)) = *self {
+            let impossible = Details { tag, ..Details::rooted(usize::MAX) };
+            // SAFETY: the call has no buffers.
+            drop(unsafe {
+                team.init(&impossible.call(Collective::Fanin, None, raw::Buffer::NONE))
+            });
+        }
+    }
 }
 
 pub enum Work<'a> {
@@ -130,6 +176,13 @@ macro_rules! options {
             pub fn tag(mut self, tag: u16) -> Self {
                 self.details.tag = Some(tag);
                 self
+            }
+        }
+
+        impl$(<$($parameter),*>)? super::Matched for $descriptor$(<$($parameter),*>)? {
+            #[inline]
+            fn matching(&self) -> super::Matching {
+                super::Matching::Collective(self.details.tag)
             }
         }
     )*};

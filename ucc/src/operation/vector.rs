@@ -2,26 +2,7 @@
 
 use super::blocks::{BlockSource, invalid, length, with_counts};
 use super::{Describe, Details, Source, Work, options, output};
-use crate::{Blocks, Buffer, BufferMut, Collective, InPlace, Reduction, Result, raw};
-
-/// Submits the call that `build` makes. A call refused here must still take its place in the
-/// team's order, or this rank's next call would match what the others make of this one. So the raw
-/// tier is given one that it refuses.
-fn checked<'a, R>(
-    tag: Option<u16>,
-    submit: impl FnOnce(Work) -> Result<R>,
-    build: impl FnOnce() -> Result<raw::Call<'a>>,
-) -> Result<R> {
-    match build() {
-        Ok(call) => submit(Work::Collective(call)),
-        Err(error) => {
-            let impossible = Details { tag, ..Details::rooted(usize::MAX) };
-            let call = impossible.call(Collective::Fanin, None, raw::Buffer::NONE);
-            let _refused = submit(Work::Collective(call));
-            Err(error)
-        }
-    }
-}
+use crate::{Blocks, Buffer, BufferMut, Collective, InPlace, Reduction, Result};
 
 /// Every rank gets every rank's `src`, each in its block of `dst`.
 #[derive(Clone, Debug)]
@@ -49,10 +30,8 @@ impl<D: BufferMut, C> Allgatherv<InPlace, D, C> {
 
 impl<S: Source, D: BufferMut, C: AsRef<[usize]>> Describe for Allgatherv<S, D, C> {
     fn describe<R>(&mut self, _: usize, submit: impl FnOnce(Work) -> Result<R>) -> Result<R> {
-        checked(self.details.tag, submit, || {
-            let (src, [_, dst]) = (self.src.side(), self.dst.output(true)?);
-            Ok(self.details.call(Collective::Allgatherv, src, dst))
-        })
+        let (src, [_, dst]) = (self.src.side(), self.dst.output(true)?);
+        submit(Work::Collective(self.details.call(Collective::Allgatherv, src, dst)))
     }
 }
 
@@ -82,10 +61,8 @@ impl<D: BufferMut, C> Alltoallv<InPlace, D, C> {
 
 impl<S: BlockSource, D: BufferMut, C: AsRef<[usize]>> Describe for Alltoallv<S, D, C> {
     fn describe<R>(&mut self, _: usize, submit: impl FnOnce(Work) -> Result<R>) -> Result<R> {
-        checked(self.details.tag, submit, || {
-            let (src, [_, dst]) = (self.src.blocks()?, self.dst.output(true)?);
-            Ok(self.details.call(Collective::Alltoallv, src, dst))
-        })
+        let (src, [_, dst]) = (self.src.blocks()?, self.dst.output(true)?);
+        submit(Work::Collective(self.details.call(Collective::Alltoallv, src, dst)))
     }
 }
 
@@ -115,12 +92,10 @@ impl<D: BufferMut, C> Gatherv<InPlace, D, C> {
 
 impl<S: Source, D: BufferMut, C: AsRef<[usize]>> Describe for Gatherv<S, D, C> {
     fn describe<R>(&mut self, rank: usize, submit: impl FnOnce(Work) -> Result<R>) -> Result<R> {
-        checked(self.details.tag, submit, || {
-            let is_root = rank == self.details.root;
-            let (src, [whole, dst]) = (self.src.side(), self.dst.output(is_root)?);
-            let src = if is_root { src } else { src.or(Some(whole)) };
-            Ok(self.details.call(Collective::Gatherv, src, dst))
-        })
+        let is_root = rank == self.details.root;
+        let (src, [whole, dst]) = (self.src.side(), self.dst.output(is_root)?);
+        let src = if is_root { src } else { src.or(Some(whole)) };
+        submit(Work::Collective(self.details.call(Collective::Gatherv, src, dst)))
     }
 }
 
@@ -151,21 +126,17 @@ impl<S: BufferMut, C> Scatterv<S, C, InPlace> {
 
 impl<S: Buffer, C: AsRef<[usize]>, D: BufferMut> Describe for Scatterv<S, C, D> {
     fn describe<R>(&mut self, rank: usize, submit: impl FnOnce(Work) -> Result<R>) -> Result<R> {
-        checked(self.details.tag, submit, || {
-            let dst = output(&mut self.dst);
-            let src = if rank == self.details.root { self.src.input()? } else { dst };
-            Ok(self.details.call(Collective::Scatterv, Some(src), dst))
-        })
+        let dst = output(&mut self.dst);
+        let src = if rank == self.details.root { self.src.input()? } else { dst };
+        submit(Work::Collective(self.details.call(Collective::Scatterv, Some(src), dst)))
     }
 }
 
 impl<S: BufferMut, C: AsRef<[usize]>> Describe for Scatterv<S, C, InPlace> {
     fn describe<R>(&mut self, rank: usize, submit: impl FnOnce(Work) -> Result<R>) -> Result<R> {
-        checked(self.details.tag, submit, || {
-            let is_root = rank == self.details.root;
-            let only = if is_root { self.src.input()? } else { output(&mut self.src.buffer) };
-            Ok(self.details.call(Collective::Scatterv, None, only))
-        })
+        let is_root = rank == self.details.root;
+        let only = if is_root { self.src.input()? } else { output(&mut self.src.buffer) };
+        submit(Work::Collective(self.details.call(Collective::Scatterv, None, only)))
     }
 }
 
@@ -196,22 +167,20 @@ impl<D: BufferMut, C> ReduceScatterv<InPlace, D, C> {
 
 impl<S: Source, D: BufferMut, C: AsRef<[usize]>> Describe for ReduceScatterv<S, D, C> {
     fn describe<R>(&mut self, rank: usize, submit: impl FnOnce(Work) -> Result<R>) -> Result<R> {
-        checked(self.details.tag, submit, || {
-            let (counts, src, dst) = (self.counts.as_ref(), self.src.side(), output(&mut self.dst));
-            let needed = match src {
-                None => counts.iter().fold(0, |sum: usize, &count| sum.saturating_add(count)),
-                // The raw tier refuses a list of the wrong length.
-                Some(_) => counts.get(rank).copied().unwrap_or(length(&dst)),
-            };
-            if needed != length(&dst) {
-                return Err(invalid(format!(
-                    "reduce_scatterv: the destination has {} elements but the counts call for {needed}",
-                    length(&dst)
-                )));
-            }
-            let dst = with_counts(dst, counts, None);
-            Ok(self.details.call(Collective::ReduceScatterv, src, dst))
-        })
+        let (counts, src, dst) = (self.counts.as_ref(), self.src.side(), output(&mut self.dst));
+        let needed = match src {
+            None => counts.iter().fold(0, |sum: usize, &count| sum.saturating_add(count)),
+            // The raw tier refuses a list of the wrong length.
+            Some(_) => counts.get(rank).copied().unwrap_or(length(&dst)),
+        };
+        if needed != length(&dst) {
+            return Err(invalid(format!(
+                "reduce_scatterv: the destination has {} elements but the counts call for {needed}",
+                length(&dst)
+            )));
+        }
+        let dst = with_counts(dst, counts, None);
+        submit(Work::Collective(self.details.call(Collective::ReduceScatterv, src, dst)))
     }
 }
 

@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::task::{Poll, Waker};
 
-use crate::operation::Work;
+use crate::operation::{Work, submit};
 use crate::{Operation, Result, Route, raw};
 
 /// Keeps the operation at one address, and out of reach while its request runs. Forgetting it
@@ -38,24 +38,60 @@ impl<T> Drop for Pinned<T> {
 }
 
 impl<T: Operation + Send + 'static> Held<T> {
-    pub fn new(team: &raw::Team, operation: T) -> Result<Self> {
+    /// `inspect` sees the very arguments that the request is made with.
+    pub fn new(team: &raw::Team, operation: T, inspect: impl FnOnce(&Work)) -> Result<Self> {
         let mut operation = Pinned(NonNull::from(Box::leak(Box::new(operation))));
         // SAFETY: the box is ours. The request's pointers hold while the operation is left alone,
         // which this type sees to whenever the request runs.
         let request = unsafe {
-            operation.0.as_mut().describe(team.rank(), |work| match work {
-                Work::Collective(call) => team.init(&call),
-                Work::Transfers(transfers, timeout) => team.init_transfers(transfers, timeout),
+            submit(team, operation.0.as_mut(), |work| {
+                inspect(&work);
+                match work {
+                    Work::Collective(call) => team.init(&call),
+                    Work::Transfers(transfers, timeout) => team.init_transfers(transfers, timeout),
+                }
             })?
         };
         let (request, operation) = (ManuallyDrop::new(request), ManuallyDrop::new(operation));
         Ok(Self { request, operation, is_running: false })
     }
+
+    /// Describes the operation anew and gives the request those pointers, since lending the
+    /// operation has invalidated the old ones. With `posts` it also starts the request.
+    ///
+    /// # Safety
+    /// The request is not running. `check` fails unless the addresses, counts and ranks are those
+    /// that it was made with.
+    #[inline]
+    pub unsafe fn rebind(
+        &mut self,
+        rank: usize,
+        check: impl FnOnce(&Work) -> Result<()>,
+        posts: bool,
+    ) -> Result<()> {
+        let Self { request, operation, is_running } = self;
+        // SAFETY: the box is ours, and no request uses it.
+        unsafe { operation.0.as_mut() }.describe(rank, |work| {
+            check(&work)?;
+            let (call, timeout) = match &work {
+                Work::Collective(call) => (Some(call), call.timeout),
+                Work::Transfers(transfers, timeout) => {
+                    // The request knows these by their addresses.
+                    transfers.iter().for_each(|transfer| _ = transfer.data.expose_provenance());
+                    (None, *timeout)
+                }
+            };
+            *is_running = posts;
+            // SAFETY: the caller's contract, and as in `new`.
+            unsafe { request.rebind(call, timeout, posts) }
+                .inspect_err(|_| *is_running = request.outcome().is_none())
+        })
+    }
 }
 
 impl<T: Send + 'static> Held<T> {
     pub fn post(&mut self) -> Result<()> {
-        // Set first, since another request's waker may panic inside the post.
+        // Set first, so that the buffers are kept if the post unwinds.
         self.is_running = true;
         self.request.post().inspect_err(|_| self.is_running = self.request.outcome().is_none())
     }
@@ -99,13 +135,15 @@ impl<T: Send + 'static> Held<T> {
         self.is_running
     }
 
-    pub fn get(&self) -> Option<&T> {
+    /// # Safety
+    /// The next post follows a [`rebind`](Self::rebind).
+    pub unsafe fn get(&self) -> Option<&T> {
         // SAFETY: the box is ours, and no request writes to it.
         (!self.is_running).then(|| unsafe { self.operation.0.as_ref() })
     }
 
     /// # Safety
-    /// Before the next post, the caller checks that the operation still has the same buffers.
+    /// As for [`get`](Self::get).
     pub unsafe fn get_mut(&mut self) -> Option<&mut T> {
         // SAFETY: the box is ours, and no request uses it.
         (!self.is_running).then(|| unsafe { self.operation.0.as_mut() })

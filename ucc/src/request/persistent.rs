@@ -31,35 +31,31 @@ pub struct Persistent<T: Send + 'static> {
     rank: usize,
     /// The addresses and numbers that the request was made with.
     arguments: Vec<usize>,
-    /// Whether the operation has been lent mutably since it was last compared with those.
-    was_lent: bool,
 }
 
 impl<T: Operation + Send + 'static> Persistent<T> {
     pub(crate) fn new(team: &raw::Team, operation: T) -> Result<Self> {
-        let (held, rank) = (Held::new(team, operation)?, team.rank());
-        let mut persistent = Self { held, rank, arguments: Vec::new(), was_lent: false };
         let mut arguments = Vec::new();
-        persistent.get_mut()?.describe(rank, |work| {
-            each_argument(&work, |argument| arguments.push(argument));
-            Ok(())
-        })?;
-        Ok(Self { arguments, ..persistent })
+        let record = |work: &Work| each_argument(work, |argument| arguments.push(argument));
+        let held = Held::new(team, operation, record)?;
+        Ok(Self { held, rank: team.rank(), arguments })
     }
 
-    /// Starts a run. It is refused during one, and if a buffer has been replaced or resized.
+    /// Starts a run of the descriptor as it is now, with its present timeout and closure.
+    ///
+    /// It is refused during a run, if a buffer has been replaced or resized, and if the counts,
+    /// root, peers, tags or predefined operation have changed.
     pub fn start(&mut self) -> Result<()> {
-        if self.held.is_running() {
-            return Err(running());
-        }
-        self.compare_if_lent()?;
-        self.held.post()
+        self.rebind(true)
     }
 
     /// Puts a run on a stream, as [`Team::post_on`](crate::Team::post_on) does. It may follow a run
     /// that has not ended. Between processes, only a collective's first start waits for the peers.
     pub fn start_on(&mut self, stream: &crate::cuda::Stream) -> Result<()> {
-        self.compare_if_lent()?;
+        // A running operation has not been lent since its last start.
+        if !self.held.is_running() {
+            self.rebind(false)?;
+        }
         self.held.post_on(stream)
     }
 
@@ -88,13 +84,13 @@ impl<T: Operation + Send + 'static> Persistent<T> {
 
     /// The descriptor with its buffers, unless a run has not been seen to end.
     pub fn get(&self) -> Result<&T> {
-        self.held.get().ok_or_else(running)
+        // SAFETY: each start rebinds.
+        unsafe { self.held.get() }.ok_or_else(running)
     }
 
     /// As [`get`](Self::get), to change the buffers' contents.
     pub fn get_mut(&mut self) -> Result<&mut T> {
-        self.was_lent = true;
-        // SAFETY: `start` compares the buffers, now that `was_lent` is set.
+        // SAFETY: each start rebinds.
         unsafe { self.held.get_mut() }.ok_or_else(running)
     }
 
@@ -108,32 +104,31 @@ impl<T: Operation + Send + 'static> Persistent<T> {
         self.held.route()
     }
 
-    fn compare_if_lent(&mut self) -> Result<()> {
-        if !self.was_lent {
-            return Ok(());
+    #[inline]
+    fn rebind(&mut self, posts: bool) -> Result<()> {
+        if self.held.is_running() {
+            return Err(running());
         }
         let (mut expected, mut is_same) = (self.arguments.iter(), true);
-        // SAFETY: this is that check.
-        unsafe { self.held.get_mut() }.ok_or_else(running)?.describe(self.rank, |work| {
-            each_argument(&work, |argument| is_same &= expected.next() == Some(&argument));
-            Ok(())
-        })?;
-        if is_same && expected.next().is_none() {
-            self.was_lent = false;
-            return Ok(());
-        }
-        let problem = "a persistent operation's buffers or counts have been replaced or resized";
-        Err(Error::new(ErrorKind::InvalidArgument, problem))
+        let compare = |work: &Work| {
+            each_argument(work, |argument| is_same &= expected.next() == Some(&argument));
+            if is_same && expected.next().is_none() { Ok(()) } else { Err(changed()) }
+        };
+        // SAFETY: it is not running, and `compare` is that check.
+        unsafe { self.held.rebind(self.rank, compare, posts) }
     }
 }
 
 /// Visits every number that says which memory an operation touches, and for whom.
+#[inline]
 fn each_argument(work: &Work, mut visit: impl FnMut(usize)) {
     match work {
         Work::Collective(call) => {
             visit(call.root);
+            visit(call.tag.map_or(usize::MAX, usize::from));
             for side in [&call.src, &call.dst] {
                 visit(side.base.addr());
+                visit(side.memory as usize);
                 match side.elements {
                     raw::Elements::Count(count) => visit(count),
                     raw::Elements::Blocks { counts, displacements } => {
@@ -152,14 +147,23 @@ fn each_argument(work: &Work, mut visit: impl FnMut(usize)) {
             }
         }
         Work::Transfers(transfers, _) => {
-            for &raw::Transfer { direction, peer, tag, data, bytes, .. } in *transfers {
-                let numbers = [direction as usize, peer, tag as usize, data.addr(), bytes];
+            for &raw::Transfer { direction, peer, tag, data, bytes, memory, .. } in *transfers {
+                let numbers =
+                    [direction as usize, peer, tag as usize, data.addr(), bytes, memory as usize];
                 numbers.into_iter().for_each(&mut visit);
             }
         }
     }
 }
 
+#[cold]
+fn changed() -> Error {
+    let problem = "a persistent operation's buffers have been replaced or resized, or its counts, \
+                   ranks or tags have changed: make a new one";
+    Error::new(ErrorKind::InvalidArgument, problem)
+}
+
+#[cold]
 fn running() -> Error {
     Error::new(ErrorKind::InvalidArgument, "the persistent operation is running: wait for it first")
 }

@@ -1,0 +1,23 @@
+//! Turns a panic in the user's code into an error, so that it never unwinds through the engine.
+
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::{Error, ErrorKind, Result};
+
+/// Runs `code`. If it panics, the error says "`what` panicked" and gives the panic's message.
+#[inline]
+pub(crate) fn catch<T>(kind: ErrorKind, what: impl Display, code: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(code)).map_err(|payload| {
+        let message = match payload.downcast::<String>().map_err(|it| it.downcast::<&str>()) {
+            Ok(message) => *message,
+            Err(Ok(message)) => (*message).to_owned(),
+            Err(Err(other)) => {
+                // Its destructor is the user's code too.
+                std::mem::forget(other);
+                "no message".to_owned()
+            }
+        };
+        Error::new(kind, format!("{what} panicked: {message}"))
+    })
+}
