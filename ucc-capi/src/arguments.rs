@@ -10,6 +10,7 @@ use ucc::{Collective, Collective::*, Memory, Result};
 
 use crate::abi::*;
 use crate::datatype::{datatype, reduction};
+use crate::policy::Policy;
 use crate::shelf::Likeness;
 use crate::status::{invalid, required, unsupported};
 
@@ -55,13 +56,22 @@ impl Arguments {
     }
 
     #[inline(always)]
-    pub fn request(&self, team: &raw::Team) -> Result<raw::Request> {
+    pub fn request(&self, team: &raw::Team, policy: &Policy) -> Result<raw::Request> {
         if self.mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET != 0 {
             return self.active_set(team);
         }
+        let in_place = self.has(UCC_COLL_ARGS_FLAG_IN_PLACE);
+        if let Some(left) =
+            self.collective().ok().filter(|&it| policy.leaves_to_open_mpi(it, in_place))
+        {
+            // It takes no place in the team's order, since some ranks may never bring it here.
+            return Err(unsupported(format!(
+                "this {left} is served only with UCC_MPI_SERVE_ALL=y"
+            )));
+        }
         let mut call = Call::new(Barrier, Buffer::NONE, Buffer::NONE);
         call.tag = self.tag();
-        if let Err(error) = self.describe(&mut call, team) {
+        if let Err(error) = self.describe(&mut call, team, policy) {
             skip_call(team, call.tag);
             return Err(error);
         }
@@ -74,9 +84,15 @@ impl Arguments {
     }
 
     #[inline(always)]
-    fn describe(&self, call: &mut Call, team: &raw::Team) -> Result<()> {
+    fn describe(&self, call: &mut Call, team: &raw::Team, policy: &Policy) -> Result<()> {
         let args = self.args;
         let collective = self.collective()?;
+        if collective == Alltoallv && policy.has_one_sided_alltoallv && self.may_be_one_sided() {
+            return Err(unsupported(
+                "the one-sided alltoallv, whose destination displacements lie in the peers' \
+                 buffers, is not supported: drop the rule @onesided, and give local displacements",
+            ));
+        }
         call.collective = collective;
         call.in_place = self.has(UCC_COLL_ARGS_FLAG_IN_PLACE);
         call.is_blocking = self.has(UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY);
@@ -142,7 +158,9 @@ impl Arguments {
             UCC_COLL_TYPE_ALLGATHER => self.split(Allgather, team),
             UCC_COLL_TYPE_ALLREDUCE => self.split(Allreduce, team),
             UCC_COLL_TYPE_ALLTOALL => self.split(Alltoall, team),
-            UCC_COLL_TYPE_ALLTOALLV if !self.has_signed_displacements => {
+            UCC_COLL_TYPE_ALLTOALLV
+                if !self.has_signed_displacements && !self.may_be_one_sided() =>
+            {
                 self.split(Alltoallv, team)
             }
             UCC_COLL_TYPE_BARRIER => self.split(Barrier, team),
@@ -195,6 +213,14 @@ impl Arguments {
         // SAFETY: see the type.
         let (src, dst) = unsafe { (&raw const (*self.args).src, &raw const (*self.args).dst) };
         Some([self.numbers(src, ranks, true).ok()?, self.numbers(dst, ranks, true).ok()?])
+    }
+
+    /// Whether UCC's one-sided algorithms take the call.
+    #[inline(always)]
+    fn may_be_one_sided(&self) -> bool {
+        let has_flags = self.mask & UCC_COLL_ARGS_FIELD_FLAGS != 0;
+        self.mask & UCC_COLL_ARGS_FIELD_GLOBAL_WORK_BUFFER != 0
+            && (!has_flags || self.has(UCC_COLL_ARGS_FLAG_MEM_MAPPED_BUFFERS))
     }
 
     #[inline(always)]

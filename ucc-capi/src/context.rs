@@ -2,16 +2,16 @@
 
 use std::cell::UnsafeCell;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use ucc::internals::config::core::ABORT_ON_ERROR;
 use ucc::{Error, ErrorKind, Result, internals, raw};
 
 use crate::abi::*;
 use crate::config::Settings;
 use crate::library::{Library, note_sync_type};
 use crate::oob::ClientOob;
+use crate::policy::Policy;
 use crate::request::Request;
 use crate::shelf::Shelf;
 use crate::status::{behind, guard, invalid, report, required, unsupported};
@@ -29,9 +29,7 @@ pub struct Context {
     raw: UnsafeCell<Option<raw::Context>>,
     pub teams: Mutex<Vec<NonNull<Team>>>,
     pub shelf: Shelf<Request>,
-    /// Open MPI passes displacements as `int`, and takes a refusal as a cue to fall back.
-    pub serves_open_mpi: bool,
-    aborts_on_error: AtomicBool,
+    pub policy: Policy,
     kind: ucc_context_type_t,
     address: u64,
 }
@@ -59,7 +57,7 @@ impl Context {
     #[cold]
     pub fn fail(&self, function: &str, error: &Error) -> ucc_status_t {
         let status = report(function, error);
-        if self.aborts_on_error.load(Relaxed) {
+        if self.policy.aborts_on_error.load(Relaxed) {
             log::error!("aborting after this error; UCC_ABORT_ON_ERROR=n returns it instead");
             std::process::abort();
         }
@@ -70,7 +68,7 @@ impl Context {
     #[cold]
     pub fn refuse(&self, function: &str, error: &Error) -> ucc_status_t {
         match error.kind() {
-            ErrorKind::NotSupported if self.serves_open_mpi => {
+            ErrorKind::NotSupported if self.policy.serves_open_mpi => {
                 log::info!("{function}: left to Open MPI: {error}");
                 UCC_ERR_NOT_SUPPORTED
             }
@@ -110,12 +108,11 @@ pub unsafe extern "C" fn ucc_context_create(
         };
         note_sync_type(sync_type);
         let (settings, mut oob) = (settings.unwrap_or(&library.settings), oob.transpose()?);
-        let (config, serves_open_mpi) = (settings.config.clone(), settings.is_for_open_mpi());
-        let parts =
-            config.get(&ABORT_ON_ERROR).and_then(|it| Ok((it, internals::components(&config)?)));
+        let config = settings.config.clone();
+        let parts = Policy::new(settings).and_then(|it| Ok((it, internals::components(&config)?)));
         // The other ranks would wait for this one in the OOB.
         let decline = |why: &Error| oob.iter_mut().for_each(|oob| raw::Context::decline(oob, why));
-        let (aborts_on_error, components) = parts.inspect_err(decline)?;
+        let (policy, components) = parts.inspect_err(decline)?;
         let raw = match &mut oob {
             Some(oob) => raw::Context::connect(config, components, oob)?,
             None => raw::Context::new(config, components)?,
@@ -124,8 +121,7 @@ pub unsafe extern "C" fn ucc_context_create(
             raw: Some(raw).into(),
             teams: Mutex::default(),
             shelf: Shelf::default(),
-            serves_open_mpi,
-            aborts_on_error: aborts_on_error.unwrap_or(serves_open_mpi).into(),
+            policy,
             kind: kind.unwrap_or(UCC_CONTEXT_SHARED),
             address: internals::host::unique_token(),
         }));
@@ -184,7 +180,7 @@ pub unsafe extern "C" fn ucc_context_destroy(context: ucc_context_h) -> ucc_stat
             return Err(invalid("a context cannot be destroyed inside a completion callback"));
         }
         // The client has given up on whatever fails from here on.
-        context.aborts_on_error.store(false, Relaxed);
+        context.policy.aborts_on_error.store(false, Relaxed);
         context.raw()?.wind_down();
         context.shelf.clear();
         for team in std::mem::take(&mut *context.teams.lock()) {

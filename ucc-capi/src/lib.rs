@@ -37,6 +37,7 @@ mod events;
 mod library;
 mod members;
 mod oob;
+mod policy;
 mod request;
 mod shelf;
 mod status;

@@ -8,9 +8,9 @@ use ucc::Result;
 
 use crate::abi::*;
 use crate::config::Settings;
+use crate::policy::offered_collectives;
 use crate::status::{behind, guard, hand_out, invalid, required, take_back, unsupported};
 
-const ALL_COLLECTIVES: u64 = 2 * UCC_COLL_TYPE_SCATTERV as u64 - 1;
 const ALL_REDUCTIONS: u64 = ((1 << UCC_OP_LAST) - 1) & !(1 << UCC_OP_MAXLOC | 1 << UCC_OP_MINLOC);
 
 static HAS_STARTED: AtomicBool = AtomicBool::new(false);
@@ -127,7 +127,7 @@ pub unsafe extern "C" fn ucc_lib_get_attr(
         unsafe {
             fill!(attr,
                 UCC_LIB_ATTR_FIELD_THREAD_MODE => thread_mode = library.thread_mode,
-                UCC_LIB_ATTR_FIELD_COLL_TYPES => coll_types = ALL_COLLECTIVES,
+                UCC_LIB_ATTR_FIELD_COLL_TYPES => coll_types = offered_collectives(&library.settings),
                 UCC_LIB_ATTR_FIELD_REDUCTION_TYPES => reduction_types = ALL_REDUCTIONS,
                 UCC_LIB_ATTR_FIELD_SYNC_TYPE => sync_type = UCC_NO_SYNC_COLLECTIVES,
             );

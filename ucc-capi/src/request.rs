@@ -61,7 +61,7 @@ impl Request {
 
     #[inline(never)]
     fn new(context: &'static Context, team: &raw::Team, arguments: Arguments) -> Result<Box<Self>> {
-        let mut raw = arguments.request(team)?;
+        let mut raw = arguments.request(team, &context.policy)?;
         let label = label_of(context, team, &arguments).map(|(label, _)| label);
         let label = label.filter(|_| raw.prepare_renewal());
         let (status, callback) = (AtomicI32::new(FINALIZED), arguments.callback());
@@ -231,7 +231,8 @@ pub unsafe extern "C" fn ucc_collective_init(
             let team = unsafe { Team::from_handle(team) }?;
             let context = team.context;
             // SAFETY: the C contract.
-            let arguments = unsafe { Arguments::new(args.as_ptr(), context.serves_open_mpi) };
+            let arguments =
+                unsafe { Arguments::new(args.as_ptr(), context.policy.serves_open_mpi) };
             let team = team.raw()?;
             let renewed = Request::renewed(context, team, arguments);
             let mut request =

@@ -227,6 +227,40 @@ static void check_everything(void)
     check_splits();
 }
 
+/* Valid calls that run on UCC, in which Open MPI keeps the odd or the even ranks' part for itself. */
+static void check_mixed_datatypes(void)
+{
+    MPI_Datatype pair;
+    MPI_Type_contiguous(2, MPI_INT, &pair);
+    MPI_Type_commit(&pair);
+    is_empty = true;
+    for (int form = 0; form < 4; form++) {
+        is_blocking = form & 1;
+        bool is_derived = rank % 2 == form / 2;
+        MPI_Datatype type = is_derived ? pair : MPI_INT;
+        int count = is_derived ? 1 : 2, counts[MAX_RANKS], starts[MAX_RANKS], before = posts;
+        EACH(peer) counts[peer] = count, starts[peer] = peer * count;
+
+        EACH(peer) put(src + 2 * peer, 2, rank, peer);
+        SERVED(Scatter, Iscatter, src, count, type, dst, 2, MPI_INT, 0, comm);
+        CHECK(holds(dst, 2, 0, rank));
+
+        EACH(peer) put(dst + 2 * peer, 2, rank, peer);
+        SERVED(Alltoall, Ialltoall, MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, dst, count, type, comm);
+        EACH(peer) CHECK(holds(dst + 2 * peer, 2, peer, rank));
+
+        EACH(peer) put(dst + 2 * peer, 2, rank, peer);
+        SERVED(Alltoallv, Ialltoallv, MPI_IN_PLACE, NULL, NULL, MPI_DATATYPE_NULL, dst, counts, starts,
+               type, comm);
+        EACH(peer) CHECK(holds(dst + 2 * peer, 2, peer, rank));
+
+        put(dst, 2, rank, 0);
+        MPI_Allreduce(MPI_IN_PLACE, dst, 2, MPI_INT, MPI_SUM, comm);
+        CHECK(holds(dst, 2, SUM, 0) && posts == before + 1);
+    }
+    MPI_Type_free(&pair);
+}
+
 int main(int argc, char **argv)
 {
     Dl_info origin;
@@ -238,6 +272,8 @@ int main(int argc, char **argv)
 
     if (!strcmp(argv[1], "correct"))
         check_everything();
+    else if (!strcmp(argv[1], "mixed_datatypes"))
+        check_mixed_datatypes();
     else if (!strcmp(argv[1], "different_counts"))
         SERVED(Allreduce, Iallreduce, src, dst, 4 + 4 * rank, MPI_INT, MPI_SUM, comm);
     else if (!strcmp(argv[1], "different_operations"))

@@ -92,6 +92,9 @@ scenarios! {
     mismatch_is_found_at_teardown [2] "ucc_team_destroy" "ranks disagree";
     killed_peer [3] "rank 2 is gone";
     open_mpi_gets_refusals_back [2];
+    calls_left_to_open_mpi_take_no_place_in_the_order [2];
+    one_sided_alltoallv_is_refused [2] "one-sided alltoallv";
+    a_shorter_source_at_the_destination_is_not_in_place [2] "does not fit";
 
     thread_engines [2] "was destroyed before the event came";
 }

@@ -29,10 +29,16 @@ fn mpirun(ranks: usize, scenario: &str) -> Command {
 #[ignore = "needs MPI"]
 fn serves_every_collective() {
     for ranks in [2, 5] {
-        let output = succeed(&mut mpirun(ranks, "correct"));
+        let output = succeed(mpirun(ranks, "correct").env("UCC_MPI_SERVE_ALL", "y"));
         assert_says(&output, &["all is well"]);
         assert!(!output.contains("[ucc "), "the library complained:\n{output}");
     }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn ranks_may_mix_datatypes_wherever_they_may_on_ucc() {
+    assert_says(&succeed(&mut mpirun(3, "mixed_datatypes")), &["all is well"]);
 }
 
 #[test]

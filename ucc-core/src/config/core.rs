@@ -36,6 +36,9 @@ settings! {
     ABORT_ON_ERROR: Option<bool> = "ABORT_ON_ERROR", "auto",
         "Whether a failed collective of the C interface ends the process. With auto it does under \
          Open MPI, which would otherwise miss the error or retry on damaged buffers.";
+    MPI_SERVE_ALL: bool = "MPI_SERVE_ALL", "n",
+        "Whether scatter and in-place alltoall(v) are served under Open MPI, which UCC leaves to \
+         it. They hang or fail if only some ranks pass a derived datatype.", agreed;
 
     TUNE: Tune = "TUNE", "",
         "Selection rules for every team. Those of a transport or a layer override them.", agreed;

@@ -14,6 +14,7 @@ use ucc_plan::{Algorithm, Knobs, Shape, Topology};
 use crate::config::{Config, core};
 use crate::{Error, ErrorKind, Result};
 use knobs::KnobSettings;
+pub use rules::asks_for_one_sided_alltoallv;
 use rules::{Rules, Side, Verdict};
 use tuned::Tuned;
 

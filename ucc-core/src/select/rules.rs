@@ -3,11 +3,12 @@
 use ucc_plan::Algorithm;
 use ucc_plan::Collective::{self, *};
 
+use super::tuned::Tuned;
 use super::{Layer, Query};
 use crate::Result;
 use crate::config::names::nearest;
 use crate::config::tuning::{AlgorithmName, Rule};
-use crate::config::{Entry, Tune, warn_once};
+use crate::config::{Config, Entry, Tune, core, warn_once};
 
 /// UCC's algorithms that have no counterpart here, with their numbers in its tl/ucp.
 const LACKING: [(Collective, &str, Option<usize>); 9] = [
@@ -90,6 +91,24 @@ fn find(layer: &Layer, transport: &str, collective: Collective, wanted: &Algorit
 
 fn collectives_of(rule: &Rule) -> &[Collective] {
     if rule.collectives.is_empty() { &Collective::ALL } else { &rule.collectives }
+}
+
+/// Whether a rule asks for UCC's one-sided alltoallv, which gives a call's displacements another
+/// meaning.
+pub fn asks_for_one_sided_alltoallv(config: &Config) -> Result<bool> {
+    let asks = |rule: &Rule| {
+        let is_named = match &rule.algorithm {
+            Some(AlgorithmName::Name(name)) => name == "onesided",
+            Some(AlgorithmName::Number(n)) => LACKING.contains(&(Alltoallv, "onesided", Some(*n))),
+            None => false,
+        };
+        is_named && rule.score != Some(0) && collectives_of(rule).contains(&Alltoallv)
+    };
+    let has_rule = |setting| {
+        let by_entry = Tuned::read(config, setting, |tune: Tune, _, _| Ok(tune.0.iter().any(asks)));
+        by_entry.map(|by_entry| by_entry.values().any(|&asks| asks))
+    };
+    Ok(has_rule(&core::TL_TUNE)? || has_rule(&core::TUNE)?)
 }
 
 /// Refuses a rule whose algorithm none of its collectives has in any of `layers`.

@@ -53,6 +53,11 @@ impl<T> Tuned<T> {
         Ok(Self(all))
     }
 
+    /// Every value, whichever teams it is for.
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().map(|given| &given.value)
+    }
+
     /// The value for a team that uses `transport`.
     pub fn get(&self, transport: &str, topology: &Topology) -> Option<&T> {
         let fits = |given: &&Given<T>| {
