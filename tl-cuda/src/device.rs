@@ -10,7 +10,7 @@ use ucc_core::device::{
     Allocation, Claim, Descriptor, Device, DeviceDriver, DeviceId, Flow, Fold, Owner, Policy,
     Presence, RawStream, Region, Signal, Space, Target, Transfer,
 };
-use ucc_core::{Datatype, Error, ErrorKind, Op, Result};
+use ucc_core::{Datatype, Error, ErrorKind, Op, Result, logging};
 
 use crate::kernels::{Grid, Kernels};
 use crate::memory::{self, Block, Registration};
@@ -106,7 +106,8 @@ impl PerContext {
             return Ok(context);
         }
         let kernels = Kernels::load(&gpu).inspect_err(|error| {
-            log::warn!(
+            logging::defer!(
+                Warn,
                 "the GPU cannot run the library's kernels, so the host will reduce: {error}"
             );
         });
@@ -206,7 +207,10 @@ impl Device for CudaDevice {
     unsafe fn tie_to_graph(&self, on: &Target, owner: Owner) {
         // SAFETY: the caller's contract.
         if let Err(error) = unsafe { target::tie_to_graph(&self.gpu, on, owner) } {
-            log::debug!("a captured call keeps its resources until its team is gone: {error}");
+            logging::defer!(
+                Debug,
+                "a captured call keeps its resources until its team is gone: {error}"
+            );
         }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::{CUcontext, CUipcMem_flags, CUipcMemHandle, CUresult};
 use ucc_core::device::{Allocation, Claim, Descriptor, Owner, Region};
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_core::{Error, ErrorKind, Result, logging};
 
 use crate::Gpu;
 use crate::driver::fetch;
@@ -123,7 +123,7 @@ impl Sharing {
         let _current = self.gpu.enter_beside_capture().ok()?;
         // SAFETY: the call writes one handle.
         let handle = unsafe { fetch!(self.gpu.driver, cuIpcGetMemHandle(_, of.start)) };
-        let handle = handle.inspect_err(|error| log::debug!("{error}")).ok()?;
+        let handle = handle.inspect_err(|error| logging::defer!(Debug, "{error}")).ok()?;
         if self.handles.len() >= HANDLES {
             self.handles.clear();
         }

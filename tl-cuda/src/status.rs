@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int};
 
 use cudarc::driver::sys;
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_core::{Error, ErrorKind, Result, logging};
 
 use crate::driver;
 
@@ -64,7 +64,7 @@ impl Status {
     /// For clean-up, which fails harmlessly once the device has faulted or the process is exiting.
     pub fn ignore(self) {
         if !self.is_ok() {
-            log::debug!("{} failed with CUDA error {}", self.call, self.code);
+            logging::defer!(Debug, "{} failed with CUDA error {}", self.call, self.code);
         }
     }
 

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_core::{Error, ErrorKind, Result, logging};
 
 use crate::network::Network;
 use crate::ucx::Place;
@@ -105,7 +105,7 @@ impl Drop for Keeper {
         if let Some(thread) = self.thread.take() {
             thread.thread().unpark();
             if thread.join().is_err() {
-                log::error!("the UCX progress thread panicked");
+                logging::emit!(Error, "the UCX progress thread panicked");
             }
         }
     }

@@ -4,7 +4,7 @@ use std::task::Poll;
 
 use ucc_core::config::Config;
 use ucc_core::transport::{Access, Event, Header, Offer, Packet, PeerId, Pushing, Sent, Transport};
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_core::{Error, ErrorKind, Result, logging};
 
 use crate::address::Card;
 use crate::bulk::{Terms, piece_bytes};
@@ -41,7 +41,7 @@ fn wedged() -> Error {
 impl Ucp {
     pub fn open(config: &Config) -> Result<Self> {
         let context = tuning::open_context(config)?;
-        log::debug!("using {context}");
+        logging::emit!(Debug, "using {context}");
         let place =
             if tuning::takes_device_memory(config, &context)? { Place::Any } else { Place::Host };
         let key = ucc_core::host::unique_token() & !BULK_TAG;

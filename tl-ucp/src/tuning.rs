@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use ucc_core::config::Config;
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_core::{Error, ErrorKind, Result, logging};
 use ucc_ucx_sys::Library;
 
 use crate::keepalive::Keepalive;
@@ -95,7 +95,7 @@ fn check_devices(context: &Context, devices: &str) -> Result<()> {
 pub(crate) fn takes_device_memory(config: &Config, context: &Context) -> Result<bool> {
     let wish = config.get(&CUDA_DIRECT)?;
     if wish == Some(true) && !context.is_cuda_aware() {
-        log::warn!("UCC_TL_UCP_CUDA_DIRECT has no effect with {context}");
+        logging::emit!(Warn, "UCC_TL_UCP_CUDA_DIRECT has no effect with {context}");
     }
     Ok(context.is_cuda_aware() && wish.unwrap_or_else(|| Fabric::of(context).has_rdma))
 }
@@ -119,7 +119,10 @@ fn load(config: &Config) -> Result<&'static Library> {
     })?;
     if path.is_some_and(|path| path.canonicalize().ok() != library.path.canonicalize().ok()) {
         let used = library.path.display();
-        log::warn!("UCC_TL_UCP_LIBRARY has no effect: this process has loaded {used} already");
+        logging::emit!(
+            Warn,
+            "UCC_TL_UCP_LIBRARY has no effect: this process has loaded {used} already"
+        );
     }
     Ok(library)
 }

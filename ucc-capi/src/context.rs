@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
+use ucc::internals::logging;
 use ucc::{Error, ErrorKind, Result, internals, raw};
 
 use crate::abi::*;
@@ -58,7 +59,10 @@ impl Context {
     pub fn fail(&self, function: &str, error: &Error) -> ucc_status_t {
         let status = report(function, error);
         if self.policy.aborts_on_error.load(Relaxed) {
-            log::error!("aborting after this error; UCC_ABORT_ON_ERROR=n returns it instead");
+            logging::emit!(
+                Error,
+                "aborting after this error; UCC_ABORT_ON_ERROR=n returns it instead"
+            );
             std::process::abort();
         }
         status
@@ -69,7 +73,7 @@ impl Context {
     pub fn refuse(&self, function: &str, error: &Error) -> ucc_status_t {
         match error.kind() {
             ErrorKind::NotSupported if self.policy.serves_open_mpi => {
-                log::info!("{function}: left to Open MPI: {error}");
+                logging::emit!(Info, "{function}: left to Open MPI: {error}");
                 UCC_ERR_NOT_SUPPORTED
             }
             ErrorKind::NotSupported => report(function, error),

@@ -5,6 +5,7 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ucc::Result;
+use ucc::internals::logging;
 
 use crate::abi::*;
 use crate::config::Settings;
@@ -39,7 +40,8 @@ pub fn note_sync_type(wish: Option<ucc_coll_sync_type_t>) {
     static WARNING: Once = Once::new();
     if wish == Some(UCC_SYNC_COLLECTIVES) {
         WARNING.call_once(|| {
-            log::warn!(
+            logging::emit!(
+                Warn,
                 "UCC_SYNC_COLLECTIVES has no effect: a call may end before all ranks have made it"
             );
         });
@@ -101,11 +103,11 @@ pub unsafe extern "C" fn ucc_init_version(
             return Err(invalid(format!("{thread_mode} is no thread mode")));
         }
         let settings = settings.cloned().map_or_else(|| Settings::read(None, None), Ok)?;
-        ucc::internals::logging::init(&settings.config)?;
+        logging::init(&settings.config)?;
         HAS_STARTED.store(true, Relaxed);
-        log::info!("ucc-rs {} serves UCC's interface", env!("CARGO_PKG_VERSION"));
+        logging::emit!(Info, "ucc-rs {} serves UCC's interface", env!("CARGO_PKG_VERSION"));
         if api_minor > UCC_API_MINOR {
-            log::warn!("{}, and ignores newer fields and flags", difference());
+            logging::emit!(Warn, "{}, and ignores newer fields and flags", difference());
         }
         note_sync_type(sync_type);
         // SAFETY: the C contract.

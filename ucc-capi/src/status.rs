@@ -4,6 +4,7 @@ use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 
+use ucc::internals::logging;
 use ucc::{Error, ErrorKind, Result};
 
 use crate::abi::*;
@@ -21,9 +22,9 @@ pub fn guard(function: &str, body: impl FnOnce() -> Result<ucc_status_t>) -> ucc
 pub fn report(function: &str, error: &Error) -> ucc_status_t {
     // A call can fail before any library has set up the log. The default settings are valid.
     if log::max_level() == log::LevelFilter::Off && !crate::library::has_started() {
-        let _ = ucc::internals::logging::init(&Default::default());
+        let _ = logging::init(&Default::default());
     }
-    log::error!("{function}: {error}");
+    logging::emit!(Error, "{function}: {error}");
     match error.kind() {
         ErrorKind::InvalidArgument | ErrorKind::Config | ErrorKind::Mismatch => {
             UCC_ERR_INVALID_PARAM

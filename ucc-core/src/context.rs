@@ -18,10 +18,14 @@ use crate::roster::Roster;
 use crate::select::{Layer, Selector};
 use crate::transport::{Counters, TransportEntry};
 use crate::wire_up::{decline, wire_up};
-use crate::{Error, ErrorKind, Oob, PendingTeam, Result, Team, host};
+use crate::{Error, ErrorKind, Oob, PendingTeam, Result, Team, host, logging};
 
 /// How long a closing context keeps going for requests that were dropped while running.
 const LINGER: Duration = Duration::from_secs(1);
+
+/// A callback that calls the library announces the next completion from within itself. From this
+/// depth on that is left to the loops further out, or many completions would overflow the stack.
+const MAX_FIRING: usize = 32;
 
 /// What a context is made of.
 #[derive(Default)]
@@ -289,7 +293,7 @@ impl Shared {
     }
 }
 
-/// The locked engine. Dropping it announces what has ended, with the lock released.
+/// The locked engine. Dropping it logs, and announces what has ended, with the lock released.
 pub(crate) struct Locked<'a> {
     shared: &'a Shared,
     engine: MutexGuard<'a, Engine>,
@@ -306,16 +310,25 @@ impl Locked<'_> {
     #[inline(always)]
     fn announce(&mut self) {
         self.shared.is_busy.store(self.engine.is_busy(), Relaxed);
-        if !self.engine.fired.is_empty() {
+        if !self.engine.fired.is_empty() || logging::has_deferred() {
             self.fire_all();
         }
     }
 
     #[inline(never)]
     fn fire_all(&mut self) {
+        // The log comes first, since a callback may end the process.
+        if logging::has_deferred() {
+            MutexGuard::unlocked(&mut self.engine, logging::flush);
+        }
+        if self.engine.firing == MAX_FIRING {
+            return;
+        }
+        self.engine.firing += 1;
         while let Some((notify, outcome)) = self.engine.fired.pop_front() {
             MutexGuard::unlocked(&mut self.engine, || notify.fire(outcome));
         }
+        self.engine.firing -= 1;
     }
 }
 

@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::context::Shared;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, logging};
 
 /// How long the thread stands back when a waiting caller is doing its work.
 const STAND_BACK: Duration = Duration::from_micros(200);
@@ -59,7 +59,7 @@ impl Drop for ProgressThread {
         let handle =
             self.handle.take().filter(|it| it.thread().id() != std::thread::current().id());
         if handle.is_some_and(|handle| handle.join().is_err()) {
-            log::error!("the progress thread panicked");
+            logging::emit!(Error, "the progress thread panicked");
         }
     }
 }

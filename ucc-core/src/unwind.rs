@@ -1,4 +1,4 @@
-//! Turns a panic in the user's code into an error, so that it never unwinds through the engine.
+//! Keeps a panic in the user's code from unwinding through the engine.
 
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -20,4 +20,13 @@ pub(crate) fn catch<T>(kind: ErrorKind, what: impl Display, code: impl FnOnce() 
         };
         Error::new(kind, format!("{what} panicked: {message}"))
     })
+}
+
+/// Runs code whose failure is no call's: a logger, a waker, a callback or a destructor. The panic
+/// hook has reported a panic already, so it ends here.
+pub(crate) fn contain(user_code: impl FnOnce()) {
+    if let Err(payload) = catch_unwind(AssertUnwindSafe(user_code)) {
+        // The payload's destructor is the user's code too.
+        catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(std::mem::forget);
+    }
 }

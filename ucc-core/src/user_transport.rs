@@ -199,7 +199,7 @@ impl Doorbell for UserDoorbell {
             Some(inner) => {
                 if let Err(error) = catch(self.name, || inner.sleep(timeout)) {
                     self.has_panicked.store(true, Relaxed);
-                    log::error!("{error}");
+                    crate::logging::emit!(Error, "{error}");
                 }
             }
             None => std::thread::sleep(timeout),
@@ -215,7 +215,7 @@ impl Drop for UserDoorbell {
 
 fn drop_caught<T>(name: &str, value: T) {
     if let Err(error) = catch(name, || drop(value)) {
-        log::error!("{error}");
+        crate::logging::emit!(Error, "{error}");
     }
 }
 

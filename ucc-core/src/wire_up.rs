@@ -14,7 +14,7 @@ use crate::host::{self, CoreSet};
 use crate::oob::CheckedOob;
 use crate::roster::{Roster, Routes};
 use crate::transport::{Counters, PeerId, Reach, TransportEntry};
-use crate::{Error, ErrorKind, Oob, Result};
+use crate::{Error, ErrorKind, Oob, Result, logging};
 
 /// What a rank first tells the others. The digests of its agreed settings follow it.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -61,7 +61,8 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     roster.routes.device = shared.components.device_name.filter(|_| all_share);
     route(shared, oob, &mut roster).await?;
     if rank == 0 {
-        log::info!(
+        logging::emit!(
+            Info,
             "{size} ranks on {} node(s) talk over {}",
             roster.topology.nodes().len(),
             roster.transports().join("+")
@@ -199,7 +200,11 @@ async fn route(shared: &Shared, oob: &mut CheckedOob<'_>, roster: &mut Roster) -
         ));
     }
     if roster.rank == 0 && !failures.is_empty() {
-        log::warn!("all ranks fall back to {}: {failures}", roster.packet_transports().join(", "));
+        logging::emit!(
+            Warn,
+            "all ranks fall back to {}: {failures}",
+            roster.packet_transports().join(", ")
+        );
     }
     Ok(())
 }
@@ -230,7 +235,7 @@ async fn connect(
     let verdict = oob.share(connected.map(|()| warning.into_bytes())).await?;
     if let Ok(warnings) = &verdict {
         if let (0, Some(warning)) = (oob.rank, warnings.iter().find(|text| !text.is_empty())) {
-            log::warn!("{}: {}", entry.name, String::from_utf8_lossy(warning));
+            logging::emit!(Warn, "{}: {}", entry.name, String::from_utf8_lossy(warning));
         }
         let exchange = &mut shared.lock().exchange;
         for &(_, peer) in served {

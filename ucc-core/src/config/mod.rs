@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 
 pub use self::core::SETTINGS;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, logging};
 pub use file::decode;
 use section::{Machine, Section, TeamCondition};
 pub use setting::{AnySetting, Setting};
@@ -87,7 +87,7 @@ pub(crate) fn warn_once(warning: String) {
     static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let is_new = GIVEN.lock().insert(warning.clone());
     if is_new {
-        log::warn!("{warning}");
+        logging::emit!(Warn, "{warning}");
     }
 }
 

@@ -6,7 +6,7 @@ use super::{Engine, OperationId, TeamSlot};
 use crate::exchange::{Envelope, Key, Kind, Notice, SELF};
 use crate::signature::Signature;
 use crate::transport::PeerId;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, logging};
 
 const EARLY_FAILURES: usize = 256;
 /// Up to this size every rank passes a failure on, so that it is known before that rank's exit is.
@@ -164,7 +164,7 @@ impl Engine {
         team.failure = Some(error.clone());
         let (id, roster) = (team.id, team.roster.clone());
         self.failed_teams += 1;
-        log::info!("rank {}: the team has failed: {error}", roster.rank);
+        logging::defer!(Info, "rank {}: the team has failed: {error}", roster.rank);
         roster.peers.iter().for_each(|&peer| self.exchange.cancel(id, peer));
         let operations = &self.operations;
         self.exchange.outcomes.done.retain(|step| operations[step.operation as usize].team != slot);

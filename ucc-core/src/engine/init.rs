@@ -15,7 +15,7 @@ use super::{Devices, Engine, OperationId, TeamSlot};
 use crate::call::{Buffer, Call, Direction, Elements, Memory, Transfer};
 use crate::select::{Query, Selector};
 use crate::signature::Signature;
-use crate::{Collective, Error, ErrorKind, Op, Reducer, Result, Route, validate};
+use crate::{Collective, Error, ErrorKind, Op, Reducer, Result, Route, logging, validate};
 
 /// The call number of all sends and receives.
 pub(super) const TRANSFER_CALL: u32 = u32::MAX;
@@ -135,7 +135,7 @@ impl Engine {
         let roster = &self.team(operation.team).roster;
         let (rank, size) = (roster.rank, roster.peers.len());
         let (call, route) = (operation.job.signature, self.route(id));
-        log::info!(target: crate::logging::TRACE_TARGET, "rank {rank} of {size}: {call}: {route}");
+        logging::defer!(target: logging::TRACE_TARGET, Info, "rank {rank} of {size}: {call}: {route}");
     }
 }
 

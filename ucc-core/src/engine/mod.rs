@@ -42,6 +42,8 @@ pub(crate) struct Engine {
     pub peers_by_token: FxHashMap<u64, PeerId>,
     /// Completions to announce once the lock is released.
     pub fired: VecDeque<(Notify, Result<()>)>,
+    /// How many loops are announcing them, on all threads.
+    pub firing: usize,
     selector: Selector,
     /// Boxed, because posted receives point at an operation's reducer.
     #[allow(clippy::vec_box)]
@@ -75,6 +77,7 @@ impl Engine {
             devices,
             peers_by_token: [(token, crate::exchange::SELF)].into_iter().collect(),
             fired: VecDeque::new(),
+            firing: 0,
             selector,
             operations: Vec::new(),
             free_operations: Vec::new(),

@@ -27,20 +27,24 @@ pub(crate) enum Notify {
     Waker(Waker),
     /// Nobody. What kept its buffers alive is dropped.
     Release(Box<dyn Send>),
+    /// Nobody. A later poll has replaced this waker.
+    DropWaker(Waker),
     /// Nobody. Its custom reduction is dropped.
     DropReducer(Reducer),
 }
 
 impl Notify {
-    /// It runs the user's code, so no lock may be held.
+    /// It runs the user's code, so no lock may be held. It never unwinds: the thread may be in the
+    /// middle of another call.
     #[inline]
     pub fn fire(self, outcome: Result<()>) {
-        match self {
+        crate::unwind::contain(|| match self {
             Self::Callback(callback) => callback.call(outcome),
             Self::Waker(waker) => waker.wake(),
             Self::Release(kept) => drop(kept),
+            Self::DropWaker(waker) => drop(waker),
             Self::DropReducer(reducer) => drop(reducer),
-        }
+        })
     }
 }
 
@@ -319,7 +323,10 @@ impl Engine {
 
     #[inline]
     pub fn set_notify(&mut self, id: OperationId, notify: Notify) {
-        self.operation_mut(id).notify = Some(notify);
+        // Dropping a waker runs the user's code.
+        if let Some(Notify::Waker(old)) = self.operation_mut(id).notify.replace(notify) {
+            self.fired.push_back((Notify::DropWaker(old), Ok(())));
+        }
     }
 
     /// Lets a running operation free its own slot when it ends.

@@ -7,7 +7,7 @@ use super::init::TRANSFER_CALL;
 use super::{Engine, OperationId};
 use crate::exchange::{Envelope, Key, Kind, Owner};
 use crate::transport::PeerId;
-use crate::{Error, ErrorKind, host};
+use crate::{Error, ErrorKind, host, logging};
 
 const TICK: Duration = Duration::from_millis(10);
 /// How often the peers of a stalled wait are checked, and when they are first probed.
@@ -126,7 +126,8 @@ impl Engine {
         let age = now - stall.since;
         if age >= self.watch.stall_time && !stall.is_reported {
             stall.is_reported = true;
-            log::warn!(
+            logging::defer!(
+                Warn,
                 "stalled for {:.1} s: {}",
                 age.as_secs_f64(),
                 self.describe_wait(id, awaited)

@@ -9,6 +9,7 @@ use super::message::{Handshake, Message, Nonce, RANK_LIMIT, STRANGER_LIMIT, Side
 use super::socket::{self, Listener};
 use super::{Job, concatenate, left_early};
 use crate::{Error, ErrorKind, Result};
+use ucc_core::logging;
 
 /// Unproved connections kept beyond one for each rank. Past that, the oldest is dropped.
 const SPARE_STRANGERS: usize = 64;
@@ -63,11 +64,11 @@ impl Host {
                     Ok(None) => strangers.push_back(stranger),
                     Ok(Some(message)) => {
                         if let Err(refusal) = self.consider(job, stranger, message) {
-                            log::warn!("{refusal}");
+                            logging::emit!(Warn, "{refusal}");
                             last_refusal = format!("; {refusal}");
                         }
                     }
-                    Err(_) => log::debug!("dropped a stray connection to the rendezvous"),
+                    Err(_) => logging::emit!(Debug, "dropped a stray connection to the rendezvous"),
                 }
             }
             accept(&listener, &mut strangers, missing.len() + SPARE_STRANGERS)?;
@@ -185,7 +186,7 @@ fn accept(listener: &Listener, strangers: &mut VecDeque<Stranger>, limit: usize)
                 }
                 return Ok(());
             }
-            Err(error) => log::debug!("dropped a connection to the rendezvous: {error}"),
+            Err(error) => logging::emit!(Debug, "dropped a connection to the rendezvous: {error}"),
         }
     }
     Ok(())

@@ -4,6 +4,7 @@ use super::Job;
 use super::guest::Guest;
 use super::host::Host;
 use crate::{Error, Oob, Result};
+use ucc_core::logging;
 
 /// The ranks of a [`Job`], each connected to rank 0. Dropping it closes the connections.
 pub struct Rendezvous {
@@ -21,7 +22,7 @@ enum Role {
 
 impl Rendezvous {
     pub(super) fn meet(job: &Job) -> Result<Self> {
-        log::debug!("meeting the other ranks of {job:?}");
+        logging::emit!(Debug, "meeting the other ranks of {job:?}");
         let role = match (job.rank, job.size) {
             (_, 1) => Role::Alone,
             (0, _) => Role::Host(Host::admit_all(job)?),

@@ -8,7 +8,7 @@ use super::station::{Fleet, Station};
 use super::steps::End;
 use super::words::{Words, WordsName};
 use crate::device::{Allocation, Descriptor, Region, Space, Transfer};
-use crate::{Error, ErrorKind, Result, Staging};
+use crate::{Error, ErrorKind, Result, Staging, logging};
 
 /// Staged bytes keep their place within this many, so that copies stay aligned alike.
 const ALIGNMENT: usize = 256;
@@ -179,7 +179,9 @@ impl Supplies {
         let readers = if is_pooled { Some(self.open_words(&export.readers)?) } else { None };
         let region = self.station.import(&export.descriptor, bytes, readers, self.may_block);
         region
-            .inspect_err(|error| log::debug!("rank {rank}'s device memory is staged: {error}"))
+            .inspect_err(|error| {
+                logging::defer!(Debug, "rank {rank}'s device memory is staged: {error}")
+            })
             .ok()
     }
 

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::device::{Device, DeviceId, Region};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, logging};
 
 const SEGMENT_WORDS: usize = 64 << 10;
 /// A cache line, so that no two blocks share one.
@@ -222,7 +222,8 @@ impl WordStore {
     pub fn open(&mut self, name: &WordsName) -> Option<Words> {
         let segment = self.opened.entry(name.token).or_insert_with(|| {
             let segment = Segment::open(name).inspect_err(|error| {
-                log::warn!(
+                logging::defer!(
+                    Warn,
                     "cannot share memory with process {}, so its GPU data is staged: {error}",
                     name.pid
                 );

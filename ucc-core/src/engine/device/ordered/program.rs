@@ -13,7 +13,7 @@ use crate::device::Target;
 use crate::engine::{Engine, OperationId};
 use crate::exchange::{Owner, Sink};
 use crate::transport::PeerId;
-use crate::{Error, Result};
+use crate::{Error, Result, logging};
 
 /// How long a stream may show no sign of life before its device is checked for a fault.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(100);
@@ -117,7 +117,8 @@ impl Program {
         revoke(&self.script.sent);
         if self.graph.is_some() {
             // No request is there to report it.
-            log::error!(
+            logging::defer!(
+                Error,
                 "a call in a graph has failed, and its replays give no valid data: {error}"
             );
         }

@@ -22,6 +22,7 @@ const LOCK_PATIENCE: Duration = Duration::from_millis(1);
 pub(super) fn serve_streams(shared: &Shared, lender: &Lender) {
     let lent = lender.borrow().map(|mut engine| serve(&mut engine));
     let Some(nap) = lent.or_else(|| shared.try_quiet_lock(LOCK_PATIENCE, serve)) else { return };
+    crate::logging::flush();
     match nap {
         None => std::thread::park(),
         Some(nap) if shared.waiters.load(SeqCst) > 0 => {
