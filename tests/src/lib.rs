@@ -5,6 +5,7 @@ mod case;
 mod datagram;
 mod fetching;
 mod forcing;
+pub mod in_flight;
 mod ranks;
 pub mod usage;
 

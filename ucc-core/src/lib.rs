@@ -13,6 +13,7 @@ mod engine;
 mod error;
 mod exchange;
 pub mod host;
+mod keyed_queue;
 pub mod logging;
 mod oob;
 mod pace;

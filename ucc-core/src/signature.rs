@@ -11,13 +11,15 @@ use crate::{Datatype, Op};
 #[repr(C)]
 pub(crate) struct Signature {
     /// From the low end: kind (5 bits), in place (1), operation (4), datatype (5), algorithm (10),
-    /// on a stream (1), captured (1), whether each message states its own length (1), and from bit
-    /// 32 the root.
+    /// on a stream (1), captured (1), whether each message states its own length (1), and the
+    /// root (20).
     what: u64,
     /// The bytes of a block. Where blocks differ, those of the message's own.
     pub bytes: u64,
 }
 
+const ROOT_SHIFT: u32 = 28;
+const _: () = assert!(crate::MAX_TEAM_SIZE <= 1 << (Signature::WHAT_BITS - ROOT_SHIFT));
 const PER_MESSAGE: u64 = 1 << 27;
 const TRANSFER: u64 = 16 | PER_MESSAGE;
 const REFUSED: u64 = 17;
@@ -25,6 +27,8 @@ const ON_STREAM: u64 = 1 << 25;
 const CAPTURED: u64 = 1 << 26;
 
 impl Signature {
+    /// How many bits of the first word are used.
+    pub const WHAT_BITS: u32 = 48;
     /// That of sends and receives.
     pub const TRANSFER: Self = Self { what: TRANSFER, bytes: 0 };
     /// That of a call that this rank refused. It agrees with no message.
@@ -38,7 +42,7 @@ impl Signature {
             | u64::from(in_place) << 5
             | u64::from(algorithm) << 15
             | (u64::from(shape.collective.is_vector()) * PER_MESSAGE)
-            | (shape.root as u64) << 32;
+            | (shape.root as u64) << ROOT_SHIFT;
         Self { what, bytes: (shape.count * shape.element_bytes) as u64 }
     }
 
@@ -117,7 +121,7 @@ impl fmt::Display for Signature {
             write!(f, " ({op} of {})", datatype.map_or("a custom type", Datatype::name))?;
         }
         if collective.has_root() {
-            write!(f, " with root {}", self.what >> 32)?;
+            write!(f, " with root {}", self.what >> ROOT_SHIFT)?;
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 //!
 //! `UCC_TEST_UCX_PREFIX` names the UCX to test. Without it, `UCC_TL_UCP_LIBRARY` or the loader does.
 
+mod backlog;
 mod collectives;
 mod devices;
 mod faults;

@@ -1,6 +1,7 @@
 //! Conformance on device memory. The ranks run on the stand-in driver, or on the machine's own with
 //! `UCC_TEST_REAL_GPU=1`. Tests with `stand_in` in their names need its counters or its machines.
 
+mod backlog;
 mod blocking;
 mod collectives;
 mod driver;

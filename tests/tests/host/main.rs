@@ -2,10 +2,12 @@
 
 mod algorithms;
 mod allocation;
+mod backlog;
 mod descriptors;
 mod extension;
 mod faults;
 mod halo;
+mod hooks;
 mod launchers;
 mod layering;
 mod lifetimes;
@@ -13,6 +15,7 @@ mod persistent;
 mod protocols;
 mod reductions;
 mod requests;
+mod tags;
 mod teams;
 mod user_code;
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{AnySetting, BySize, NameList, Pipeline, Setting, Switch, Tune};
+use super::{AnySetting, BySize, Bytes, NameList, Pipeline, Setting, Switch, Tune};
 
 /// Declares settings whose help is also their rustdoc, and the list of them.
 macro_rules! settings {
@@ -33,6 +33,9 @@ settings! {
         "How long a call waits before it reports, once, whom it waits for.";
     TIMEOUT: Duration = "TIMEOUT", "inf",
         "How long a call without a timeout of its own waits before it fails.";
+    UNEXPECTED_MAX: Bytes = "UNEXPECTED_MAX", "64M",
+        "How much a context keeps of messages that came before their receives. Past it, their \
+         senders' short messages wait for a receive, as long ones do.";
     ABORT_ON_ERROR: Option<bool> = "ABORT_ON_ERROR", "auto",
         "Whether a failed collective of the C interface ends the process. With auto it does under \
          Open MPI, which would otherwise miss the error or retry on damaged buffers.";

@@ -1,9 +1,9 @@
 //! The error path: an error fails its team, stops its I/O and reaches every rank.
 
-use super::init::TRANSFER_CALL;
+use super::numbering::TRANSFER_CALL;
 
-use super::{Engine, OperationId, TeamSlot};
-use crate::exchange::{Envelope, Key, Kind, Notice, SELF};
+use super::{Engine, TeamSlot};
+use crate::exchange::{Envelope, Kind, Notice, SELF};
 use crate::signature::Signature;
 use crate::transport::PeerId;
 use crate::{Error, ErrorKind, Result, logging};
@@ -17,10 +17,8 @@ const NO_RANK: u32 = u32::MAX;
 impl Engine {
     #[inline(never)]
     pub(super) fn handle_notices(&mut self) {
-        // A peer's own report of a failure says more than its symptoms here, so it goes first.
-        let notices = &mut self.exchange.outcomes.notices;
-        let is_report = |notice: &Notice| matches!(notice, Notice::Poisoned { .. });
-        match notices.remove(notices.iter().position(is_report).unwrap_or(0)) {
+        let Some(notice) = self.exchange.outcomes.notices.pop() else { return };
+        match notice {
             Notice::Poisoned { peer, team, report } => self.on_poison(peer, team, &report),
             Notice::Unclaimed { peer, envelope, is_probe } => {
                 self.on_unclaimed(peer, envelope, is_probe)
@@ -37,9 +35,7 @@ impl Engine {
     pub(super) fn on_failed(&mut self, peer: PeerId, team: u64, cause: &Error) {
         // The peer may have said why before it gave up.
         self.exchange.drain(peer);
-        let reports =
-            |notice: &Notice| matches!(notice, Notice::Poisoned { team: of, .. } if *of == team);
-        let is_explained = self.exchange.outcomes.notices.iter().any(reports);
+        let is_explained = self.exchange.outcomes.notices.has_report(team);
         if let (false, Some(&slot)) = (is_explained, self.teams_by_id.get(&team)) {
             let rank = self.team(slot).roster.rank_of(peer);
             let message = match cause.kind() {
@@ -58,7 +54,7 @@ impl Engine {
             }
             Some(&slot) => self.stop_team(slot, error),
             None => {
-                self.exchange.cancel(team, peer);
+                self.exchange.drop_unclaimed(team, peer);
                 if self.closed_teams.iter().any(|closed| closed.0 == team)
                     || self.early_failures.iter().any(|failed| failed.0 == team)
                 {
@@ -85,14 +81,10 @@ impl Engine {
         if team.failure.is_some() {
             return self.turn_away(peer, id, team.failure.clone(), is_probe);
         }
-        let of_old_request = || {
-            let operations = self.operations.iter().filter(|operation| operation.is_running());
-            let mut jobs = operations.map(|operation| &operation.job);
-            let job = jobs.find(|job| (job.team_id, job.call) == (team.id, theirs.key.call))?;
-            Some(job.signature)
-        };
-        let is_current = is_probe && theirs.key.tag == team.uses_of(theirs.key.call);
-        let ours = team.recall(theirs.key.call).or_else(|| is_current.then(of_old_request)?);
+        let ours = team.calls.recall(theirs.key.call).or_else(|| {
+            let running = is_probe.then(|| self.running.of_call(id, theirs.key.call))??;
+            Some(self.operation(running).job.signature)
+        });
         if let Some(signature) = ours.filter(|ours| !ours.is_same_call(theirs.signature)) {
             let error =
                 self.mismatch(slot, peer, Envelope { signature, ..theirs }, theirs.signature);
@@ -102,11 +94,11 @@ impl Engine {
 
     /// Drops what a peer has sent for a team that has ended here. If it is waiting, it hears why.
     fn turn_away(&mut self, peer: PeerId, team: u64, failure: Option<Error>, is_waiting: bool) {
-        self.exchange.cancel(team, peer);
+        self.exchange.drop_unclaimed(team, peer);
         if is_waiting {
             let kind = if failure.is_some() { Kind::Poison } else { Kind::Left };
             let report = failure.as_ref().map(encode_report).unwrap_or_default();
-            self.exchange.tell(peer, kind, about_team(team), &report);
+            self.exchange.tell(peer, kind, Envelope::about_team(team), &report);
         }
     }
 
@@ -148,7 +140,7 @@ impl Engine {
         if team.failure.is_some() {
             return;
         }
-        let (envelope, report) = (about_team(team.id), encode_report(&error));
+        let (envelope, report) = (Envelope::about_team(team.id), encode_report(&error));
         for &peer in team.roster.clone().peers.iter().filter(|&&peer| peer != SELF) {
             self.exchange.tell(peer, Kind::Poison, envelope, &report);
         }
@@ -168,10 +160,10 @@ impl Engine {
         roster.peers.iter().for_each(|&peer| self.exchange.cancel(id, peer));
         let operations = &self.operations;
         self.exchange.outcomes.done.retain(|step| operations[step.operation as usize].team != slot);
-        for index in 0..self.operations.len() {
-            let (id, operation) = (OperationId(index as u32), &self.operations[index]);
-            let is_running = operation.is_running();
-            if operation.team == slot && !self.winds_down(id, &error) && is_running {
+        let mut affected = self.running.of_team(id);
+        affected.extend(self.devices.programs_of(id).filter(|&id| !self.is_running(id)));
+        for id in affected {
+            if !self.winds_down(id, &error) && self.is_running(id) {
                 self.finish(id, Err(error.clone()));
             }
         }
@@ -179,9 +171,8 @@ impl Engine {
 
     /// Fails every team that still has a running operation, and waits for their devices to stop.
     pub fn fail_running(&mut self, error: &Error) {
-        while let Some(operation) = self.operations.iter().find(|operation| operation.is_running())
-        {
-            self.fail_team(operation.team, error.clone());
+        while let Some(id) = { self.running.iter().next() } {
+            self.fail_team(self.team_of(id), error.clone());
             self.let_devices_stop();
         }
     }
@@ -201,16 +192,12 @@ impl Engine {
         roster.peers.iter().for_each(|&peer| self.exchange.drain(peer));
         self.settle();
         for &peer in &roster.peers {
-            for envelope in self.exchange.unclaimed(id, peer).collect::<Vec<_>>() {
+            for envelope in self.exchange.unclaimed(id, peer) {
                 self.on_unclaimed(peer, envelope, false);
             }
         }
         self.team_failure(slot).map_or(Ok(()), Err)
     }
-}
-
-fn about_team(team: u64) -> Envelope {
-    Envelope { key: Key { team, call: 0, tag: 0 }, signature: Signature::default() }
 }
 
 /// The kind (1 byte), the rank at fault (4) and the message.

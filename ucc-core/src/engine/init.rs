@@ -6,6 +6,7 @@ use std::time::Duration;
 use ucc_plan::{Area, Lane, Length, Message, Repeat, Round, Span, Stage, Start};
 
 use super::device::Lockstep;
+use super::numbering::TRANSFER_CALL;
 use super::operation::{Operation, Planned};
 use super::program::Program;
 use super::recipes::{Arguments, Recipe};
@@ -17,10 +18,6 @@ use crate::select::{Query, Selector};
 use crate::signature::Signature;
 use crate::{Collective, Error, ErrorKind, Op, Reducer, Result, Route, logging, validate};
 
-/// The call number of all sends and receives.
-pub(super) const TRANSFER_CALL: u32 = u32::MAX;
-/// The call number of the chunks that a stream has the host send.
-pub(super) const STAGED_CALL: u32 = u32::MAX - 1;
 /// A team that goes through more shapes than this starts its cache afresh.
 const CACHED_PLANS: usize = 512;
 /// About a microsecond: the time in which ranks that call together hear from each other.
@@ -33,7 +30,7 @@ impl Engine {
         let team = self.teams[slot.0].as_mut().expect("a team outlives its users");
         let operation = &mut *self.operations[id.0 as usize];
         let job = &mut operation.job;
-        (job.team_id, job.call) = (team.id, team.number_call(call.tag));
+        (job.team_id, job.call) = (team.id, team.calls.next(call.tag));
         job.bases[Area::Src as usize] = call.src.base;
         job.bases[Area::Dst as usize] = call.dst.base;
         operation.is_blocking = call.is_blocking;
@@ -53,11 +50,11 @@ impl Engine {
         if let Err(error) = room.and(prepared) {
             // A refused call keeps its number. If other ranks accept theirs, they then get an
             // error, and not the data of this rank's next call.
-            team.remember(operation.job.call, Signature::REFUSED);
+            team.calls.remember_refusal(operation.job.call);
             operation.recipe = None;
             return Err(self.refuse(slot, error));
         }
-        team.remember(operation.job.call, operation.job.signature);
+        team.calls.remember(operation.job.call, operation.job.signature);
         operation.claim(slot, team, &mut self.free_operations);
         if self.traces {
             self.trace(id);

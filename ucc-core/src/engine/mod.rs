@@ -6,12 +6,14 @@ mod device;
 mod failure;
 mod host;
 mod init;
+mod numbering;
 mod operation;
 mod program;
 mod rebind;
 mod recipes;
 mod renew;
 mod run;
+mod running;
 mod sprint;
 mod teams;
 mod watch;
@@ -49,10 +51,13 @@ pub(crate) struct Engine {
     #[allow(clippy::vec_box)]
     operations: Vec<Box<Operation>>,
     free_operations: Vec<OperationId>,
-    running: usize,
+    /// Free slots with little scratch, which are used once the others have run out.
+    spare_operations: Vec<OperationId>,
+    running: running::Running,
     /// How many of the teams have failed.
     failed_teams: usize,
     teams: Vec<Option<TeamState>>,
+    free_teams: Vec<usize>,
     teams_by_id: FxHashMap<u64, TeamSlot>,
     /// How many teams were made from the context with each list of ranks and id.
     generations: FxHashMap<u64, u64>,
@@ -73,7 +78,7 @@ impl Engine {
     pub fn new(config: &Config, selector: Selector, devices: Devices, token: u64) -> Result<Self> {
         let timeout = config.get(&config::core::TIMEOUT)?;
         Ok(Self {
-            exchange: Exchange::new(),
+            exchange: Exchange::new(config.get(&config::core::UNEXPECTED_MAX)?.0),
             devices,
             peers_by_token: [(token, crate::exchange::SELF)].into_iter().collect(),
             fired: VecDeque::new(),
@@ -81,9 +86,11 @@ impl Engine {
             selector,
             operations: Vec::new(),
             free_operations: Vec::new(),
-            running: 0,
+            spare_operations: Vec::new(),
+            running: Default::default(),
             failed_teams: 0,
             teams: Vec::new(),
+            free_teams: Vec::new(),
             teams_by_id: FxHashMap::default(),
             generations: FxHashMap::default(),
             early_failures: VecDeque::new(),
@@ -97,12 +104,12 @@ impl Engine {
     /// Whether [`poll`](Self::poll) has anything to do.
     #[inline]
     pub fn is_busy(&self) -> bool {
-        self.running > 0 || self.exchange.is_busy()
+        self.running.count() > 0 || self.exchange.is_busy()
     }
 
     /// Whether a running operation's caller is known to do nothing but wait.
     pub fn has_blocking_caller(&self) -> bool {
-        self.operations.iter().any(|operation| operation.is_running() && operation.is_blocking)
+        self.running.has_blocking()
     }
 
     /// Moves everything as far as it goes without waiting. Returns how many polls in a row have

@@ -18,7 +18,7 @@ use crate::{Callback, Error, Reducer, Result};
 /// The most requests that a context holds at one time, running or not.
 pub const MAX_REQUESTS: usize = 1 << 18;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct OperationId(pub(super) u32);
 
 /// Whom to tell when an operation ends.
@@ -77,7 +77,7 @@ pub(super) struct Job {
     /// The plan of the slot's last group of transfers, kept while collectives use the slot.
     pub spare_transfers: Option<Rc<Planned>>,
     pub team_id: u64,
-    pub call: u32,
+    pub call: u64,
     pub signature: Signature,
     /// The bases of the source, the destination and the scratch.
     pub bases: [*mut u8; 3],
@@ -266,7 +266,7 @@ impl Engine {
                 format!("a context holds at most {MAX_REQUESTS} requests: free some first");
             Error::new(crate::ErrorKind::NoResource, message)
         }
-        let held = self.operations.len() - self.free_operations.len();
+        let held = self.operations.len() - self.free_operations.len() - self.spare_operations.len();
         if held < MAX_REQUESTS { Ok(()) } else { Err(refusal()) }
     }
 
@@ -286,8 +286,10 @@ impl Engine {
 
     #[cold]
     fn add_operation(&mut self) -> OperationId {
-        let id = OperationId(self.operations.len() as u32);
-        self.operations.push(Box::new(Operation::new()));
+        let id = self.spare_operations.pop().unwrap_or_else(|| {
+            self.operations.push(Box::new(Operation::new()));
+            OperationId(self.operations.len() as u32 - 1)
+        });
         self.free_operations.push(id);
         id
     }
@@ -337,8 +339,8 @@ impl Engine {
 
     #[inline]
     pub(super) fn finish(&mut self, id: OperationId, outcome: Result<()>) {
-        self.running -= 1;
         let operation = &mut self.operations[id.0 as usize];
+        self.running.remove(id, operation);
         operation.state =
             outcome.as_ref().map_or_else(|e| State::Failed(e.clone()), |()| State::Succeeded);
         if let Some(notify) = operation.notify.take() {
@@ -363,7 +365,7 @@ impl Engine {
         operation.state = State::Free;
         if std::mem::take(&mut operation.is_kept) {
             // On top it would bury the slot with the large scratch, and the next call make another.
-            self.free_operations.insert(0, id);
+            self.spare_operations.push(id);
         } else {
             self.free_operations.push(id);
         }

@@ -66,8 +66,8 @@ impl Engine {
             return false;
         }
         [job.bases[Area::Src as usize], job.bases[Area::Dst as usize]] = renewal.bases;
-        job.call = team.number_call(None);
-        team.remember(job.call, job.signature);
+        job.call = team.calls.next(None);
+        team.calls.remember(job.call, job.signature);
         if self.traces {
             self.trace(id);
         }

@@ -22,7 +22,7 @@ impl Engine {
         }
         operation.state = State::Running;
         operation.restart_clock();
-        self.running += 1;
+        self.running.insert(id, operation);
         self.watch.reset_idle();
         Ok(())
     }
@@ -34,7 +34,7 @@ impl Engine {
         let operation = &mut *self.operations[id.0 as usize];
         let mut first_step = 0;
         if operation.may_sprint
-            && self.running == 0
+            && self.running.count() == 0
             && self.failed_teams == 0
             && !self.exchange.is_busy()
         {
@@ -99,7 +99,11 @@ impl Engine {
             job: &operation.job,
             position: &mut operation.positions[owner.lane as usize],
             // Spinning for one message would hold up any other work.
-            spins: if self.running == 1 && operation.lanes_left == 1 { operation.spins } else { 0 },
+            spins: if self.running.count() == 1 && operation.lanes_left == 1 {
+                operation.spins
+            } else {
+                0
+            },
             exchange: &mut self.exchange,
             owner: Owner { resume: 0, ..owner },
         };

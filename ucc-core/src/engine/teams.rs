@@ -7,17 +7,13 @@ use rustc_hash::FxHashMap;
 use ucc_plan::Shape;
 
 use super::Engine;
+use super::numbering::Numbering;
 use super::operation::Planned;
 use crate::roster::Roster;
-use crate::signature::Signature;
 use crate::{Error, host};
 
-/// How many of the latest calls a late message or a probe can be compared with.
-const HISTORY: usize = 64;
 /// How many closed teams are remembered.
 const CLOSED_TEAMS: usize = 1024;
-/// Call numbers from here up carry a user's tag. Those below count the team's calls.
-const TAGGED_CALLS: u32 = 1 << 31;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TeamSlot(pub(super) usize);
@@ -36,55 +32,12 @@ pub(super) struct TeamState {
     /// The handle and the requests that keep this record.
     pub users: usize,
     pub failure: Option<Error>,
-    next_call: u32,
-    /// How many calls have had each tagged number.
-    tag_uses: FxHashMap<u32, u32>,
+    pub calls: Numbering,
     pub plans: FxHashMap<PlanKey, Rc<Planned>>,
     pub recipes: super::recipes::Recipes,
     pub last_plan: Option<(PlanKey, Rc<Planned>)>,
-    history: Box<[Option<(u32, Signature)>; HISTORY]>,
     /// How many teams were made from this one with each list of ranks.
     generations: FxHashMap<u64, u64>,
-}
-
-impl TeamState {
-    /// The number of a new call.
-    #[inline(always)]
-    pub fn number_call(&mut self, tag: Option<u16>) -> u32 {
-        match tag {
-            Some(tag) => self.number_tagged_call(tag),
-            None => {
-                let number = self.next_call;
-                self.next_call = (number + 1) % TAGGED_CALLS;
-                number
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn number_tagged_call(&mut self, tag: u16) -> u32 {
-        let number = TAGGED_CALLS | u32::from(tag);
-        let uses = self.tag_uses.entry(number).or_default();
-        *uses = uses.wrapping_add(1);
-        number
-    }
-
-    /// Tells a probe of a tag's latest call from one of an earlier or later call with that tag.
-    pub fn uses_of(&self, call: u32) -> u32 {
-        self.tag_uses.get(&call).copied().unwrap_or(0)
-    }
-
-    /// A tag may come back with another call, so only counted calls are kept.
-    #[inline(always)]
-    pub fn remember(&mut self, call: u32, signature: Signature) {
-        if call < TAGGED_CALLS {
-            self.history[call as usize % HISTORY] = Some((call, signature));
-        }
-    }
-
-    pub fn recall(&self, call: u32) -> Option<Signature> {
-        self.history[call as usize % HISTORY].filter(|entry| entry.0 == call).map(|entry| entry.1)
-    }
 }
 
 impl Engine {
@@ -112,15 +65,13 @@ impl Engine {
             roster,
             users: 1,
             failure: failure.map(|(_, error)| error),
-            next_call: 0,
-            tag_uses: FxHashMap::default(),
+            calls: Numbering::default(),
             plans: FxHashMap::default(),
             last_plan: None,
             recipes: Default::default(),
-            history: Box::new([None; HISTORY]),
             generations: FxHashMap::default(),
         };
-        let slot = self.teams.iter().position(Option::is_none).unwrap_or_else(|| {
+        let slot = self.free_teams.pop().unwrap_or_else(|| {
             self.teams.push(None);
             self.teams.len() - 1
         });
@@ -155,9 +106,10 @@ impl Engine {
     #[cold]
     fn remove_team(&mut self, slot: TeamSlot) {
         if let Some(team) = self.teams[slot.0].take() {
+            self.free_teams.push(slot.0);
             self.teams_by_id.remove(&team.id);
             self.failed_teams -= usize::from(team.failure.is_some());
-            team.roster.peers.iter().for_each(|&peer| self.exchange.cancel(team.id, peer));
+            team.roster.peers.iter().for_each(|&peer| self.exchange.drop_unclaimed(team.id, peer));
             if self.closed_teams.len() == CLOSED_TEAMS {
                 self.closed_teams.pop_front();
             }

@@ -34,8 +34,8 @@ impl Exchange {
         owner: Owner,
     ) -> Ticket {
         let peer = &mut self.peers[to.0];
-        peer.next_ticket = peer.next_ticket.wrapping_add(1);
-        let ticket = Ticket { to, head: Head::new(Kind::Offer, envelope, peer.next_ticket, bytes) };
+        let ticket =
+            Ticket { to, head: Head::new(Kind::Offer, envelope, peer.new_ticket(), bytes) };
         let manner = if is_ready { Manner::Described } else { Manner::Withheld };
         let (data, bytes_left) = (description.as_ptr(), description.len());
         self.enqueue(
@@ -70,8 +70,7 @@ impl Exchange {
                 .reaches_devices()
                 .then(|| link.transport.offer(to, data, bytes, Pushing::Slow))??,
         );
-        peer.next_ticket = peer.next_ticket.wrapping_add(1);
-        let head = Head::new(Kind::Offer, envelope, peer.next_ticket, bytes);
+        let head = Head::new(Kind::Offer, envelope, peer.new_ticket(), bytes);
         let manner = Manner::OnDevice;
         self.enqueue(
             to,
@@ -82,10 +81,11 @@ impl Exchange {
 
     pub fn mark_ready(&mut self, ticket: Ticket) {
         let mut channel = self.channel(ticket.to);
-        let mut outbox = channel.peer.outbox.iter_mut();
+        let mut outbox = channel.peer.outbox.values_mut();
         if let Some(send) = outbox.find(|send| send.head.ticket == ticket.head.ticket) {
             send.manner = Manner::Described;
         }
+        drop(outbox);
         channel.flush();
     }
 
@@ -106,7 +106,7 @@ impl Exchange {
 
     fn enqueue(&mut self, to: PeerId, send: Outgoing) {
         let mut channel = self.channel(to);
-        channel.peer.outbox.push_back(send);
+        channel.peer.outbox.push(send.head.team(), send);
         channel.flush();
         self.activate(to);
     }
@@ -123,8 +123,8 @@ impl Exchange {
 
     /// What came with the offer that a held receive has matched. It is empty for plain data.
     pub fn description(&self, from: PeerId, owner: Owner) -> &[u8] {
-        match self.peers[from.0].find_step(owner) {
-            Some((_, recv @ Incoming { sink: Sink::Held { is_offer: true }, .. })) => &recv.partial,
+        match self.peers[from.0].held(owner) {
+            Some(recv @ Incoming { sink: Sink::Held { is_offer: true }, .. }) => &recv.partial,
             _ => &[],
         }
     }
@@ -135,7 +135,7 @@ impl Exchange {
     /// As for [`recv`](Self::recv), with `to` as the sink.
     pub unsafe fn land(&mut self, from: PeerId, to: *mut u8, owner: Owner) {
         let mut channel = self.channel(from);
-        let Some((index, _)) = channel.peer.find_step(owner) else { return };
+        let Some(index) = channel.peer.posted.find_held(owner) else { return };
         let recv = &mut channel.peer.posted[index];
         channel.link.counters.messages_received += 1;
         channel.link.counters.bytes_received += recv.bytes as u64;
@@ -145,7 +145,7 @@ impl Exchange {
         if is_offer {
             channel.answer(index, &head, bytemuck::try_pod_read_unaligned(&held).ok());
         } else {
-            channel.peer.accept(from, &head.with_kind(Kind::More), &held, channel.outcomes);
+            channel.peer.deliver(from, index, &head.with_kind(Kind::More), &held, channel.outcomes);
         }
         channel.outcomes.recycle(held);
     }
@@ -153,16 +153,16 @@ impl Exchange {
     /// Ends a held receive by answering its offer, and reports `owner` once the answer has left.
     pub fn answer_held(&mut self, from: PeerId, answer: Kind, owner: Owner) {
         let mut channel = self.channel(from);
-        let index = channel.peer.find_step(owner).map(|(index, _)| index);
+        let index = channel.peer.posted.find_held(owner);
         if let Some(recv) = index.and_then(|index| channel.peer.posted.remove(index)) {
             channel.reply(&recv.head(), answer, Some(owner));
             channel.outcomes.recycle(recv.partial);
         }
     }
 
-    /// How many bytes a receive that is not done has stored.
+    /// How many bytes a receive that was held, and is not done, has stored.
     pub fn landed_bytes(&self, from: PeerId, owner: Owner) -> usize {
-        self.peers[from.0].find_step(owner).map_or(0, |(_, recv)| recv.received)
+        self.peers[from.0].held(owner).map_or(0, |recv| recv.received)
     }
 
     /// Why `peer` is taken to have gone, if it is.
@@ -172,9 +172,8 @@ impl Exchange {
 }
 
 impl Peer {
-    pub(super) fn find_step(&self, owner: Owner) -> Option<(usize, &Incoming)> {
-        let step = |owner: Owner| (owner.operation, owner.lane, owner.reduce);
-        self.posted.iter().enumerate().find(|(_, recv)| step(recv.owner) == step(owner))
+    fn held(&self, owner: Owner) -> Option<&Incoming> {
+        self.posted.find_held(owner).map(|index| &self.posted[index])
     }
 }
 

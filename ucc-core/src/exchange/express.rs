@@ -20,12 +20,16 @@ impl Exchange {
         data: *const u8,
         bytes: usize,
     ) -> bool {
-        let link = self.channel(to).link;
+        let Channel { peer, link, .. } = self.channel(to);
+        if peer.credit.is_spent() {
+            return false;
+        }
         let header = Head::new(Kind::Data, envelope, SHORT_TICKET, bytes).as_header();
         // SAFETY: the caller's contract.
         let is_sent =
             link.transport.send_short(to, &header, unsafe { super::send::bytes_at(data, bytes) });
         if is_sent {
+            peer.credit.spend(bytes);
             link.counters.count_sent(bytes);
         }
         is_sent

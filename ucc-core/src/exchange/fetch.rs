@@ -5,6 +5,7 @@
 //!
 //! [`Access::Fetch`]: crate::transport::Access::Fetch
 
+use std::collections::VecDeque;
 use std::task::Poll;
 
 use super::wire::Head;
@@ -13,6 +14,8 @@ use crate::transport::{Access, Offer, PeerId};
 
 /// Pieces under way at once, so that one travels while another is reduced.
 const DEPTH: usize = 2;
+/// The most fetches that one poll looks at. They take turns.
+const FETCHES_PER_POLL: usize = 64;
 const SPARE_ROOMS: usize = 2;
 
 struct Fetch {
@@ -42,7 +45,7 @@ impl Fetch {
 /// The fetches under way. Their receives stay among the posted ones.
 #[derive(Default)]
 pub(super) struct Fetches {
-    running: Vec<Fetch>,
+    running: VecDeque<Fetch>,
     spare_rooms: Vec<Vec<u8>>,
     /// For a peer's ticket: the bytes that it fetched, and that the engine will push all the same.
     pub fetched_already: Vec<(PeerId, Head, usize)>,
@@ -53,8 +56,8 @@ impl Exchange {
     #[inline]
     pub(super) fn poll_fetches(&mut self) -> bool {
         let mut moved = false;
-        for index in (0..self.outcomes.fetches.running.len()).rev() {
-            let fetch = self.outcomes.fetches.running.swap_remove(index);
+        for _ in 0..self.outcomes.fetches.running.len().min(FETCHES_PER_POLL) {
+            let Some(fetch) = self.outcomes.fetches.running.pop_front() else { break };
             moved |= self.channel(fetch.peer).advance_fetch(fetch);
         }
         moved
@@ -73,7 +76,7 @@ impl Exchange {
     /// `to` is valid for the receive's bytes until then, or until the team is cancelled.
     pub unsafe fn fetch_held(&mut self, from: PeerId, to: *mut u8, owner: Owner) {
         let mut channel = self.channel(from);
-        let Some((index, _)) = channel.peer.find_step(owner) else { return };
+        let Some(index) = channel.peer.posted.find_held(owner) else { return };
         let recv = &mut channel.peer.posted[index];
         let offer = bytemuck::pod_read_unaligned(&recv.partial);
         recv.partial.clear();
@@ -104,10 +107,13 @@ impl Exchange {
         let Channel { link, outcomes, .. } = self.channel(peer);
         let fetched = &mut outcomes.fetches.fetched_already;
         fetched.retain(|(to, head, _)| (*to, head.envelope.key.team) != (peer, team));
-        let is_hit = |fetch: &mut Fetch| fetch.peer == peer && fetch.head.envelope.key.team == team;
-        for fetch in outcomes.fetches.running.extract_if(.., is_hit) {
-            link.transport.cancel_fetch(peer, &fetch.offer);
-        }
+        outcomes.fetches.running.retain(|fetch| {
+            let is_hit = (fetch.peer, fetch.head.team()) == (peer, team);
+            if is_hit {
+                link.transport.cancel_fetch(peer, &fetch.offer);
+            }
+            !is_hit
+        });
     }
 }
 
@@ -131,7 +137,7 @@ impl Channel<'_> {
         let finished_before = fetch.finished;
         if self.run_fetch(&mut fetch).is_pending() {
             let moved = fetch.finished > finished_before;
-            self.outcomes.fetches.running.push(fetch);
+            self.outcomes.fetches.running.push_back(fetch);
             return moved;
         }
         let spares = &mut self.outcomes.fetches.spare_rooms;
@@ -143,8 +149,7 @@ impl Channel<'_> {
 
     fn run_fetch(&mut self, fetch: &mut Fetch) -> Poll<()> {
         let transport = &mut self.link.transport;
-        let mut posted = self.peer.posted.iter();
-        let Some(index) = posted.position(|recv| recv.ticket == Some(fetch.head.ticket)) else {
+        let Some(index) = self.peer.posted.find_matched(&fetch.head) else {
             transport.cancel_fetch(self.id, &fetch.offer);
             return Poll::Ready(());
         };

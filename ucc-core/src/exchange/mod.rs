@@ -2,15 +2,19 @@
 //!
 //! A small message leaves at once. A large one is offered, and its receiver either reads it
 //! directly or asks for it as packets. Only peers that something waits for are polled, so a message
-//! that comes early usually stays in the transport until its receive is posted.
+//! that comes early usually stays in the transport until its receive is posted. One that is in the
+//! way is copied aside, and [`credit`] bounds how much of that there is.
 
+mod credit;
 mod deferred;
 mod express;
 mod fetch;
 mod loopback;
+mod posted;
 mod recv;
 mod send;
 mod sink;
+mod unexpected;
 mod wire;
 
 use std::collections::VecDeque;
@@ -18,13 +22,16 @@ use std::collections::VecDeque;
 pub(crate) use deferred::{PUSH_WANTED, Ticket};
 pub(crate) use send::SendHints;
 pub(crate) use sink::Sink;
-pub(crate) use wire::{Envelope, Key, Kind};
+pub(crate) use wire::{CALL_BITS, Envelope, Key, Kind};
 
+use crate::keyed_queue::KeyedQueue;
 use crate::signature::Signature;
 use crate::transport::{Counters, Event, PeerId, Transport};
 use crate::{Error, Result};
-use recv::{Early, Incoming};
+use credit::{Backlog, Credit};
+use posted::Posted;
 use send::{Control, Outgoing};
+use unexpected::Early;
 
 /// The context itself.
 pub(crate) const SELF: PeerId = PeerId(0);
@@ -53,6 +60,35 @@ pub(crate) enum Notice {
     Failed { peer: PeerId, team: u64, error: Error },
 }
 
+/// Notices that wait for the engine.
+#[derive(Default)]
+pub(crate) struct Notices {
+    /// A peer's own report of a failure says more than its symptoms here, so these go first.
+    reports: VecDeque<Notice>,
+    others: VecDeque<Notice>,
+}
+
+impl Notices {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.reports.len() + self.others.len() == 0
+    }
+
+    fn push(&mut self, notice: Notice) {
+        let is_report = matches!(notice, Notice::Poisoned { .. });
+        if is_report { &mut self.reports } else { &mut self.others }.push_back(notice);
+    }
+
+    pub fn pop(&mut self) -> Option<Notice> {
+        self.reports.pop_front().or_else(|| self.others.pop_front())
+    }
+
+    /// Whether a peer has said that `team` has failed.
+    pub fn has_report(&self, team: u64) -> bool {
+        self.reports.iter().any(|it| matches!(it, Notice::Poisoned { team: of, .. } if *of == team))
+    }
+}
+
 /// An open transport.
 pub(crate) struct Link {
     pub name: &'static str,
@@ -69,15 +105,18 @@ struct Peer {
     next_ticket: u32,
     is_active: bool,
     lost: Option<Error>,
-    /// Replies, which overtake the outbox.
-    control: VecDeque<Control>,
-    outbox: VecDeque<Outgoing>,
-    /// Sends that wait for their receiver's reply.
-    offered: VecDeque<Outgoing>,
+    credit: Credit,
+    /// Replies, which overtake the outbox. Both keep the order within each team.
+    control: KeyedQueue<u64, Control>,
+    outbox: KeyedQueue<u64, Outgoing>,
+    /// Sends that wait for their receiver's reply, by team and ticket.
+    offered: KeyedQueue<(u64, u32), Outgoing>,
     /// Steps whose last packet is still queued in the transport.
     flushing: Vec<(u64, Option<Owner>)>,
-    posted: VecDeque<Incoming>,
-    early: VecDeque<Early>,
+    posted: Posted,
+    early: KeyedQueue<Key, Early>,
+    /// This peer's part of the backlog.
+    early_bytes: usize,
 }
 
 impl Peer {
@@ -91,20 +130,25 @@ impl Peer {
         !self.posted.is_empty() || !self.offered.is_empty() || self.is_sending()
     }
 
+    /// The ticket of a new message that may take several packets.
+    fn new_ticket(&mut self) -> u32 {
+        self.next_ticket = self.next_ticket.checked_add(1).unwrap_or(wire::SHORT_TICKET + 1);
+        self.next_ticket
+    }
+
     /// Whether a send or receive of `team` cannot end unless this peer does more.
-    fn needs_more_of(&self, team: u64) -> bool {
-        let sends = self.outbox.iter().chain(&self.offered).map(|send| send.head.envelope);
-        let recvs = self.posted.iter().filter(|recv| !recv.is_held_whole());
-        sends.chain(recvs.map(|recv| recv.envelope)).any(|envelope| envelope.key.team == team)
+    fn needs_more_of(&mut self, team: u64) -> bool {
+        self.outbox.range(team..=team).next().is_some()
+            || self.offered.range((team, 0)..=(team, u32::MAX)).next().is_some()
+            || self.posted.has_waiting(team)
     }
 
     /// The team and step of everything that waits for this peer.
     fn waits(&self) -> impl Iterator<Item = (u64, Option<Owner>)> {
-        let sends = self.outbox.iter().chain(&self.offered);
-        let sends = sends.map(|send| (send.head.envelope.key.team, Some(send.owner)));
-        let recvs = self.posted.iter().filter(|recv| !recv.is_held_whole());
-        let recvs = recvs.map(|recv| (recv.envelope.key.team, Some(recv.owner)));
-        let replies = self.control.iter().map(|reply| (reply.head.envelope.key.team, reply.owner));
+        let sends = self.outbox.values().chain(self.offered.values());
+        let sends = sends.map(|send| (send.head.team(), Some(send.owner)));
+        let recvs = self.posted.waiting().map(|recv| (recv.envelope.key.team, Some(recv.owner)));
+        let replies = self.control.values().map(|reply| (reply.head.team(), reply.owner));
         sends.chain(recvs).chain(replies).chain(self.flushing.iter().copied())
     }
 }
@@ -113,7 +157,9 @@ impl Peer {
 #[derive(Default)]
 pub(crate) struct Outcomes {
     pub done: Vec<Owner>,
-    pub notices: Vec<Notice>,
+    pub notices: Notices,
+    events: Vec<Event>,
+    backlog: Backlog,
     spare_payloads: Vec<Vec<u8>>,
     bounce: Vec<u8>,
     fetches: fetch::Fetches,
@@ -133,12 +179,12 @@ pub(crate) struct Exchange {
     peers: Vec<Peer>,
     /// The peers that may be busy.
     active: Vec<PeerId>,
-    events: Vec<Event>,
     last_version: u64,
 }
 
 impl Exchange {
-    pub fn new() -> Self {
+    /// `unexpected_max` is how many bytes of unexpected messages are kept before senders must wait.
+    pub fn new(unexpected_max: usize) -> Self {
         let transport = Box::new(loopback::Loopback::default());
         Self {
             links: vec![Link {
@@ -147,10 +193,9 @@ impl Exchange {
                 counters: Counters::default(),
                 is_near: false,
             }],
-            outcomes: Outcomes::default(),
+            outcomes: Outcomes { backlog: Backlog::new(unexpected_max), ..Outcomes::default() },
             peers: vec![Peer { link: Some(0), ..Peer::default() }],
             active: Vec::new(),
-            events: Vec::new(),
             last_version: 0,
         }
     }
@@ -158,6 +203,7 @@ impl Exchange {
     /// Adds a peer that has no route yet.
     pub fn add_peer(&mut self) -> PeerId {
         self.peers.push(Peer::default());
+        self.outcomes.backlog.set_peer_count(self.peers.len());
         PeerId(self.peers.len() - 1)
     }
 
@@ -181,6 +227,12 @@ impl Exchange {
     fn activate(&mut self, id: PeerId) {
         if !std::mem::replace(&mut self.peers[id.0].is_active, true) {
             self.active.push(id);
+        }
+    }
+
+    fn activate_if_busy(&mut self, id: PeerId) {
+        if self.peers[id.0].is_busy() {
+            self.activate(id);
         }
     }
 
@@ -221,10 +273,11 @@ impl Exchange {
     pub fn poll_transports(&mut self) -> bool {
         let mut moved = false;
         for link in &mut self.links[1..] {
-            moved |= link.transport.progress(&mut self.events);
+            moved |= link.transport.progress(&mut self.outcomes.events);
         }
         moved |= self.poll_fetches();
-        while let Some(event) = self.events.pop() {
+        self.grant_refused();
+        while let Some(event) = self.outcomes.events.pop() {
             match event {
                 Event::Alerted(peer) => self.drain(peer),
                 Event::Lost(peer, error) => self.lose(peer, error),
@@ -242,6 +295,7 @@ impl Exchange {
         if self.route(peer).is_some() {
             let mut channel = self.channel(peer);
             (0..MOST_PACKETS).take_while(|_| channel.read_one()).for_each(drop);
+            self.activate_if_busy(peer);
         }
     }
 
@@ -263,13 +317,15 @@ impl Exchange {
         self.drain(id);
         let peer = &mut self.peers[id.0];
         // Nobody is left to wait for the replies.
-        self.outcomes.done.extend(peer.control.drain(..).filter_map(|reply| reply.owner));
+        let replies = std::mem::take(&mut peer.control);
+        self.outcomes.done.extend(replies.values().filter_map(|reply| reply.owner));
         peer.flushing.retain(|(_, owner)| owner.is_some());
         let mut teams: Vec<u64> = peer.waits().map(|(team, _)| team).collect();
+        teams.sort_unstable();
         teams.dedup();
-        let failures =
-            teams.iter().map(|&team| Notice::Failed { peer: id, team, error: error.clone() });
-        self.outcomes.notices.extend(failures);
+        for team in teams {
+            self.outcomes.notices.push(Notice::Failed { peer: id, team, error: error.clone() });
+        }
         peer.lost = Some(error);
     }
 
@@ -283,29 +339,17 @@ impl Exchange {
     /// peer that reads them fails.
     pub fn cancel(&mut self, team: u64, peer: PeerId) {
         self.cancel_fetches(team, peer);
+        self.drop_unclaimed(team, peer);
         let Channel { peer, link, .. } = self.channel(peer);
-        for sends in [&mut peer.outbox, &mut peer.offered] {
-            sends.retain(|send| {
-                let stays = send.head.envelope.key.team != team;
-                if let (false, Some(offer)) = (stays, &send.offer) {
-                    link.transport.withdraw(offer, true);
-                }
-                stays
-            });
-        }
-        peer.posted.retain(|recv| recv.envelope.key.team != team);
-        peer.early.retain(|packet| packet.head.envelope.key.team != team);
-        for reply in peer.control.iter_mut().filter(|reply| reply.head.envelope.key.team == team) {
-            reply.owner = None;
-        }
+        let mut revoke = |send: &Outgoing| {
+            send.offer.iter().for_each(|offer| link.transport.withdraw(offer, true));
+        };
+        peer.outbox.remove_range(team..=team, &mut revoke);
+        peer.offered.remove_range((team, 0)..=(team, u32::MAX), &mut revoke);
+        peer.posted.remove_team(team);
+        peer.control.range(team..=team).for_each(|reply| reply.owner = None);
         for (_, owner) in peer.flushing.iter_mut().filter(|(of, _)| *of == team) {
             *owner = None;
         }
-    }
-
-    /// The messages of `team` from `peer` that no receive has claimed.
-    pub fn unclaimed(&self, team: u64, peer: PeerId) -> impl Iterator<Item = Envelope> {
-        let envelopes = self.peers[peer.0].early.iter().map(|packet| packet.head.envelope);
-        envelopes.filter(move |envelope| envelope.key.team == team)
     }
 }

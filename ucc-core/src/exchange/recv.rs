@@ -9,7 +9,6 @@ use crate::{Error, ErrorKind, Result};
 const BOUNCE_BYTES: usize = 128 << 10;
 /// Packets read in one go, so that sending gets its turn and the peer has something to work on.
 const BURST: usize = 4;
-const SPARE_PAYLOADS: usize = 32;
 
 /// A posted receive.
 pub(super) struct Incoming {
@@ -25,12 +24,6 @@ pub(super) struct Incoming {
     pub partial: Vec<u8>,
 }
 
-/// A packet that came before its receive.
-pub(super) struct Early {
-    pub head: Head,
-    payload: Vec<u8>,
-}
-
 /// What a packet leaves to do once the transport has it back.
 pub(super) enum Sequel {
     Nothing,
@@ -38,6 +31,8 @@ pub(super) enum Sequel {
     Reply(usize),
     /// Answer the offer that matched this posted receive.
     Answer(usize, Option<Offer>),
+    /// Act on a packet about credit.
+    Credit,
 }
 
 impl Exchange {
@@ -58,9 +53,10 @@ impl Exchange {
         channel.link.counters.count_received(bytes);
         let partial = Vec::new();
         let recv = Incoming { envelope, owner, sink, bytes, received: 0, ticket: None, partial };
-        channel.peer.posted.push_back(recv);
+        channel.peer.posted.push(recv);
         if !channel.peer.early.is_empty() {
-            channel.claim_early(&envelope);
+            channel.claim_early(envelope.key);
+            self.grant_refused();
         }
         self.activate(from);
     }
@@ -88,36 +84,12 @@ impl Channel<'_> {
     }
 
     #[inline(always)]
-    fn follow(&mut self, head: &Head, sequel: Sequel) {
+    pub(super) fn follow(&mut self, head: &Head, sequel: Sequel) {
         match sequel {
             Sequel::Nothing => {}
             Sequel::Reply(received) => self.on_reply(head, received),
             Sequel::Answer(index, offer) => self.answer(index, head, offer),
-        }
-    }
-
-    /// Replays the stored packets of the oldest message with this key.
-    #[inline(never)]
-    fn claim_early(&mut self, envelope: &Envelope) {
-        let starts = |early: &Early| {
-            early.head.envelope.key == envelope.key && early.head.kind() != Kind::More
-        };
-        let mut next = self.peer.early.iter().position(starts);
-        while let Some(index) = next {
-            let Some(Early { head, payload }) = self.peer.early.remove(index) else { return };
-            let posted = self.peer.posted.len();
-            let sequel = self.peer.accept(self.id, &head, &payload, self.outcomes);
-            self.follow(&head, sequel);
-            self.outcomes.recycle(payload);
-            if self.peer.posted.len() < posted {
-                return;
-            }
-            let mut later = self.peer.early.range(index..);
-            next = later
-                .position(|early| {
-                    early.head.kind() == Kind::More && early.head.ticket == head.ticket
-                })
-                .map(|n| index + n);
+            Sequel::Credit => self.on_credit(head.kind()),
         }
     }
 
@@ -189,15 +161,14 @@ impl Peer {
         payload: &[u8],
         outcomes: &mut Outcomes,
     ) -> Sequel {
-        let kind = head.kind();
-        let index = match kind {
-            Kind::Data | Kind::Offer => {
-                let key = head.envelope.key;
-                self.find_posted(|recv| recv.envelope.key == key && recv.ticket.is_none())
-            }
-            Kind::More => self.find_posted(|recv| recv.ticket == Some(head.ticket)),
+        let index = match head.kind() {
+            Kind::Data | Kind::Offer => self.posted.take_unmatched(head.envelope.key),
+            Kind::More => self.posted.find_matched(head),
             Kind::Done | Kind::Push => {
                 return Sequel::Reply(bytemuck::try_pod_read_unaligned(payload).unwrap_or(0));
+            }
+            Kind::CreditRequest | Kind::CreditGranted | Kind::CreditRefused => {
+                return Sequel::Credit;
             }
             Kind::Probe | Kind::Poison | Kind::Left | Kind::Unknown => None,
         };
@@ -205,23 +176,38 @@ impl Peer {
             self.keep_for_later(id, head, payload, outcomes);
             return Sequel::Nothing;
         };
-        let recv = &mut self.posted[index];
+        self.deliver(id, index, head, payload, outcomes)
+    }
+
+    /// Gives a packet to the posted receive that its message has matched.
+    #[inline(always)]
+    pub(super) fn deliver(
+        &mut self,
+        id: PeerId,
+        index: usize,
+        head: &Head,
+        payload: &[u8],
+        outcomes: &mut Outcomes,
+    ) -> Sequel {
+        let (kind, recv) = (head.kind(), &mut self.posted[index]);
         if head.envelope.signature != recv.envelope.signature || !head.has_length(recv.bytes) {
             let (ours, theirs) = (recv.envelope, head.envelope.signature);
             outcomes.notices.push(Notice::Mismatch { peer: id, ours, theirs });
             self.posted.remove(index);
             return Sequel::Nothing;
         }
-        recv.ticket = Some(head.ticket);
         if matches!(recv.sink, Sink::Held { .. }) {
             recv.keep(kind, payload, outcomes);
+            self.posted.mark_matched(index, head.ticket);
             return Sequel::Nothing;
         }
         if kind == Kind::Offer {
+            self.posted.mark_matched(index, head.ticket);
             return Sequel::Answer(index, bytemuck::try_pod_read_unaligned(payload).ok());
         }
         match recv.take(payload) {
             Ok(()) if recv.received < recv.bytes => {
+                self.posted.mark_matched(index, head.ticket);
                 if !payload.len().is_multiple_of(CHUNK_MULTIPLE) {
                     let error = Error::new(ErrorKind::Transport, "its message was cut short");
                     self.fail_recv(id, index, error, outcomes);
@@ -229,17 +215,11 @@ impl Peer {
             }
             Ok(()) => {
                 outcomes.done.push(recv.owner);
-                drop(if index == 0 { self.posted.pop_front() } else { self.posted.remove(index) });
+                self.posted.remove(index);
             }
             Err(error) => self.fail_recv(id, index, error, outcomes),
         }
         Sequel::Nothing
-    }
-
-    /// Messages mostly come in the order of their receives, so the oldest is tried on its own.
-    #[inline(always)]
-    fn find_posted(&self, matches: impl Fn(&Incoming) -> bool) -> Option<usize> {
-        if matches(self.posted.front()?) { Some(0) } else { self.posted.iter().position(matches) }
     }
 
     #[cold]
@@ -255,7 +235,7 @@ impl Peer {
         }
     }
 
-    /// Copies a packet out of the transport, so that it holds no room that later ones need.
+    /// Acts on a packet for which no receive is posted.
     #[inline(never)]
     fn keep_for_later(
         &mut self,
@@ -282,21 +262,10 @@ impl Peer {
                 outcomes.notices.push(Notice::Unclaimed { peer, envelope, is_probe: true })
             }
             Kind::Data | Kind::Offer | Kind::More => {
-                let mut copy = outcomes.spare_payloads.pop().unwrap_or_default();
-                copy.clear();
-                copy.extend_from_slice(payload);
-                self.early.push_back(Early { head: *head, payload: copy });
+                self.queue_unexpected(head, payload, outcomes);
                 outcomes.notices.push(Notice::Unclaimed { peer, envelope, is_probe: false });
             }
-            Kind::Done | Kind::Push | Kind::Unknown => {}
-        }
-    }
-}
-
-impl Outcomes {
-    pub(super) fn recycle(&mut self, payload: Vec<u8>) {
-        if self.spare_payloads.len() < SPARE_PAYLOADS {
-            self.spare_payloads.push(payload);
+            _ => {}
         }
     }
 }

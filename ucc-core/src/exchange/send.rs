@@ -1,11 +1,13 @@
 //! The sending half of the protocol.
 
+use super::credit::Allowance;
 use super::wire::{Head, SHORT_TICKET};
 use super::{Channel, Envelope, Exchange, Kind, Notice, Owner, PUSH_WANTED};
 use crate::Error;
 use crate::transport::{MIN_PACKET_BYTES, Offer, PeerId, Pushing, Sent};
 
 /// A message that has not wholly left.
+#[derive(Clone, Copy)]
 pub(super) struct Outgoing {
     /// The header of its next packet.
     pub head: Head,
@@ -83,13 +85,15 @@ impl Exchange {
         SendHints { version, pushing }: SendHints,
         owner: Owner,
     ) -> bool {
+        if self.peers[to.0].credit.is_spent() && self.peers[to.0].outbox.is_empty() {
+            self.look_for_credit(to);
+        }
         let mut channel = self.channel(to);
         let Channel { peer, link, .. } = &mut channel;
         link.counters.count_sent(bytes);
-        peer.next_ticket = peer.next_ticket.wrapping_add(1);
         let waits = bytes > MIN_PACKET_BYTES && link.transport.awaits_receiver(to, data, bytes);
         let kind = if waits { Kind::Offer } else { Kind::Data };
-        let ticket = if bytes > MIN_PACKET_BYTES { peer.next_ticket } else { SHORT_TICKET };
+        let ticket = if bytes > MIN_PACKET_BYTES { peer.new_ticket() } else { SHORT_TICKET };
         let mut send = Outgoing {
             head: Head::new(kind, envelope, ticket, bytes),
             owner,
@@ -104,33 +108,35 @@ impl Exchange {
         match if is_first { channel.advance(&mut send) } else { Step::Blocked } {
             Step::Finished => return true,
             Step::Parked => {}
-            Step::Blocked => channel.peer.outbox.push_back(send),
+            Step::Blocked => channel.peer.outbox.push(envelope.key.team, send),
         }
         self.activate(to);
         false
     }
 
-    /// The oldest send for which `peer` has no room.
+    /// The oldest send for which `peer` has no room, or has not answered about credit.
     pub fn held_back_send(&self, peer: PeerId) -> Option<Owner> {
-        let first = self.peers[peer.0].outbox.front();
+        let first = self.peers[peer.0].outbox.values().next();
         first.filter(|send| send.manner != Manner::Withheld).map(|send| send.owner)
     }
 
-    /// Tells `to` something that it should read at once. Only poison queues behind others.
+    /// Tells `to` something that it should read at once. Only poison queues behind others, and
+    /// `false` means that this was dropped.
     #[cold]
-    pub fn tell(&mut self, to: PeerId, kind: Kind, envelope: Envelope, payload: &[u8]) {
+    pub fn tell(&mut self, to: PeerId, kind: Kind, envelope: Envelope, payload: &[u8]) -> bool {
         let mut channel = self.channel(to);
         if channel.peer.lost.is_some() {
-            return;
+            return false;
         }
-        if kind == Kind::Poison || channel.peer.control.is_empty() {
+        let has_room = kind == Kind::Poison || channel.peer.control.is_empty();
+        if has_room {
             let payload = payload[..payload.len().min(MIN_PACKET_BYTES)].to_vec();
             let head = Head::new(kind, envelope, 0, 0);
-            channel.peer.control.push_back(Control { head, owner: None, payload });
-            channel.flush_control();
+            channel.send_control(Control { head, owner: None, payload });
         }
         channel.link.transport.alert(to);
         self.activate(to);
+        has_room
     }
 }
 
@@ -138,6 +144,16 @@ impl Channel<'_> {
     /// Sends as much of one message as there is room for.
     #[inline(always)]
     fn advance(&mut self, send: &mut Outgoing) -> Step {
+        if self.peer.credit.is_spent() && send.head.kind() == Kind::Data {
+            match self.renew_credit() {
+                Allowance::Eager => {}
+                Allowance::NotYet => return Step::Blocked,
+                Allowance::Rendezvous => {
+                    let (envelope, ticket) = (send.head.envelope, self.peer.new_ticket());
+                    send.head = Head::new(Kind::Offer, envelope, ticket, send.bytes_left);
+                }
+            }
+        }
         if send.head.kind() == Kind::Offer {
             return self.make_offer(send);
         }
@@ -152,12 +168,15 @@ impl Channel<'_> {
                 Ok(Sent::NoRoom) => return Step::Blocked,
                 Err(error) => return self.fail_send(&send.head, error),
             };
+            if send.head.kind() == Kind::Data {
+                self.peer.credit.spend(send.bytes_left);
+            }
             if taken < send.bytes_left {
                 send.data = send.data.wrapping_add(taken);
                 send.bytes_left -= taken;
                 send.head = send.head.with_kind(Kind::More);
             } else if is_queued {
-                self.peer.flushing.push((send.head.envelope.key.team, Some(send.owner)));
+                self.peer.flushing.push((send.head.team(), Some(send.owner)));
                 return Step::Parked;
             } else {
                 return Step::Finished;
@@ -178,7 +197,7 @@ impl Channel<'_> {
         match self.link.transport.send(self.id, &send.head.as_header(), payload, 0) {
             Ok(Sent::NoRoom) => Step::Blocked,
             Ok(_) => {
-                self.peer.offered.push_back(Outgoing { ..*send });
+                self.peer.offered.push((send.head.team(), send.head.ticket), *send);
                 Step::Parked
             }
             Err(error) => self.fail_send(&send.head, error),
@@ -188,7 +207,7 @@ impl Channel<'_> {
     /// The send stays where it is until the engine cancels its team.
     #[cold]
     fn fail_send(&mut self, head: &Head, error: Error) -> Step {
-        let team = head.envelope.key.team;
+        let team = head.team();
         self.outcomes.notices.push(Notice::Failed { peer: self.id, team, error });
         Step::Blocked
     }
@@ -197,17 +216,18 @@ impl Channel<'_> {
     #[inline(never)]
     pub(super) fn flush(&mut self) -> bool {
         let mut moved = self.flush_control();
-        while let Some(mut send) = self.peer.outbox.pop_front() {
+        while let Some(&mut mut send) = self.peer.outbox.front_mut() {
             let bytes_before = send.bytes_left;
             match self.advance(&mut send) {
                 Step::Finished => self.outcomes.done.push(send.owner),
                 Step::Parked => {}
                 Step::Blocked => {
                     moved |= send.bytes_left != bytes_before;
-                    self.peer.outbox.push_front(send);
+                    self.peer.outbox.front_mut().into_iter().for_each(|front| *front = send);
                     break;
                 }
             }
+            self.peer.outbox.pop_front();
             moved = true;
         }
         if !self.peer.flushing.is_empty() && self.link.transport.is_flushed(self.id) {
@@ -217,12 +237,17 @@ impl Channel<'_> {
         moved
     }
 
+    fn send_control(&mut self, control: Control) {
+        self.peer.control.push(control.head.team(), control);
+        self.flush_control();
+    }
+
     fn flush_control(&mut self) -> bool {
         let mut moved = false;
-        while let Some(Control { head, owner, payload }) = self.peer.control.front() {
+        while let Some(Control { head, owner, payload }) = self.peer.control.front_mut() {
             match self.link.transport.send(self.id, &head.as_header(), payload, 0) {
                 Ok(Sent::NoRoom) => break,
-                Ok(Sent::Queued(_)) => self.peer.flushing.push((head.envelope.key.team, *owner)),
+                Ok(Sent::Queued(_)) => self.peer.flushing.push((head.team(), *owner)),
                 // If the peer is unreachable, whatever still needs it finds that out.
                 Ok(Sent::Taken(_)) | Err(_) => self.outcomes.done.extend(*owner),
             }
@@ -239,22 +264,19 @@ impl Channel<'_> {
     /// further call.
     pub(super) fn reply(&mut self, offer: &Head, kind: Kind, owner: Option<Owner>) {
         let head = offer.with_kind(kind);
-        self.peer.control.push_back(Control { head, owner, payload: Vec::new() });
-        self.flush_control();
+        self.send_control(Control { head, owner, payload: Vec::new() });
     }
 
     /// Asks for an offer's bytes from `offset` on as packets.
     pub(super) fn ask_for_rest(&mut self, offer: &Head, offset: usize) {
         let (head, payload) = (offer.with_kind(Kind::Push), offset.to_ne_bytes().to_vec());
-        self.peer.control.push_back(Control { head, owner: None, payload });
-        self.flush_control();
+        self.send_control(Control { head, owner: None, payload });
     }
 
     /// Acts on the receiver's answer to an offer, of which it has `received` bytes.
     pub(super) fn on_reply(&mut self, reply: &Head, received: usize) {
-        let index = self.peer.offered.iter().position(|send| send.head.ticket == reply.ticket);
         // Without it, the send was cancelled.
-        let Some(mut send) = index.and_then(|index| self.peer.offered.remove(index)) else {
+        let Some(mut send) = self.peer.offered.pop((reply.team(), reply.ticket)) else {
             return;
         };
         if let Some(offer) = send.offer.take() {
@@ -278,7 +300,7 @@ impl Channel<'_> {
             send.data = send.data.wrapping_add(received);
             send.bytes_left -= received;
             send.head = send.head.with_kind(Kind::More);
-            self.peer.outbox.push_back(send);
+            self.peer.outbox.push(send.head.team(), send);
             self.flush();
         }
     }

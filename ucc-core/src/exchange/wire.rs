@@ -1,19 +1,30 @@
 //! The header of a packet.
 
+use std::ops::RangeInclusive;
+
 use crate::signature::Signature;
 use crate::transport::Header;
 
 /// The ticket of a message that is one packet, so that its receiver knows the whole header.
 pub(super) const SHORT_TICKET: u32 = 0;
 
+/// The width of a call's number. Its high part travels in the bits that the signature leaves free.
+pub(crate) const CALL_BITS: u32 = u32::BITS + (u64::BITS - Signature::WHAT_BITS);
+
 /// What a message and its receive have in common. Equal keys match in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Key {
     pub team: u64,
     /// The call's number in its team.
-    pub call: u32,
+    pub call: u64,
     /// The plan's tag for the message, or the user's.
     pub tag: u32,
+}
+
+impl Key {
+    pub(super) fn all_of(team: u64) -> RangeInclusive<Self> {
+        Self { team, call: 0, tag: 0 }..=Self { team, call: u64::MAX, tag: u32::MAX }
+    }
 }
 
 /// A message's key, and the signature that its receiver checks.
@@ -21,6 +32,13 @@ pub(crate) struct Key {
 pub(crate) struct Envelope {
     pub key: Key,
     pub signature: Signature,
+}
+
+impl Envelope {
+    /// That of a packet which belongs to no call.
+    pub fn about_team(team: u64) -> Self {
+        Self { key: Key { team, call: 0, tag: 0 }, signature: Signature::default() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +59,11 @@ pub(crate) enum Kind {
     Poison,
     /// Answers a probe: the sender has closed the team.
     Left,
+    /// The sender has opened a window of eager messages, and asks for the next.
+    CreditRequest,
+    CreditGranted,
+    /// The window will be granted later.
+    CreditRefused,
     /// Anything else, which is dropped.
     Unknown,
 }
@@ -62,6 +85,11 @@ impl Head {
     }
 
     #[inline]
+    pub fn team(&self) -> u64 {
+        self.envelope.key.team
+    }
+
+    #[inline]
     pub fn kind(&self) -> Kind {
         match self.kind_and_length as u8 {
             0 => Kind::Data,
@@ -72,6 +100,9 @@ impl Head {
             5 => Kind::Probe,
             6 => Kind::Poison,
             7 => Kind::Left,
+            8 => Kind::CreditRequest,
+            9 => Kind::CreditGranted,
+            10 => Kind::CreditRefused,
             _ => Kind::Unknown,
         }
     }
@@ -92,8 +123,15 @@ impl Head {
         // Whole words are stored, so that a transport's loads of them need not wait for the cache.
         let Envelope { key, signature } = self.envelope;
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-        let [what, bytes] = bytemuck::cast(signature);
-        [key.team, pair(key.call, key.tag), what, bytes, pair(self.ticket, self.kind_and_length)]
+        let [what, bytes] = bytemuck::cast::<_, [u64; 2]>(signature);
+        let what = what | key.call >> 32 << Signature::WHAT_BITS;
+        [
+            key.team,
+            pair(key.call as u32, key.tag),
+            what,
+            bytes,
+            pair(self.ticket, self.kind_and_length),
+        ]
     }
 
     /// Whether `header` is this one, whatever its ticket.
@@ -106,7 +144,9 @@ impl Head {
     #[inline]
     pub fn from_header(header: &Header) -> Self {
         let &[team, call_and_tag, what, bytes, rest] = header;
-        let key = Key { team, call: call_and_tag as u32, tag: (call_and_tag >> 32) as u32 };
+        let call = what >> Signature::WHAT_BITS << 32 | u64::from(call_and_tag as u32);
+        let what = what % (1 << Signature::WHAT_BITS);
+        let key = Key { team, call, tag: (call_and_tag >> 32) as u32 };
         let envelope = Envelope { key, signature: bytemuck::cast([what, bytes]) };
         Self { envelope, ticket: rest as u32, kind_and_length: (rest >> 32) as u32 }
     }

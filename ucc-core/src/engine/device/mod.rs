@@ -17,6 +17,7 @@ mod supplies;
 mod words;
 mod work;
 
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use ucc_plan::{Collective, Extent};
@@ -73,7 +74,9 @@ pub(crate) struct Devices {
     /// Whether memory of unknown kind could be a device's.
     may_find_memory: bool,
     /// The running plain posts.
-    plain: Vec<OperationId>,
+    plain: VecDeque<OperationId>,
+    /// The operations that have had a program since they were made, by team.
+    programs: BTreeSet<(u64, OperationId)>,
     /// The programs that are on a stream or in a graph.
     ordered: Vec<OperationId>,
     /// False on the thread that serves streams, which a driver call could block behind them.
@@ -97,7 +100,8 @@ impl Devices {
         Self {
             may_find_memory: driver.as_ref().is_some_and(|it| it.presence() != Presence::Absent),
             fleet: driver.map(|driver| Arc::new(Fleet::new(driver))),
-            plain: Vec::new(),
+            plain: VecDeque::new(),
+            programs: BTreeSet::new(),
             ordered: Vec::new(),
             may_call_driver: true,
             counters: Counters::default(),
@@ -113,6 +117,12 @@ impl Devices {
     pub fn counters(&self) -> Option<(&'static str, Counters)> {
         let fleet = self.fleet.as_ref().filter(|_| self.counters != Counters::default())?;
         Some((fleet.driver.name(), self.counters))
+    }
+
+    /// The operations that must hear of their team's failure even if they are not running.
+    pub(super) fn programs_of(&self, team: u64) -> impl Iterator<Item = OperationId> {
+        let all = (team, OperationId(0))..=(team, OperationId(u32::MAX));
+        self.programs.range(all).map(|&(_, id)| id)
     }
 
     fn count(&mut self, moved: Counters) {
@@ -233,6 +243,7 @@ impl Engine {
     /// Drops what a request has held between its posts.
     #[inline(never)]
     pub(super) fn release_device_state(&mut self, id: OperationId) {
+        self.devices.programs.remove(&(self.operation(id).job.team_id, id));
         let state = self.operation_mut(id).device_state();
         (state.program, state.staging) = (None, None);
     }

@@ -30,7 +30,7 @@ use super::steps::{Operand, Steps};
 use super::supplies::Supplies;
 use super::work::Arithmetic;
 use crate::device::{Flow, RawStream, Target};
-use crate::engine::init::TRANSFER_CALL;
+use crate::engine::numbering::TRANSFER_CALL;
 use crate::engine::{Engine, OperationId};
 use crate::roster::Roster;
 use crate::{Context, Error, ErrorKind, Reducer, Result};

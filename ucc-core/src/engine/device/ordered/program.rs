@@ -200,6 +200,7 @@ impl Engine {
         if program.is_on_stream() {
             self.devices.ordered.push(id);
         }
+        self.devices.programs.insert((self.operation(id).job.team_id, id));
         self.operation_mut(id).device_state().program = Some(program);
     }
 

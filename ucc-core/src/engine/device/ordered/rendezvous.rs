@@ -4,7 +4,7 @@
 use super::super::steps::End;
 use super::super::{Event, STREAM_LANE};
 use crate::device::DeviceId;
-use crate::engine::init::TRANSFER_CALL;
+use crate::engine::numbering::TRANSFER_CALL;
 use crate::engine::{Engine, OperationId};
 use crate::exchange::{Envelope, Key, Kind};
 use crate::roster::Roster;

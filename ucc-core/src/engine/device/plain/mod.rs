@@ -30,6 +30,9 @@ use crate::transport::Counters;
 use lane::LaneRun;
 use turn::{Halt, LentExchange, Turn};
 
+/// The most runs that one poll moves on, so that its cost does not grow with the calls in flight.
+const RUNS_PER_POLL: usize = 64;
+
 /// What the engine knows of an operation's plain posts.
 #[derive(Default)]
 pub(super) struct Plain {
@@ -92,7 +95,11 @@ impl Engine {
         if let Err(error) = self.start_run(id, device) {
             self.fail_on_device(id, &error);
         }
-        self.poll_plain_runs();
+        if self.devices.plain.len() <= RUNS_PER_POLL {
+            self.poll_plain_runs();
+        } else if let (Ok(fleet), true) = (self.devices.fleet(), self.is_running(id)) {
+            self.advance_run(id, &fleet);
+        }
         // Offers may be waiting already, and then the post itself submits the copies.
         self.exchange.poll_peers();
         self.settle();
@@ -103,7 +110,7 @@ impl Engine {
         let fleet = self.devices.fleet()?;
         let lease = fleet.words.lock().take(0)?;
         self.plain(id).lease = Some(lease.clone());
-        self.devices.plain.push(id);
+        self.devices.plain.push_back(id);
         let scratch_bytes = self.operation(id).job.planned.plan.scratch_bytes;
         let equip = || -> Result<_> {
             let station = fleet.station(device)?;
@@ -127,11 +134,13 @@ impl Engine {
     pub(super) fn poll_plain_runs(&mut self) -> bool {
         let Some(fleet) = self.devices.fleet.clone() else { return false };
         let mut moved = false;
-        // In the order of the posts. A run that ends takes itself out.
-        let mut index = 0;
-        while let Some(&id) = self.devices.plain.get(index) {
+        // They take turns, in the order of the posts. A run that ends takes itself out.
+        for _ in 0..self.devices.plain.len().min(RUNS_PER_POLL) {
+            let Some(&id) = self.devices.plain.front() else { break };
             moved |= self.advance_run(id, &fleet);
-            index += usize::from(self.devices.plain.get(index) == Some(&id));
+            if self.devices.plain.front() == Some(&id) {
+                self.devices.plain.rotate_left(1);
+            }
         }
         moved
     }
@@ -188,7 +197,8 @@ impl Engine {
     }
 
     fn end_run(&mut self, id: OperationId, fleet: &Fleet, outcome: Result<()>) {
-        self.devices.plain.retain(|&other| other != id);
+        let runs = &mut self.devices.plain;
+        runs.iter().position(|&other| other == id).and_then(|index| runs.remove(index));
         let Plain { lease, events, private } = self.plain(id);
         lease.take().into_iter().for_each(|lease| fleet.words.lock().give_back(lease));
         events.clear();

@@ -5,7 +5,7 @@ use crate::Result;
 use crate::device::{Space, Transfer};
 use crate::engine::device::steps::End;
 use crate::engine::device::supplies::{Kind, Place};
-use crate::engine::init::STAGED_CALL;
+use crate::engine::numbering::STAGED_CALL;
 use crate::exchange::{Envelope, Key};
 use crate::signature::Signature;
 
