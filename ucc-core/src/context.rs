@@ -67,6 +67,8 @@ pub(crate) struct Shared {
     pub token: u64,
     pub node: u64,
     world: OnceLock<Roster>,
+    /// Dropped last.
+    _flush: logging::FlushOnDrop,
 }
 
 impl Context {
@@ -90,6 +92,7 @@ impl Context {
             token,
             node: if label.is_empty() { host::node_id() } else { host::digest(label) },
             world: OnceLock::new(),
+            _flush: logging::FlushOnDrop,
         };
         let (thread, stream_thread, forks) =
             (OnceLock::new(), OnceLock::new(), host::watch_forks());

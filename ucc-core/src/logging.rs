@@ -150,6 +150,15 @@ pub(crate) fn flush() {
     }
 }
 
+/// Logs what the destructors that ran before its own have deferred.
+pub(crate) struct FlushOnDrop;
+
+impl Drop for FlushOnDrop {
+    fn drop(&mut self) {
+        flush();
+    }
+}
+
 struct Stderr {
     level: AtomicUsize,
     traces: AtomicBool,

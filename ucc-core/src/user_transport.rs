@@ -215,7 +215,7 @@ impl Drop for UserDoorbell {
 
 fn drop_caught<T>(name: &str, value: T) {
     if let Err(error) = catch(name, || drop(value)) {
-        crate::logging::emit!(Error, "{error}");
+        crate::logging::defer!(Error, "{error}");
     }
 }
 

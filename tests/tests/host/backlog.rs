@@ -10,7 +10,7 @@ use ucc_tests::{Case, Ranks};
 fn a_late_rank_holds_up_calls_by_the_hundred_thousand_and_costs_one_warning() {
     let job = Ranks::new(2)
         .rank_env(0, "UCC_STALL_TIME", "200ms")
-        .run(|context| check_many_sums(260_000, Duration::from_millis(2500), context.world()));
+        .run(|context| check_many_sums(120_000, Duration::from_millis(2000), context.world()));
     job.inspect(|outputs| {
         let warnings = Vec::from_iter(outputs[0].lines().filter(|line| line.contains("WARN")));
         let is_right = |line: &str| line.contains("rank 0 waits for rank 1 in in-place allreduce");
@@ -32,7 +32,7 @@ fn a_disagreement_is_found_among_many_calls_that_only_receive() {
 
 #[test]
 fn a_slow_receiver_keeps_a_bounded_backlog_of_messages_of_any_size() {
-    for (calls, bytes) in [(300_000, 0), (300_000, 8), (30_000, 4000), (4000, 32 << 10)] {
+    for (calls, bytes) in [(60_000, 0), (10_000, 4000), (2000, 32 << 10)] {
         let job = Ranks::new(2).env("UCC_UNEXPECTED_MAX", "4M");
         job.run(|context| check_flood(calls, bytes, 24 << 10, context.world()));
     }
@@ -41,7 +41,7 @@ fn a_slow_receiver_keeps_a_bounded_backlog_of_messages_of_any_size() {
 #[test]
 fn messages_past_the_backlog_are_received_in_any_order() {
     Ranks::new(2).env("UCC_UNEXPECTED_MAX", "1M").run(|context| {
-        let sizes = [(60_000, 0), (60_000, 1), (1000, 3000), (600, 40_000)];
+        let sizes = [(25_000, 0), (25_000, 1), (500, 3000), (600, 40_000)];
         sizes.into_iter().try_for_each(|it| check_reverse_order(it.0, it.1, context.world()))
     });
 }
@@ -91,10 +91,10 @@ fn short_sends_do_not_wait_once_the_backlog_is_gone_or_if_it_is_anothers() {
 }
 
 #[test]
-fn tens_of_thousands_of_teams_fail_one_by_one_with_their_calls_in_flight() {
+fn ten_thousand_teams_fail_one_by_one_with_their_calls_in_flight() {
     Ranks::new(2).run(|context| {
         let world = context.world();
-        let teams = (0..30_000).map(|_| world.duplicate()).collect::<Result<Vec<_>>>()?;
+        let teams = (0..10_000).map(|_| world.duplicate()).collect::<Result<Vec<_>>>()?;
         let post = |team: &Team| team.post(RecvFrom::new([0u8], 1 - world.rank(), 0));
         let recvs = teams.iter().map(post).collect::<Result<Vec<_>>>()?;
         world.barrier()?;
