@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import _functional_collectives as functional
 from torch.distributed import checkpoint
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -62,6 +63,24 @@ def test_ddp_trains_to_gloos_weights(variant: str, size: int) -> None:
         assert not torch.equal(ours[1], Model(seed=0).layers[0].weight)
 
     ranks.run(size, body)
+
+
+def test_ddp_with_powersgd_keeps_the_ranks_weights_equal() -> None:
+    def body(rank: int, size: int) -> None:
+        # The buckets are alike, so a call that met another bucket's would raise no error.
+        model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
+        ddp = DistributedDataParallel(model, bucket_cap_mb=0.01)
+        ddp.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)
+        optimiser, random = torch.optim.SGD(ddp.parameters(), 0.1), torch.manual_seed(rank)
+        for _ in range(30):
+            optimiser.zero_grad()
+            ddp(torch.randn(4, 64, generator=random)).square().mean().backward()
+            optimiser.step()
+        mine = nn.utils.parameters_to_vector(model.parameters()).detach()
+        dist.all_gather(weights := [mine.clone() for _ in range(size)], mine)
+        assert torch.equal(*weights)
+
+    ranks.run(2, body)
 
 
 def test_ddp_raises_when_a_rank_dies() -> None:

@@ -11,7 +11,8 @@ from torch._C import _is_tracing
 
 from ._errors import invalid, unsupported
 from ._group import Group
-from ._native import Call, Operation, Request
+from ._native import Call, Operation
+from ._order import Request, this_thread
 from ._tensors import overwrite
 from ._work import DONE, Finisher, StreamWork, Work
 
@@ -37,6 +38,11 @@ def collective(
         is_blocking = not opts.asyncOp
         if (timeout := opts.timeout) > _NO_TIME:  # torch's "none" is -1 ms
             seconds = timeout.total_seconds()
+    order = group.order
+    must_take_turns = bool(order.queue or this_thread.reservations)
+    if must_take_turns and is_blocking:
+        order.wait_for_turn(seconds)
+        must_take_turns = False
     call = team.collective(operation, source, output, root, seconds, is_blocking)
     if call is None:
         return DONE
@@ -44,7 +50,10 @@ def collective(
         output = output[0]
     results: Any = [] if output is None else output if type(output) is list else [output]
     if (device := call.device) is None:
-        return _hand_over(group, call, call.post(), results, is_collective=True)
+        posted = order.post(call, seconds) if must_take_turns else call.post()
+        return _hand_over(group, call, posted, results, is_collective=True)
+    if must_take_turns:
+        order.wait_for_turn(seconds)
     stream = torch.cuda.current_stream(device)
     for tensor in call.held:  # First, so that no exception can leave the memory unprotected.
         tensor.record_stream(stream)
@@ -88,7 +97,7 @@ def _hand_over(
     finishers: list[Finisher] = [functools.partial(overwrite, *pair) for pair in call.write_backs]
     if finishers and (device := call.device) is not None:
         finishers.append(lambda: torch.cuda.current_stream(device).synchronize())
-    work = Work((request,), results, finishers, source)
+    work = Work((request,), results, finishers, source, group.order if is_collective else None)
     group.track(work, is_collective)
     if finishers:
         work.finish_unattended()

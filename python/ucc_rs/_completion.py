@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 
 from . import _NAME, _native
+from ._order import Request
 
 _Action = Callable[[], object]
 
@@ -60,11 +61,17 @@ class _Pool:
 _pool = _Pool()
 
 
-def after_each(requests: Iterable[_native.Request], action: _Action) -> None:
+def after_each(requests: Iterable[Request], action: _Action) -> None:
     """Call ``action`` on another thread each time that one of ``requests`` ends."""
     _pool.keep_one_free()
     for request in requests:
         request.watch(action)
+
+
+def soon(action: _Action) -> None:
+    """Call ``action`` on another thread."""
+    _pool.keep_one_free()
+    _native.announce(action)
 
 
 def stop() -> None:

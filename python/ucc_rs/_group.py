@@ -11,8 +11,9 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import Store
 
-from . import _NAME, _completion, _native
+from . import _NAME, _callbacks, _completion, _native
 from ._errors import to_exception
+from ._order import Order, this_thread
 from ._work import Work
 
 GRACE_SECONDS = 5.0
@@ -50,6 +51,8 @@ class Group:
         # The rank that serves the store may exit once all the others have read it.
         team.collective(_native.Operation("barrier"), None, None, 0, self.timeout, True)
         self.team: _native.Team | None = team
+        self.order = Order(self.abort)
+        _callbacks.wrap_futures()
         _open_groups[self] = None
 
     def track(self, work: Work, is_collective: bool) -> None:
@@ -63,12 +66,18 @@ class Group:
             self.batch.append(work)
 
     def running_collectives(self) -> list[Work]:
-        return [work for work, is_collective in self._pending.copy().items() if is_collective]
+        """Those that come before this thread's next."""
+        works = [work for work, is_collective in self._pending.copy().items() if is_collective]
+        if not this_thread.reservations:
+            return works
+        self.order.wait_for_turn(self.timeout)
+        return [work for work in works if not work.is_deferred()]
 
     def abort(self, reason: str) -> None:
         """Fail the group on every rank."""
         if self.team is not None:
             self.team.abort(reason)
+        self.order.release()
 
     def close(self) -> None:
         """Let running calls end, or else stop them. Afterwards nothing touches their tensors."""
