@@ -71,6 +71,7 @@ impl Arguments {
         }
         let mut call = Call::new(Barrier, Buffer::NONE, Buffer::NONE);
         call.tag = self.tag();
+        call.has_fallback = policy.serves_open_mpi;
         if let Err(error) = self.describe(&mut call, team, policy) {
             skip_call(team, call.tag);
             return Err(error);

@@ -135,6 +135,10 @@ pub struct Call<'a> {
     pub tag: Option<u16>,
     /// A hint that the caller does nothing but poll until the end, so a long wait may nap.
     pub is_blocking: bool,
+    /// Says that the caller runs an unsupported call by other means, as some ranks may do without
+    /// asking. Such a call then takes no place in the team's order.
+    #[doc(hidden)] // Not API.
+    pub has_fallback: bool,
 }
 
 impl<'a> Call<'a> {
@@ -151,6 +155,7 @@ impl<'a> Call<'a> {
             timeout: None,
             tag: None,
             is_blocking: false,
+            has_fallback: false,
         }
     }
 }

@@ -134,13 +134,18 @@ BARE_SCENARIO(open_mpi_gets_refusals_back)
 /* Only rank 0 brings these calls, as when the others pass a derived datatype. */
 BARE_SCENARIO(calls_left_to_open_mpi_take_no_place_in_the_order)
 {
+    setenv("UCC_TUNE", "bcast:0", 1);
     open_world("OMPI");
+    unsetenv("UCC_TUNE");
     ucc_lib_attr_t attr = {.mask = UCC_LIB_ATTR_FIELD_COLL_TYPES};
     OK(ucc_lib_get_attr(lib, &attr));
     EXPECT(attr.coll_types, 0xffff & ~UCC_COLL_TYPE_SCATTER);
-    const ucc_coll_type_t types[] = {UCC_COLL_TYPE_SCATTER, UCC_COLL_TYPE_ALLTOALL, UCC_COLL_TYPE_ALLTOALLV};
-    for (int index = 0; index < 3; index++) {
+    const ucc_coll_type_t types[] = {UCC_COLL_TYPE_SCATTER, UCC_COLL_TYPE_ALLTOALL,
+                                     UCC_COLL_TYPE_ALLTOALLV, UCC_COLL_TYPE_BCAST};
+    for (int index = 0; index < 4; index++) {
         ucc_coll_args_t args = call_of(types[index]);
+        args.root = 0;
+        args.src.info = ints(&index, 1);
         set_flag(&args, UCC_COLL_ARGS_FLAG_IN_PLACE);
         if (rank == 0)
             UNSUPPORTED(run(args, world));

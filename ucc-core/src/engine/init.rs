@@ -50,7 +50,11 @@ impl Engine {
         if let Err(error) = room.and(prepared) {
             // A refused call keeps its number. If other ranks accept theirs, they then get an
             // error, and not the data of this rank's next call.
-            team.calls.remember_refusal(operation.job.call);
+            if call.has_fallback && call.tag.is_none() && error.kind() == ErrorKind::NotSupported {
+                team.calls.take_back(operation.job.call);
+            } else {
+                team.calls.remember_refusal(operation.job.call);
+            }
             operation.recipe = None;
             return Err(self.refuse(slot, error));
         }

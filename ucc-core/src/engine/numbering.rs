@@ -75,6 +75,11 @@ impl Numbering {
         }
     }
 
+    /// Leaves the number of the latest untagged call to the next.
+    pub fn take_back(&mut self, call: u64) {
+        self.next_untagged = call;
+    }
+
     pub fn remember_refusal(&mut self, call: u64) {
         append(&mut self.refused, call, Signature::REFUSED);
     }
