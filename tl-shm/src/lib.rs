@@ -24,6 +24,7 @@ mod signals;
 mod sync;
 mod transport;
 
+pub use segment::MAX_PEERS;
 pub use shared_memory::SharedMemory;
 use ucc_core::transport::{Reach, TransportEntry};
 

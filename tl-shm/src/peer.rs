@@ -81,6 +81,15 @@ impl Peer {
         self.inbound
     }
 
+    /// As [`inbound`](Self::inbound), to look for packets: an unused ring is left untouched.
+    #[inline(always)]
+    pub fn used_inbound(&mut self, token: u64) -> Option<usize> {
+        if self.inbound.is_none() {
+            self.inbound = self.segment.find_used_ring(token);
+        }
+        self.inbound
+    }
+
     #[inline(always)]
     pub fn in_flight(&self) -> usize {
         self.sent.wrapping_sub(self.reclaimed) as usize
@@ -136,6 +145,9 @@ impl Peer {
         assert!(self.in_flight() < SLOTS);
         // SAFETY: this context alone writes the ring, in order, and the slot has been released.
         unsafe { own.ring(self.outbound).write(self.sent, header, payload, self.received) };
+        if self.sent == 0 {
+            own.mark_used(self.outbound);
+        }
         self.sent = self.sent.wrapping_add(1);
         self.segment.wake();
     }

@@ -14,11 +14,15 @@ const SLOW_GAPS: std::ops::Range<usize> = 1..32;
 pub struct Process {
     pid: u32,
     start_time: Option<u64>,
+    /// Its status is then never read, which takes time for each of its threads.
+    is_this_one: bool,
 }
 
 impl Process {
     pub fn new(pid: u32) -> Self {
-        Self { pid, start_time: status(pid).ok().flatten() }
+        let is_this_one = pid == std::process::id();
+        let start_time = if is_this_one { None } else { status(pid).ok().flatten() };
+        Self { pid, start_time, is_this_one }
     }
 
     pub fn pid(&self) -> u32 {
@@ -27,6 +31,9 @@ impl Process {
 
     /// Whether it has certainly ended. This holds no descriptor, since a node has many peers.
     pub fn has_ended(&self) -> bool {
+        if self.is_this_one {
+            return false;
+        }
         match status(self.pid) {
             Ok(None) => true,
             Ok(Some(start_time)) => self.start_time.is_some_and(|known| known != start_time),

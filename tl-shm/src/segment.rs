@@ -1,12 +1,15 @@
 //! The memory that a context shares with its peers. The owner writes packets into it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::RwLock;
 use ucc_core::transport::Doorbell;
 
 use crate::cells;
@@ -34,6 +37,9 @@ pub struct Front {
 #[repr(C)]
 struct Layout {
     front: Front,
+    /// Whether each ring has had a packet. Its reader leaves it alone until then, so that a pair
+    /// that never talks takes no memory.
+    is_used: [AtomicBool; MAX_PEERS],
     /// The token of each ring's reader.
     readers: [AtomicU64; MAX_PEERS],
     rings: [Ring; MAX_PEERS],
@@ -42,20 +48,45 @@ struct Layout {
 const CELLS_OFFSET: usize = size_of::<Layout>();
 const SEGMENT_BYTES: usize = CELLS_OFFSET + cells::TOTAL_BYTES;
 
-pub struct Segment(Mapping);
+/// This process's own segments, by token. Ranks that are its threads share one mapping of each,
+/// since one for each pair would pass the kernel's limit on mappings at 256 ranks.
+static OWN_SEGMENTS: RwLock<BTreeMap<u64, Weak<Mapping>>> = RwLock::new(BTreeMap::new());
+
+pub struct Segment {
+    /// The mapping's, which spares each packet a load.
+    base: *mut u8,
+    mapping: Arc<Mapping>,
+}
+
+// SAFETY: the pointer is the mapping's, which may be shared.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
 
 impl Segment {
+    fn new(mapping: Arc<Mapping>) -> Self {
+        Self { base: mapping.base(), mapping }
+    }
+
     pub fn create(token: u64) -> io::Result<(Self, File)> {
         let file = mapping::create_file(c"ucc-shm", SEGMENT_BYTES)?;
-        let segment = Self(Mapping::new(&file)?);
+        let segment = Self::new(Arc::new(Mapping::new(&file)?));
         segment.front().token.store(token, Release);
+        let mut segments = OWN_SEGMENTS.write();
+        segments.retain(|_, mapping| mapping.strong_count() > 0);
+        segments.insert(token, Arc::downgrade(&segment.mapping));
         Ok((segment, file))
     }
 
     pub fn attach(pid: u32, fd: u32, token: u64) -> io::Result<Self> {
-        let segment = Self(Mapping::new(&mapping::open_file_of(pid, fd)?)?);
-        segment.0.prefault(0, offset_of!(Layout, readers) + 1);
-        if segment.0.bytes() != SEGMENT_BYTES || segment.front().token.load(Acquire) != token {
+        if let Some(mapping) = OWN_SEGMENTS.read().get(&token).and_then(Weak::upgrade) {
+            return Ok(Self::new(mapping));
+        }
+        let file = mapping::open_file_of(pid, fd)?;
+        let segment = Self::new(Arc::new(Mapping::new(&file)?));
+        segment.mapping.prefault(0, offset_of!(Layout, readers) + 1);
+        if segment.mapping.bytes() != SEGMENT_BYTES || segment.front().token.load(Acquire) != token
+        {
             return Err(io::Error::other("the process with that number is another one"));
         }
         Ok(segment)
@@ -64,7 +95,7 @@ impl Segment {
     #[inline(always)]
     fn layout(&self) -> &Layout {
         // SAFETY: the mapping is page-aligned and large enough, and every field may be shared.
-        unsafe { &*self.0.base().cast() }
+        unsafe { &*self.base.cast() }
     }
 
     #[inline(always)]
@@ -80,7 +111,7 @@ impl Segment {
     /// The address of a byte of the cells.
     #[inline(always)]
     pub fn cell_at(&self, offset: usize) -> *mut u8 {
-        self.0.base().wrapping_add(CELLS_OFFSET + offset)
+        self.base.wrapping_add(CELLS_OFFSET + offset)
     }
 
     /// The bytes of a packet that was read from one of this segment's rings.
@@ -91,7 +122,7 @@ impl Segment {
             Payload::Cell { cell, bytes } => {
                 let (offset, capacity) = cells::extent(cell).unwrap_or_default();
                 if mapped.insert(cell) {
-                    self.0.prefault(CELLS_OFFSET + offset, capacity);
+                    self.mapping.prefault(CELLS_OFFSET + offset, capacity);
                 }
                 // SAFETY: the range is inside the cell, which stays as it is until the release.
                 unsafe { std::slice::from_raw_parts(self.cell_at(offset), bytes.min(capacity)) }
@@ -103,13 +134,33 @@ impl Segment {
         self.layout().readers[index].store(reader, Release);
     }
 
+    /// Says that a ring has had its first packet.
+    #[cold]
+    pub fn mark_used(&self, ring: usize) {
+        self.layout().is_used[ring].store(true, Release);
+    }
+
     /// The ring that the owner last assigned to `reader`.
     pub fn find_ring(&self, reader: u64) -> Option<usize> {
+        self.assigned_ring(reader).inspect(|&index| self.prefault_ring(index))
+    }
+
+    /// As [`find_ring`](Self::find_ring), once the ring has had a packet.
+    #[cold]
+    pub fn find_used_ring(&self, reader: u64) -> Option<usize> {
+        let is_used = |&index: &usize| self.layout().is_used[index].load(Acquire);
+        self.assigned_ring(reader).filter(is_used).inspect(|&index| self.prefault_ring(index))
+    }
+
+    fn assigned_ring(&self, reader: u64) -> Option<usize> {
         let tokens = self.layout().readers.iter().map(|token| token.load(Acquire));
         let assigned = tokens.take_while(|&token| token != 0).enumerate();
-        let (index, _) = assigned.filter(|&(_, token)| token == reader).last()?;
-        self.0.prefault(offset_of!(Layout, rings) + index * size_of::<Ring>(), size_of::<Ring>());
-        Some(index)
+        assigned.filter(|&(_, token)| token == reader).last().map(|(index, _)| index)
+    }
+
+    fn prefault_ring(&self, index: usize) {
+        let offset = offset_of!(Layout, rings) + index * size_of::<Ring>();
+        self.mapping.prefault(offset, size_of::<Ring>());
     }
 
     /// Asks the owner to read from the peer that it has assigned this ring to.

@@ -303,7 +303,7 @@ impl Transport for Shm {
 
     fn receive(&mut self, id: PeerId) -> Option<Packet<'_>> {
         let peer = peer_in(&mut self.peers, id);
-        let inbound = peer.inbound(self.token)?;
+        let inbound = peer.used_inbound(self.token)?;
         let ring = peer.segment.ring(inbound);
         ring.prefetch(peer.received, peer.last_inline_bytes);
         // SAFETY: this context alone reads the ring, in order, and `release` needs `&mut self`.

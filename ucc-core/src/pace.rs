@@ -1,6 +1,6 @@
 //! How a thread with nothing to do waits: it spins, then yields, then sleeps.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -15,6 +15,10 @@ const NAP: Duration = Duration::from_micros(200);
 /// After this much idle time, a millisecond more is nothing.
 const LONG_WAIT: Duration = Duration::from_millis(100);
 const LONG_NAP: Duration = Duration::from_millis(1);
+/// How many long naps a core may see end in one such time. With more ranks on it, each sleeps
+/// longer, or their waking would leave no time to those that work.
+const NAPS_PER_CORE: u32 = 16;
+const LONGEST_NAP: Duration = Duration::from_millis(32);
 
 /// The most that an idle thread may do.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,15 +32,16 @@ pub(crate) enum Rest {
 
 #[derive(Default)]
 pub(crate) struct Pace {
-    is_crowded: AtomicBool,
+    /// The most on any machine, rounded up.
+    ranks_per_core: AtomicU32,
     /// The coarse clock, in milliseconds, when the present idle spell stopped spinning.
     idle_since: AtomicU64,
     doorbell: OnceLock<Arc<dyn Doorbell>>,
 }
 
 impl Pace {
-    pub fn note_crowding(&self, is_crowded: bool) {
-        self.is_crowded.fetch_or(is_crowded, Relaxed);
+    pub fn note_crowding(&self, ranks_per_core: u32) {
+        self.ranks_per_core.fetch_max(ranks_per_core, Relaxed);
     }
 
     pub fn offer_doorbell(&self, doorbell: Arc<dyn Doorbell>) {
@@ -47,7 +52,7 @@ impl Pace {
     /// waited for needs this one's.
     #[inline]
     pub fn spins(&self) -> u32 {
-        if self.is_crowded.load(Relaxed) { 1 } else { SPINS }
+        if self.ranks_per_core.load(Relaxed) > 1 { 1 } else { SPINS }
     }
 
     /// Pauses a thread whose last `idle_polls` polls, at least [`spins`](Self::spins), found nothing.
@@ -59,7 +64,12 @@ impl Pace {
         }
         let idle = Duration::from_millis(now.saturating_sub(self.idle_since.load(Relaxed)));
         let rest = if idle < PATIENCE { Rest::Yield } else { most() };
-        let nap = if rest == Rest::Sleep && idle >= LONG_WAIT { LONG_NAP } else { NAP };
+        let nap = if rest == Rest::Sleep && idle >= LONG_WAIT {
+            (LONG_NAP * (self.ranks_per_core.load(Relaxed) / NAPS_PER_CORE))
+                .clamp(LONG_NAP, LONGEST_NAP)
+        } else {
+            NAP
+        };
         match (rest, self.doorbell.get()) {
             (Rest::Yield, _) => std::thread::yield_now(),
             (_, Some(doorbell)) => doorbell.sleep(nap),

@@ -43,10 +43,11 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     let (rank, size) = (oob.rank, oob.size);
     let hellos = greet(shared, oob).await?;
     let mut topology = Topology::new(hellos.iter().map(|hello| hello.node));
-    topology.crowded = is_crowded(&hellos);
+    let ranks_per_core = ranks_per_core(&hellos);
+    topology.crowded = ranks_per_core > 1;
     topology.accelerated = hellos.iter().any(|hello| hello.has_device != 0);
     topology.cache_bytes = hellos.iter().map(|hello| hello.cache_bytes).min().unwrap_or(0) as usize;
-    shared.pace.note_crowding(topology.crowded);
+    shared.pace.note_crowding(ranks_per_core);
 
     let peers: Vec<PeerId> = {
         let engine = &mut *shared.lock();
@@ -144,17 +145,16 @@ async fn greet(shared: &Shared, oob: &mut CheckedOob<'_>) -> Result<Vec<Hello>> 
     Ok(hellos)
 }
 
-/// Whether the ranks of some machine outnumber the cores that they may use.
-fn is_crowded(hellos: &[Hello]) -> bool {
+/// The most ranks that any machine has for each core that they may use, rounded up.
+fn ranks_per_core(hellos: &[Hello]) -> u32 {
     let mut machines: HashMap<u64, (u32, CoreSet)> = HashMap::new();
     for hello in hellos {
         let (ranks, cores) = machines.entry(hello.machine).or_default();
         *ranks += 1;
         cores.iter_mut().zip(hello.cores).for_each(|(all, own)| *all |= own);
     }
-    machines
-        .values()
-        .any(|(ranks, cores)| *ranks > cores.iter().map(|word| word.count_ones()).sum())
+    let count = |cores: &CoreSet| cores.iter().map(|word| word.count_ones()).sum::<u32>().max(1);
+    machines.values().map(|(ranks, cores)| ranks.div_ceil(count(cores))).max().unwrap_or(1)
 }
 
 /// Tries the transports in order until every pair of ranks has one. A transport that fails on any

@@ -4,8 +4,10 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use parking_lot::Mutex;
+use ucc_tl_shm::MAX_PEERS;
 
 use crate::bootstrap::{self, Job, ThreadOob};
+use crate::launch::MAX_RANKS;
 use crate::transport::{Counters, TransportEntry};
 use crate::{Config, Error, ErrorKind, Oob, Result, Team, components, raw};
 
@@ -136,15 +138,12 @@ impl ContextBuilder {
         ranks: usize,
         body: impl Fn(&Context) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        if !(1..=crate::launch::MAX_RANKS).contains(&ranks) {
-            let most = crate::launch::MAX_RANKS;
-            let problem = format!("a process runs 1 to {most} ranks as threads, not {ranks}");
-            return Err(Error::new(ErrorKind::InvalidArgument, problem));
-        }
+        self.check_room_for_threads(ranks)?;
         // The first failure is the cause, and the others follow from it.
         let first_failure = Mutex::new(None);
         let fail = |failure| _ = first_failure.lock().get_or_insert(failure);
-        let rank = |mut oob: ThreadOob| {
+        let rank = |oob: ThreadOob| {
+            let mut oob = oob.blocking();
             let context = self.build_with(&mut oob).map_err(|error| fail(Ok(error))).ok()?;
             match catch_unwind(AssertUnwindSafe(|| body(&context))) {
                 Ok(Ok(value)) => return Some(value),
@@ -171,6 +170,29 @@ impl ContextBuilder {
         }
     }
 
+    /// Refuses what would otherwise fail only after each pair of ranks had tried to connect.
+    fn check_room_for_threads(&self, ranks: usize) -> Result<()> {
+        if !(1..=MAX_RANKS).contains(&ranks) {
+            let problem = format!("a process runs 1 to {MAX_RANKS} ranks as threads, not {ranks}");
+            return Err(Error::new(ErrorKind::InvalidArgument, problem));
+        }
+        // Each rank's shared memory holds a descriptor.
+        let in_use = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
+        let descriptors = bootstrap::make_room_for(ranks).saturating_sub(in_use);
+        let problem = if !self.transports.is_empty() {
+            return Ok(());
+        } else if ranks > MAX_PEERS {
+            format!("shared memory joins at most {MAX_PEERS} threads, not {ranks}")
+        } else if ranks > descriptors {
+            format!(
+                "{ranks} threads need a descriptor each, but {descriptors} are left (ulimit -n)"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::NoResource, problem))
+    }
+
     fn settings(&self) -> Result<Config> {
         self.config.clone().map_or_else(Config::from_env, Ok)
     }
@@ -178,6 +200,8 @@ impl ContextBuilder {
 
 /// Runs `body` as each of `ranks` threads, with a context for each, and returns their values in
 /// rank order. If one fails or panics, the world is aborted and that failure is passed on.
+///
+/// It takes up to 1,024 ranks, or 4,096 with a transport of your own.
 ///
 /// ```
 /// assert_eq!(ucc::run_threads(3, |context| Ok(context.world().rank()))?, [0, 1, 2]);

@@ -135,9 +135,10 @@ fn user() -> libc::uid_t {
 }
 
 /// Raises the soft limit on descriptors, where it must and may, to leave room for `count` more.
-pub(super) fn make_room_for(count: usize) {
+/// Returns the limit.
+pub(crate) fn make_room_for(count: usize) -> usize {
     const USUAL_NEED: libc::rlim_t = 512;
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
     let wanted = count as libc::rlim_t + USUAL_NEED;
     // SAFETY: both calls get a pointer to a live `rlimit`.
     unsafe {
@@ -146,6 +147,7 @@ pub(super) fn make_room_for(count: usize) {
             libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
         }
     }
+    limit.rlim_cur as usize
 }
 
 /// Sleeps until a socket is ready or a signal comes. It is false if `deadline` has passed.

@@ -1,5 +1,6 @@
 //! What a rank takes from its node: memory among many ranks, and a core while it waits.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use ucc::*;
@@ -24,6 +25,31 @@ fn a_rank_of_64_holds_at_most_8_mib() {
         let grown = resident_kib() - before;
         assert!(grown <= 8 << 10, "{grown} KiB");
         Ok(())
+    });
+}
+
+#[test]
+fn three_hundred_threads_map_each_segment_once_and_touch_only_the_rings_in_use() {
+    const RANKS: usize = 300;
+    Ranks::new(RANKS).run_threads(|context| {
+        let (world, mut sum) = (context.world(), [1]);
+        world.run(Allreduce::in_place(&mut sum, Op::Sum))?;
+        assert_eq!(sum, [RANKS]);
+        // Closing looks for messages from every rank.
+        world.duplicate()?.close()?;
+        world.barrier()?;
+        if world.rank() == 0 {
+            let files = std::fs::read_dir("/proc/self/fd").unwrap().flatten().map(|it| it.path());
+            let is_segment = |text: &str| text.contains("memfd:ucc-shm");
+            let segments =
+                files.filter(|it| it.read_link().is_ok_and(|to| is_segment(&to.to_string_lossy())));
+            let kib: u64 = segments.map(|it| it.metadata().unwrap().blocks() / 2).sum();
+            // A ring for each pair would be 2,500 KiB a rank.
+            assert!((1..400 * RANKS as u64).contains(&kib), "{kib} KiB");
+            let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+            assert_eq!(maps.lines().filter(|line| is_segment(line)).count(), RANKS);
+        }
+        world.barrier()
     });
 }
 

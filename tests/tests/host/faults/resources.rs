@@ -117,6 +117,20 @@ fn a_job_past_the_limits_is_refused() {
     assert_says(&error, ErrorKind::InvalidArgument, &["1 to 1048576 ranks"]);
     let error = run_threads(launch::MAX_RANKS + 1, |_| Ok(())).unwrap_err();
     assert_says(&error, ErrorKind::InvalidArgument, &["1 to 4096 ranks"]);
+    let error = run_threads(1025, |_| Ok(())).unwrap_err();
+    assert_says(&error, ErrorKind::NoResource, &["at most 1024 threads"]);
+}
+
+#[test]
+fn threads_past_the_limit_on_descriptors_are_refused() {
+    Ranks::new(1).run_bare(|_| {
+        let limit = libc::rlimit { rlim_cur: 64, rlim_max: 64 };
+        // SAFETY: the pointer is to a live `rlimit`.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+        let error = run_threads(100, |_| Ok(())).unwrap_err();
+        assert_says(&error, ErrorKind::NoResource, &["100 threads", "ulimit -n"]);
+        run_threads(8, |context| context.world().barrier()).map(drop)
+    });
 }
 
 #[test]
