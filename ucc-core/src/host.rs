@@ -48,7 +48,19 @@ pub(crate) fn machine_id() -> u64 {
 
 /// Tells apart the groups of processes that can see each other. Containers count as nodes.
 pub(crate) fn node_id() -> u64 {
-    digest((machine_id(), std::fs::metadata("/proc/self/ns/pid").map(|file| file.ino()).ok()))
+    let compute = || {
+        let namespace = || std::fs::metadata("/proc/self/ns/pid").map(|file| file.ino()).ok();
+        digest((machine_id(), if_steady(namespace)))
+    };
+    static FIRST: OnceLock<(u32, u64)> = OnceLock::new();
+    let &(process, id) = FIRST.get_or_init(|| (std::process::id(), compute()));
+    // A forked child may be in another namespace.
+    if process == std::process::id() { id } else { compute() }
+}
+
+/// An inode that two looks agree on. Before July 2025, gVisor made up a new one for each.
+fn if_steady(mut look: impl FnMut() -> Option<u64>) -> Option<u64> {
+    look().filter(|&first| look() == Some(first))
 }
 
 /// The cores that this thread may run on.
@@ -93,4 +105,10 @@ pub(crate) fn coarse_clock() -> Duration {
     // SAFETY: `now` is writable.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}
+
+#[test]
+fn an_inode_that_changes_between_looks_is_left_out() {
+    let mut inodes = 124..;
+    assert_eq!([if_steady(|| inodes.next()), if_steady(|| Some(7))], [None, Some(7)]);
 }

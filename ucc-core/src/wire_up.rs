@@ -102,6 +102,7 @@ async fn greet(shared: &Shared, oob: &mut CheckedOob<'_>) -> Result<Vec<Hello>> 
         ),
         cores: host::allowed_cores(),
     };
+    logging::emit!(Debug, "rank {} has node id {:016x}", oob.rank, shared.node);
     let settings = shared.config.agreement(&components.settings);
     let mut message = bytemuck::bytes_of(&mine).to_vec();
     message.extend(settings.iter().flat_map(|(_, digest)| digest.to_le_bytes()));
