@@ -145,7 +145,7 @@ pub enum Content {
 }
 
 /// A block in a buffer.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Piece {
     pub side: Side,
     pub elements: Range<usize>,
@@ -256,6 +256,16 @@ impl Layout {
 
     /// The elements that any implementation must read here, and those that it must write.
     pub fn traffic(&self) -> usize {
-        self.inputs.iter().chain(&self.outputs).map(|piece| piece.elements.len()).sum()
+        let written = self.outputs.iter().filter(|piece| !self.inputs.contains(piece));
+        self.inputs.iter().chain(written).map(|piece| piece.elements.len()).sum()
     }
+}
+
+#[test]
+fn traffic_is_the_least_that_four_ranks_must_move() {
+    let traffic = |collective| {
+        let case = Case::plain(Operation::Collective(collective), Datatype::Int8);
+        (0..4).map(|rank| Layout::new(&case, &Size::Even(1), 0, rank, 4).traffic()).sum::<usize>()
+    };
+    assert_eq!([Bcast, Allreduce, Reduce, Allgather, Alltoall].map(traffic), [4, 8, 5, 20, 32]);
 }

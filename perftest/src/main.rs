@@ -10,6 +10,7 @@
     reason = "the comments on flags are --help's plain text"
 )]
 
+mod allocators;
 mod check;
 mod cli;
 mod contender;
@@ -17,6 +18,7 @@ mod error;
 mod generate;
 mod launch;
 mod layout;
+mod loader;
 mod memory;
 mod output;
 mod overlap;

@@ -6,6 +6,7 @@ use std::ptr::slice_from_raw_parts_mut;
 use ucc::cuda::{self, DeviceBuffer};
 use ucc::{Element, SharedBuffer};
 
+use crate::allocators::Allocation;
 use crate::error::{Error, Result, refuse};
 use crate::rank::{MemoryKind, Rank};
 
@@ -18,6 +19,7 @@ enum Storage<T: Element> {
     Malloc { _elements: Vec<T> },
     Shared { _buffer: SharedBuffer<T> },
     Device(DeviceBuffer<T>),
+    PoolOrVirtual(Allocation),
 }
 
 /// Elements in the memory that the run uses. They never move, and every safe call takes them.
@@ -34,6 +36,11 @@ impl<T: Element> Array<T> {
     /// Allocates `len` zeros. Host memory starts at a page, so that times do not depend on the heap.
     pub fn zeroed(rank: &Rank, len: usize) -> Result<Self> {
         let (base, storage) = match (rank.memory, &rank.gpu) {
+            (kind @ (MemoryKind::Pool | MemoryKind::Virtual), Some(gpu)) => {
+                let bytes = len.saturating_mul(size_of::<T>());
+                let memory = Allocation::new(gpu, bytes, kind == MemoryKind::Pool)?;
+                (memory.address as *mut T, Storage::PoolOrVirtual(memory))
+            }
             (kind, Some(gpu)) => {
                 let is_managed = kind == MemoryKind::Managed;
                 let kind =
@@ -75,26 +82,31 @@ impl<T: Element> Array<T> {
         self.len
     }
 
+    fn is_on_gpu(&self) -> bool {
+        matches!(self.storage, Storage::Device(_) | Storage::PoolOrVirtual(_))
+    }
+
     /// The elements of an array that is in host memory.
     pub fn on_host(&self) -> &[T] {
-        assert!(!matches!(self.storage, Storage::Device(_)), "the array is on a GPU");
+        assert!(!self.is_on_gpu(), "the array is on a GPU");
         // SAFETY: the elements are set, and only a mutable borrow of the array writes them.
         unsafe { std::slice::from_raw_parts(self.base, self.len) }
     }
 
     /// As [`on_host`](Self::on_host), for writing.
     pub fn on_host_mut(&mut self) -> &mut [T] {
-        assert!(!matches!(self.storage, Storage::Device(_)), "the array is on a GPU");
+        assert!(!self.is_on_gpu(), "the array is on a GPU");
         // SAFETY: the elements are set, and the array is borrowed mutably.
         unsafe { std::slice::from_raw_parts_mut(self.base, self.len) }
     }
 
     /// The elements for the host to read: lent if they are there, and else copied.
     pub fn to_host(&self) -> Result<Cow<'_, [T]>> {
-        Ok(match &self.storage {
-            Storage::Device(buffer) => Cow::Owned(buffer.to_vec()?),
-            _ => Cow::Borrowed(self.on_host()),
-        })
+        if !self.is_on_gpu() {
+            return Ok(Cow::Borrowed(self.on_host()));
+        }
+        let mut values = vec![<T as bytemuck::Zeroable>::zeroed(); self.len];
+        self.download(0, &mut values).map(|()| Cow::Owned(values))
     }
 
     /// The address of the first element, for kernels and raw calls.
@@ -108,6 +120,11 @@ impl<T: Element> Array<T> {
         match &mut self.storage {
             Storage::Device(buffer) => buffer.upload(at, values)?,
             // SAFETY: the range is inside the array, which is borrowed mutably.
+            Storage::PoolOrVirtual(memory) => unsafe {
+                let to = self.base.wrapping_add(at).cast();
+                memory.copy(to, values.as_ptr().cast(), size_of_val(values))?;
+            },
+            // SAFETY: the range is inside the array, which is borrowed mutably.
             _ => unsafe { self.base.add(at).copy_from(values.as_ptr(), values.len()) },
         }
         Ok(())
@@ -118,6 +135,11 @@ impl<T: Element> Array<T> {
         assert!(at <= self.len && values.len() <= self.len - at, "the array is too short");
         match &self.storage {
             Storage::Device(buffer) => buffer.download(at, values)?,
+            // SAFETY: the range is inside the array, whose elements are all set.
+            Storage::PoolOrVirtual(memory) => unsafe {
+                let from = self.base.wrapping_add(at).cast();
+                memory.copy(values.as_mut_ptr().cast(), from, size_of_val(values))?;
+            },
             // SAFETY: the range is inside the array, whose elements are all set.
             _ => unsafe { self.base.add(at).copy_to(values.as_mut_ptr(), values.len()) },
         }
@@ -130,10 +152,7 @@ unsafe impl<T: Element> ucc::Buffer for Array<T> {
     type Element = T;
 
     fn memory(&self) -> ucc::Memory {
-        match self.storage {
-            Storage::Device(_) => ucc::Memory::Device,
-            _ => ucc::Memory::Host,
-        }
+        if self.is_on_gpu() { ucc::Memory::Device } else { ucc::Memory::Host }
     }
 
     fn elements(&self) -> *const [T] {

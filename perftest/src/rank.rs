@@ -30,19 +30,25 @@ pub enum MemoryKind {
     /// Host memory that the node's ranks map. `--buffers` asks for it.
     #[value(skip)]
     Shared,
+    /// A GPU's memory from `cuMemAllocAsync`, also by `--buffers`.
+    #[value(skip)]
+    Pool,
+    /// The same from `cuMemCreate`.
+    #[value(skip)]
+    Virtual,
 }
 
 impl MemoryKind {
     /// Whether it is a GPU's.
     pub fn is_device(self) -> bool {
-        matches!(self, Self::Cuda | Self::Managed)
+        !matches!(self, Self::Host | Self::Shared)
     }
 
     /// The name in UCC's table.
     pub fn name(self) -> &'static str {
         match self {
             Self::Host | Self::Shared => "host",
-            Self::Cuda => "cuda",
+            Self::Cuda | Self::Pool | Self::Virtual => "cuda",
             Self::Managed => "cuda-managed",
         }
     }

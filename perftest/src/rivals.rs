@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use clap::Args;
 use ucc::bootstrap::Job;
 
-use crate::contender::{Entrant, Libucc, Mpi, MpiLibrary, UccLibrary, UccTeam, loader};
+use crate::contender::{Entrant, Libucc, Mpi, MpiLibrary, UccLibrary, UccTeam};
 use crate::error::{Result, refuse};
 use crate::launch::LaunchFlags;
 use crate::layout::{Case, Layout};
+use crate::loader;
 use crate::rank::{MemoryKind, Rank};
 
 /// The name of the first contender, whether it is built in or comes from `--libucc`.

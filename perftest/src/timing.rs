@@ -104,7 +104,8 @@ impl<'a> Track<'a> {
             if let Some(changing) = &mut self.changing {
                 changing.write(layout, self.buffers);
             }
-            if mode == IterationMode::Isolated && (done > 0 || self.changing.is_some()) {
+            contender.prepare()?;
+            if mode == IterationMode::Isolated {
                 world.barrier()?;
             }
             let start = Instant::now();
@@ -145,6 +146,7 @@ impl<'a> Track<'a> {
         contender.rewind();
         for layout in self.layouts {
             self.buffers.fill(self.case, layout)?;
+            contender.prepare()?;
             self.leave(contender)?;
             contender.run(1)?;
             self.buffers.verify(self.case, layout, &subject)?;

@@ -1,11 +1,12 @@
 //! What a GPU collective is measured against: a plain copy, and the steps that UCC takes.
 
 use std::collections::BTreeMap;
-use std::ptr::without_provenance_mut;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ucc::cuda::{Event, Gpu, Stream};
-use ucc::internals::device::{DESCRIPTOR_BYTES, Region};
+use ucc::internals::device::{
+    DESCRIPTOR_BYTES, Device, DeviceDriver, Flow, Region, Target, Transfer,
+};
 
 use super::{Contender, open_device};
 use crate::error::{Error, Result, refuse};
@@ -66,21 +67,18 @@ impl Contender for PlainCopy<'_> {
 static READY_EVENTS: Mutex<BTreeMap<usize, Arc<Event>>> = Mutex::new(BTreeMap::new());
 
 /// An alltoall(v) by the steps of UCC's copy-engine flow: record an event, a host barrier, a wait
-/// and a copy for each peer, an event that the host polls, and a second host barrier.
+/// for each peer, one batch of copies, an event that the host polls, and a second host barrier.
 pub struct UccScheme<'a> {
     world: &'a ucc::Team,
     stream: Stream,
     ready: Arc<Event>,
     done: Event,
-    pulls: Vec<Pull>,
-}
-
-struct Pull {
-    /// The peer's event. A process waits for its own in its place, which costs no more.
-    ready: Option<Arc<Event>>,
-    from: Region,
-    to: *mut u8,
-    bytes: usize,
+    device: Arc<dyn Device>,
+    target: Target,
+    /// Each peer's event. A process waits for its own in their place, which costs no more.
+    peers_ready: Vec<Arc<Event>>,
+    copies: Vec<Transfer>,
+    _mappings: Vec<Region>,
 }
 
 impl<'a> UccScheme<'a> {
@@ -100,17 +98,17 @@ impl<'a> UccScheme<'a> {
         let ready = Arc::new(Event::new(gpu)?);
         events().insert(me, Arc::clone(&ready));
 
-        let (_, device, allocation) = open_device(rank.context().raw().config(), src)?;
+        let (driver, device, allocation) = open_device(rank.context().raw().config(), src)?;
         let Some(descriptor) = device.export(&allocation, src.addr(), are_threads) else {
             refuse!("--baselines: the other ranks cannot map the source of rank {me}");
         };
         let descriptors = rank.gather::<[u64; DESCRIPTOR_BYTES / 8]>(bytemuck::cast(descriptor))?;
-        let mut pulls = Vec::new();
+        let (mut peers_ready, mut copies, mut _mappings) = (Vec::new(), Vec::new(), Vec::new());
         for peer in (me..rank.size()).chain(0..me) {
             let skipped: usize = (0..me).map(|to| size.between(peer, to) * width).sum();
             let block = &layout.outputs[peer];
             let bytes = block.elements.len() * width;
-            let mut from = match peer == me {
+            let source = match peer == me {
                 true => Region { address: src.addr(), owner: None },
                 false => device
                     .import(
@@ -123,30 +121,27 @@ impl<'a> UccScheme<'a> {
                         Error::Refused(format!("--baselines: cannot map rank {peer}: {why}"))
                     })?,
             };
-            from.address += skipped;
+            let (to, from) = (dst.addr() + block.elements.start * width, source.address + skipped);
+            // UCC gives every copy the hint to stay off the SMs.
+            copies.extend((bytes > 0).then_some(Transfer { to, from, bytes, local: false }));
+            _mappings.push(source);
             let owner = if are_threads { peer } else { me };
-            let ready = events().get(&owner).filter(|_| peer != me).cloned();
-            pulls.push(Pull {
-                ready,
-                from,
-                to: dst.wrapping_add(block.elements.start * width),
-                bytes,
-            });
+            peers_ready.extend(events().get(&owner).filter(|_| peer != me).cloned());
         }
         rank.world().barrier()?;
         events().remove(&me);
         let (stream, done) = (Stream::new(gpu)?, Event::new(gpu)?);
-        Ok(Self { world: rank.world(), stream, ready, done, pulls })
+        // SAFETY: the stream is live, and is kept beside its target.
+        let (world, target) = (rank.world(), unsafe { driver.target(stream.raw()) }?);
+        Ok(Self { world, stream, ready, done, device, target, peers_ready, copies, _mappings })
     }
 
     fn call(&self) -> ucc::Result<()> {
         self.stream.record(&self.ready)?;
         self.world.barrier()?;
-        for Pull { ready, from, to, bytes } in &self.pulls {
-            ready.iter().try_for_each(|ready| self.stream.wait(ready))?;
-            // SAFETY: the contract of `new`. Peers keep their sources until the second barrier.
-            unsafe { self.stream.copy(*to, without_provenance_mut(from.address), *bytes) }?;
-        }
+        self.peers_ready.iter().try_for_each(|ready| self.stream.wait(ready))?;
+        // SAFETY: the contract of `new`. Peers keep their sources until the second barrier.
+        unsafe { self.device.copy(&self.target, &self.copies, Flow::CopyEngine) }?;
         self.stream.record(&self.done)?;
         while !self.done.is_done()? {
             std::hint::spin_loop();

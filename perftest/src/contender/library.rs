@@ -2,7 +2,7 @@
 
 use clap::Args;
 use serde::Serialize;
-use ucc::cuda::Stream;
+use ucc::cuda::{Graph, Stream};
 use ucc::raw::RawStream;
 use ucc::raw::{self, Buffer, Call, Counts, Elements};
 use ucc::{Collective, Memory};
@@ -22,7 +22,16 @@ pub struct Posting {
 
     /// Post each call on a CUDA stream (UCC's triggered post)
     #[arg(short = 'T')]
+    #[arg(default_value_ifs = [("legacy_stream", "true", "true"), ("graph", "true", "true")])]
     pub stream_ordered: bool,
+
+    /// As -T, on the legacy default stream, which is PyTorch's
+    #[arg(long)]
+    pub legacy_stream: bool,
+
+    /// As -T, with each call captured in a CUDA graph and replayed
+    #[arg(long, conflicts_with = "legacy_stream")]
+    pub graph: bool,
 }
 
 /// Calls a collective of the library.
@@ -33,7 +42,11 @@ pub struct Library<'a> {
     /// As many again, if they are persistent.
     requests: Vec<raw::Request>,
     next: usize,
+    /// One for each root too, if the calls are captured.
+    graphs: Vec<Graph>,
     /// Where calls go, if they are stream-ordered.
+    target: Option<RawStream>,
+    /// That stream, unless it is the legacy one.
     stream: Option<Stream>,
     /// The requests on it that are not persistent.
     queued: Vec<raw::Request>,
@@ -60,8 +73,32 @@ impl<'a> Library<'a> {
         // SAFETY: the caller's contract, and `run` awaits each request that it posts.
         let requests =
             persistent.map(|call| unsafe { team.init(call) }).collect::<Result<_, _>>()?;
-        let stream = rank.gpu.as_ref().filter(|_| posting.stream_ordered).map(Stream::urgent);
-        Ok(Self { team, calls, requests, next: 0, stream: stream.transpose()?, queued: Vec::new() })
+        let has_own_stream = posting.stream_ordered && !posting.legacy_stream;
+        let stream =
+            rank.gpu.as_ref().filter(|_| has_own_stream).map(Stream::urgent).transpose()?;
+        let target =
+            stream.as_ref().map(Stream::raw).or(posting.legacy_stream.then_some(RawStream(0)));
+        let mut graphs = Vec::new();
+        if let Some(stream) = stream.as_ref().filter(|_| posting.graph) {
+            for call in &calls {
+                // SAFETY: the caller's contract, and `run` awaits each replay.
+                let mut request = unsafe { team.init(call) }?;
+                // SAFETY: as above.
+                graphs.push(stream.capture(|| unsafe { request.post_on(stream.raw()) })?);
+            }
+        }
+        Ok(Self { team, calls, requests, next: 0, graphs, target, stream, queued: Vec::new() })
+    }
+
+    /// Launches all graphs, and only then waits.
+    fn replay(&mut self, calls: usize) -> ucc::Result<()> {
+        let stream = self.stream.as_ref().expect("graphs were captured on it");
+        let mut graphs = self.graphs.iter().cycle().skip(self.next).take(calls);
+        self.next = (self.next + calls) % self.graphs.len();
+        // SAFETY: the contract of `new`, and the stream is awaited.
+        let launched = graphs.try_for_each(|graph| unsafe { graph.launch(stream) });
+        // A replay has no request that could fail.
+        launched.and(stream.synchronize()).and(self.team.failure().map_or(Ok(()), Err))
     }
 
     #[inline]
@@ -93,8 +130,13 @@ impl<'a> Library<'a> {
 
 impl Contender for Library<'_> {
     fn run(&mut self, calls: usize) -> Result {
-        if let Some(stream) = &self.stream {
-            return Ok(self.run_on_stream(stream.raw(), calls)?);
+        if let Some(stream) = self.target {
+            let is_eager = self.graphs.is_empty();
+            return Ok(if is_eager {
+                self.run_on_stream(stream, calls)
+            } else {
+                self.replay(calls)
+            }?);
         }
         for _ in 0..calls {
             let index = self.advance();
@@ -115,9 +157,9 @@ impl Contender for Library<'_> {
         // Only a call that has run knows what it had to stage.
         // SAFETY: the contract of `new`, and the request is awaited.
         let mut request = unsafe { self.team.init(&self.calls[0]) }?;
-        match &self.stream {
+        match self.target {
             // SAFETY: the stream is ours, and idle.
-            Some(stream) => unsafe { request.post_on(stream.raw()) }?,
+            Some(stream) => unsafe { request.post_on(stream) }?,
             None => request.post()?,
         }
         request.wait()?;

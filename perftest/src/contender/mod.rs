@@ -1,9 +1,9 @@
 //! The things that can be timed: the library, and what it is compared with.
 
 mod baseline;
+mod cold;
 mod library;
 mod libucc;
-pub mod loader;
 mod local;
 mod mpi;
 
@@ -16,6 +16,7 @@ use ucc::internals::Cuda;
 use ucc::internals::device::{Allocation, Device, DeviceDriver, Flow};
 
 pub use self::baseline::{PlainCopy, UccScheme};
+pub use self::cold::Cold;
 pub use self::library::{Library, Posting};
 pub use self::libucc::{Libucc, UccLibrary, UccTeam};
 pub use self::local::Local;
@@ -25,6 +26,11 @@ use crate::rank::Rank;
 
 /// One way to do a call of one size, on one rank.
 pub trait Contender {
+    /// Does what must precede each [`run`](Self::run), outside the timing.
+    fn prepare(&mut self) -> Result {
+        Ok(())
+    }
+
     /// Makes so many calls, each with the next root, and returns when all have ended.
     fn run(&mut self, calls: usize) -> Result;
 

@@ -108,7 +108,7 @@ pub struct Sweep {
     #[arg(long, value_name = "N", default_value = "0")]
     pub seed: u64,
 
-    /// Who allocates host buffers
+    /// Who allocates the buffers
     #[arg(long, value_name = "KIND", default_value = "malloc")]
     pub buffers: BufferKind,
 
@@ -128,6 +128,10 @@ pub struct Sweep {
     #[arg(long, help_heading = "Comparisons")]
     pub baselines: bool,
 
+    /// Also time calls whose source is a new allocation, which the peers must map
+    #[arg(long, help_heading = "Comparisons", conflicts_with_all = ["in_place", "persistent", "graph"])]
+    pub cold: bool,
+
     #[command(flatten)]
     pub rivals: RivalFlags,
 
@@ -138,10 +142,14 @@ pub struct Sweep {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum BufferKind {
-    /// The heap
+    /// The heap, or cuMemAlloc
     Malloc,
     /// The library, in memory that the node's ranks map
     Shared,
+    /// cuMemAllocAsync
+    Pool,
+    /// cuMemCreate and cuMemMap, as for PyTorch's expandable_segments
+    Virtual,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -170,9 +178,14 @@ impl Sweep {
             refuse!("-N must be from {fewest} to {MOST_INPUTS} for {name}");
         }
         let (flows, on_stream) = (self.flows.is_some(), self.posting.stream_ordered);
-        for (flag, is_given) in
-            [("--flows", flows), ("--baselines", self.baselines), ("-T", on_stream)]
-        {
+        for (flag, is_given) in [
+            ("--flows", flows),
+            ("--baselines", self.baselines),
+            ("--cold", self.cold),
+            ("--graph", self.posting.graph),
+            ("--legacy-stream", self.posting.legacy_stream),
+            ("-T", on_stream),
+        ] {
             if is_given && !self.memory.is_device() {
                 refuse!("{flag} needs -m cuda or -m cuda-mng");
             }
@@ -190,6 +203,14 @@ impl Sweep {
         if self.buffers == BufferKind::Shared && self.memory.is_device() {
             refuse!("--buffers shared needs -m host");
         }
+        let is_gpus = matches!(self.buffers, BufferKind::Pool | BufferKind::Virtual);
+        if is_gpus && self.memory != MemoryKind::Cuda {
+            refuse!("--buffers pool and --buffers virtual need -m cuda");
+        }
+        let has_source = collective.is_some() && self.operation.has_in_place();
+        if self.cold && !(has_source && self.iteration_mode == IterationMode::Isolated) {
+            refuse!("--cold needs isolated calls of a collective that has a source");
+        }
         if self.input.is_some() && self.memory.is_device() {
             refuse!("--input needs -m host");
         }
@@ -203,7 +224,12 @@ impl Sweep {
     }
 
     pub(super) fn memory(&self) -> MemoryKind {
-        if self.buffers == BufferKind::Shared { MemoryKind::Shared } else { self.memory }
+        match self.buffers {
+            BufferKind::Malloc => self.memory,
+            BufferKind::Shared => MemoryKind::Shared,
+            BufferKind::Pool => MemoryKind::Pool,
+            BufferKind::Virtual => MemoryKind::Virtual,
+        }
     }
 
     pub(super) fn generator(&self) -> Result<Generator> {

@@ -11,7 +11,7 @@ pub use self::flags::Sweep;
 use self::report::Report;
 use self::row::{Row, Volume};
 use crate::check::Buffers;
-use crate::contender::{Entrant, Library, Local, PlainCopy, UccScheme};
+use crate::contender::{Cold, Entrant, Library, Local, PlainCopy, UccScheme};
 use crate::error::{Result, refuse};
 use crate::layout::{Case, Layout, Size};
 use crate::memory::Array;
@@ -117,6 +117,11 @@ impl<'a> Bench<'a> {
         }
         // SAFETY: as for the library.
         entrants.extend(unsafe { rivals.entrants(call, addresses, posting.persistent) }?);
+        if let (true, Some(gpu), Some(collective)) = (flags.cold, &rank.gpu, collective) {
+            // SAFETY: as for the library.
+            let cold = unsafe { Cold::new((rank, gpu), collective, call, addresses, posting) };
+            entrants.push(Entrant::new("cold", cold?));
+        }
         if let (Some(gpu), Some(arrays)) = (&rank.gpu, &mut self.copy_arrays) {
             let bytes = PlainCopy::bytes(rank, case, &layouts[0])?;
             // SAFETY: the arrays were made for the longest copy.

@@ -103,7 +103,8 @@ impl<'a> Report<'a> {
                     reduction: case.operation.reduces().then(|| case.op.name()),
                     in_place: case.in_place,
                     posting: flags.posting,
-                    buffers: machine.devices.is_empty().then_some(flags.buffers),
+                    buffers: Some(flags.buffers)
+                        .filter(|&kind| machine.devices.is_empty() || kind != BufferKind::Malloc),
                     iteration_mode: flags.iteration_mode,
                     input: flags.input,
                     results: rows,

@@ -69,6 +69,49 @@ fn baselines_run_beside_both_flows() {
     );
 }
 
+/// How often the ranks of a run call a function of the driver, all together.
+fn driver_calls(flags: &str, function: &str) -> u64 {
+    let folder = crate::run::folder(&format!("calls-{function}"));
+    let mut command = on(FakeCuda::new(), &format!("-m cuda -c alltoall -w 0 {flags}"));
+    command.env("FAKE_CUDA_REPORT", &folder).text();
+    let reports = std::fs::read_dir(folder).unwrap().map(|file| file.unwrap().path());
+    let text: String = reports.map(|path| std::fs::read_to_string(path).unwrap()).collect();
+    let counts = text.lines().filter_map(|line| {
+        line.strip_prefix(function)?
+            .trim_start_matches("_v2")
+            .strip_prefix('=')?
+            .parse::<u64>()
+            .ok()
+    });
+    counts.sum()
+}
+
+#[test]
+fn each_way_to_post_makes_the_driver_calls_that_it_names() {
+    // Two ranks make five timed calls and one that is checked.
+    let batch = "cuMemcpyBatchAsync";
+    assert_eq!(driver_calls("-n 5 --flows executor --baselines", batch), 12);
+    assert_eq!(driver_calls("-n 5 --legacy-stream", batch), 0);
+    assert_eq!(driver_calls("-n 5 --graph", "cuGraphLaunch"), 12);
+    let opens = |flags| driver_calls(flags, "cuIpcOpenMemHandle");
+    assert_eq!(opens("-n 5 --cold") - opens("-n 5"), 12);
+}
+
+#[test]
+fn results_are_right_in_graphs_on_the_legacy_stream_and_in_every_kind_of_memory() {
+    for collective in ["alltoall", "allreduce -d bfloat16", "scatter -S 1"] {
+        for mode in ["--graph", "--legacy-stream --cold"] {
+            assert_eq!(sweep(&format!("-c {collective} {mode}")).json()["stream_ordered"], true);
+        }
+        for kind in ["pool", "virtual"] {
+            let report = sweep(&format!("-c {collective} -T --buffers {kind}")).json();
+            assert_eq!(report["buffers"], kind);
+            assert_eq!(column(&report, "staged"), [true; 3]);
+        }
+    }
+    sweep("--graph --threads").is_refused("context");
+}
+
 #[test]
 fn local_operations_use_the_librarys_kernels() {
     for flags in

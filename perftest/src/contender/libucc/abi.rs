@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use crate::contender::loader;
+use crate::loader;
 
 /// `ucc_status_t`. Errors are negative.
 pub type Status = c_int;

@@ -57,7 +57,7 @@ impl<'a> Libucc<'a> {
         let code = 1 << position(Collective::ALL, |it| it == collective);
         let memory = match rank.memory {
             MemoryKind::Host | MemoryKind::Shared => 0,
-            MemoryKind::Cuda => 1,
+            MemoryKind::Cuda | MemoryKind::Pool | MemoryKind::Virtual => 1,
             MemoryKind::Managed => 2,
         };
         let describe = |layout: &Layout| {

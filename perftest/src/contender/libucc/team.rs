@@ -9,8 +9,8 @@ use ucc::raw::{self, Buffer, Call};
 use ucc::{Collective, Datatype, Memory};
 
 use super::abi::{self, Functions, Handle, Status};
-use crate::contender::loader;
 use crate::error::{Error, Result};
+use crate::loader;
 use crate::rank::Rank;
 
 /// A library with UCC's C interface.

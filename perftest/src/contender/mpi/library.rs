@@ -6,8 +6,8 @@ use std::ptr::null_mut;
 
 use libloading::os::unix::Library;
 
-use crate::contender::loader;
 use crate::error::{Result, refuse};
+use crate::loader;
 use crate::rank::Rank;
 
 /// A communicator, datatype or reduction: an address in Open MPI, and an `int` in MPICH's family.

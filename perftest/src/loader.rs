@@ -47,11 +47,11 @@ macro_rules! functions {
             ) -> $crate::error::Result<Self> {
                 let lacks = |name| $crate::error::Error::Refused(format!("{title} has no {name}"));
                 Ok(Self {
-                    $($name: $crate::contender::loader::symbol(library, stringify!($name))
+                    $($name: $crate::loader::symbol(library, stringify!($name))
                         .ok_or_else(|| lacks(stringify!($name)))?,)*
                 })
             }
         }
     };
 }
-pub(super) use functions;
+pub(crate) use functions;
