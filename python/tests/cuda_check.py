@@ -1,6 +1,14 @@
-"""Checks CUDA tensors in both flows. It needs no pytest, since scripts/gpu-check runs it too."""
+"""Checks CUDA tensors in both flows. It needs no pytest, since scripts/gpu-check runs it too.
 
+With the argument ``cpu`` it makes the same calls on CPU tensors.
+"""
+
+import contextlib
+import functools
 import os
+import sys
+from collections.abc import Callable
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,15 +20,24 @@ import ucc_rs
 COUNT = 1 << 18
 
 
-def late(values: Tensor) -> Tensor:
-    """A tensor that gets ``values`` only after the current stream has been busy for a while."""
-    source = values.cuda()
-    tensor = torch.zeros_like(source)
-    torch.cuda._sleep(20_000_000)
-    return tensor.copy_(source)
+def either(name: str, older_name: str) -> Callable[[Tensor, Tensor], object]:
+    """A function of torch.distributed that PyTorch 2.11 knows only by its older name."""
+    return getattr(dist, name, None) or getattr(dist, older_name)
 
 
-def check_on_current_stream(rank: int, size: int) -> None:
+def side_stream(device: str) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else contextlib.nullcontext()
+
+
+def check_on_current_stream(device: str, rank: int, size: int) -> None:
+    def late(values: Tensor) -> Tensor:
+        """A tensor that gets ``values`` only after the current stream has been busy for a while."""
+        source = values.to(device)
+        tensor = torch.zeros_like(source)
+        if device == "cuda":
+            torch.cuda._sleep(20_000_000)
+        return tensor.copy_(source)
+
     def table(owner: int) -> Tensor:
         return torch.arange(size * COUNT, dtype=torch.float32).view(size, COUNT) + owner
 
@@ -28,23 +45,23 @@ def check_on_current_stream(rank: int, size: int) -> None:
         torch.testing.assert_close(tensor.cpu(), expected, rtol=0, atol=0)
 
     tables = torch.stack([table(owner) for owner in range(size)])
-    output = torch.empty(size, COUNT, device="cuda")
+    output = torch.empty(size, COUNT, device=device)
 
     dist.all_to_all_single(output, source := late(table(rank)))
     source.zero_()  # Later work on the stream may reuse the input at once.
     check(output, tables[:, rank])
-    blocks = [torch.empty(COUNT, device="cuda") for _ in range(size)]
+    blocks = [torch.empty(COUNT, device=device) for _ in range(size)]
     dist.all_to_all(blocks, [late(row) for row in table(rank)])
     check(torch.stack(blocks), tables[:, rank])
-    dist.all_gather_single(output.view(-1), late(table(rank)[0]))
+    either("all_gather_single", "all_gather_into_tensor")(output.view(-1), late(table(rank)[0]))
     check(output, tables[:, 0])
-    dist.reduce_scatter_single(output[0], late(table(rank)).view(-1))
+    either("reduce_scatter_single", "reduce_scatter_tensor")(output[0], late(table(rank)).view(-1))
     check(output[0], tables.sum(0)[rank])
     dist.broadcast(strided := late(table(rank)).t(), 1)
     check(strided, table(1).t())
 
     work = dist.all_reduce(total := late(table(rank)), async_op=True)
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with side_stream(device):
         work.wait()
         check(total, tables.sum(0))
     future = dist.all_reduce(late(table(rank)), async_op=True).get_future()
@@ -61,17 +78,22 @@ def check_on_current_stream(rank: int, size: int) -> None:
     dist.barrier()
 
 
-def body(rank: int, size: int) -> None:
-    torch.cuda.set_device(rank % torch.cuda.device_count())
-    check_on_current_stream(rank, size)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        check_on_current_stream(rank, size)
+def body(device: str, rank: int, size: int) -> None:
+    if device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    check_on_current_stream(device, rank, size)
+    with side_stream(device):
+        check_on_current_stream(device, rank, size)
+
+
+def main(device: str = "cuda") -> None:
+    settings = ["UCC_TL_CUDA_USE_COPY_ENGINE", "UCC_TL_CUDA_ALLTOALL_USE_COPY_ENGINE"]
+    for flow, answer in [("copy engine", "y"), ("executor", "n")]:
+        with mock.patch.dict(os.environ, dict.fromkeys(settings, answer)):
+            ranks.run(2, functools.partial(body, device))
+        print(f"PyTorch {torch.__version__}, {device}, {flow}: passed", flush=True)
 
 
 if __name__ == "__main__":
     ucc_rs.register()
-    for flow, setting in [("copy engine", "y"), ("executor", "n")]:
-        os.environ["UCC_TL_CUDA_USE_COPY_ENGINE"] = setting
-        os.environ["UCC_TL_CUDA_ALLTOALL_USE_COPY_ENGINE"] = setting
-        ranks.run(2, body)
-        print(f"PyTorch {torch.__version__}, {flow}: passed", flush=True)
+    main(*sys.argv[1:])

@@ -13,6 +13,8 @@ use ucc::Context;
 /// Tells a process that it is a rank, and of which of its test's jobs.
 const JOB_NUMBER: &str = "UCC_TEST_JOB";
 const RANK: &str = "UCC_TEST_RANK";
+/// The seconds that a job may take, unless its test says otherwise.
+const WATCHDOG: &str = "UCC_TEST_WATCHDOG";
 /// What a rank prints when its part has returned, so that a rank which ran nothing cannot pass.
 const FINISHED: &str = "<rank finished>";
 /// How long the others get to say what they saw, once a rank has failed.
@@ -54,7 +56,9 @@ impl Ranks {
     /// A job of `size` ranks.
     pub fn new(size: usize) -> Self {
         let (variables, doomed, wrapper, prefixes) = Default::default();
-        Self { size, variables, doomed, wrapper, prefixes, watchdog: Duration::from_secs(120) }
+        let seconds = |text: String| text.parse().expect("UCC_TEST_WATCHDOG is whole seconds");
+        let watchdog = Duration::from_secs(std::env::var(WATCHDOG).map_or(120, seconds));
+        Self { size, variables, doomed, wrapper, prefixes, watchdog }
     }
 
     /// Sets a variable for all ranks. Later values win.
@@ -92,7 +96,7 @@ impl Ranks {
         self
     }
 
-    /// Sets how long the job may take. The default is two minutes.
+    /// Sets how long the job may take. The default is `UCC_TEST_WATCHDOG` seconds, or 120.
     pub fn watchdog(self, watchdog: Duration) -> Self {
         Self { watchdog, ..self }
     }
@@ -178,7 +182,7 @@ impl Ranks {
         };
         if !(0..processes).all(as_expected) || Instant::now() >= deadline {
             let describe = |(rank, (process, output)): (usize, (&Process, &String))| {
-                let status = process.status.map_or("still running".into(), |it| it.to_string());
+                let status = process.status.map_or_else(|| process.threads(), |it| it.to_string());
                 format!("\n===== rank {rank}: {status} =====\n{}", output.trim())
             };
             let report: String = ranks.iter().zip(&outputs).enumerate().map(describe).collect();
@@ -238,6 +242,16 @@ impl Process {
 
     fn refresh(&mut self) {
         self.status = self.child.try_wait().expect("it is this process's child");
+    }
+
+    /// Says where each thread of a process that still runs is waiting.
+    fn threads(&self) -> String {
+        let tasks = std::fs::read_dir(format!("/proc/{}/task", self.child.id()));
+        let threads = tasks.into_iter().flatten().flatten().map(|task| {
+            let read = |name| std::fs::read_to_string(task.path().join(name)).unwrap_or_default();
+            format!("{} in {}", read("comm").trim(), read("wchan"))
+        });
+        format!("still running ({})", Vec::from_iter(threads).join(", "))
     }
 
     fn output(&self) -> String {

@@ -2,6 +2,7 @@
 
 mod device;
 mod generators;
+mod gpu_check;
 mod launching;
 mod refusals;
 mod released;

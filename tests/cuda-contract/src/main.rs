@@ -31,6 +31,10 @@ enum Action {
     Probes { probe: Option<String> },
     /// Load every kernel of these PTX files
     Load { files: Vec<PathBuf> },
+    /// Allocate, launch one kernel and read back, to see whether a tool can run anything here
+    Trivial,
+    /// Keep every GPU open and idle until the input closes
+    Hold,
     /// Run a small alltoall between three processes
     Exchange(exchange::Options),
     #[command(hide = true)]
@@ -51,6 +55,25 @@ fn devices() {
         let mib = cu!(cuDeviceTotalMem_v2(_, device)) >> 20;
         println!("GPU {device}: {name}, sm_{major}{minor}, {sms} SMs, {mib} MiB");
     }
+}
+
+fn hold() {
+    const COMPUTE_MODE: u32 = 20;
+    cu!(cuInit(0));
+    for device in 0..cu!(cuDeviceGetCount(_)) {
+        // In any mode but the default, a context would lock the others out.
+        if cu!(cuDeviceGetAttribute(_, COMPUTE_MODE, device)) == 0 {
+            cu!(cuDevicePrimaryCtxRetain(_, device));
+        }
+    }
+    let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+}
+
+fn trivial(device: usize) -> bool {
+    let gpu = Gpu::open(device);
+    let (to, from) = (gpu.filled(0, 4096), gpu.filled(7, 4096));
+    gpu.launch(c"probe_copy", [1, 256], &[to, from, 4096]);
+    gpu.holds(to, 7, 4096)
 }
 
 fn run_one(cases: &[Case], name: &str, device: usize) -> bool {
@@ -110,6 +133,11 @@ fn main() -> ExitCode {
         Action::Exchange(options) => exchange::run(device, options),
         Action::Devices => {
             devices();
+            true
+        }
+        Action::Trivial => trivial(device),
+        Action::Hold => {
+            hold();
             true
         }
         Action::Peer => {

@@ -45,6 +45,17 @@ fn latency_floors(device: usize, answers: &mut Answers) {
     measure("an empty kernel", &|| gpu.launch(c"probe_spin", [1, 1], &[0]));
     measure("a copy of 1 KiB", &|| cu!(cuMemcpyAsync(buffer + 1024, buffer, 1024, gpu.stream)));
     measure("a stream write to host memory", &|| gpu.signal(&[write(flag, 1)]));
+    // An alltoall among 8 ranks has the longer chain. Every wait is met already.
+    for (memory, flags) in [("host", flag), ("device", gpu.filled(0, 4096))] {
+        for (writes, waits) in [(18, 14), (4, 14)] {
+            let words =
+                |count: usize, first: usize| (first..first + count).map(|word| flags + 64 * word);
+            let chain = words(writes, 0).map(|word| write(word, 1));
+            let chain = Vec::from_iter(chain.chain(words(waits, 32).map(|word| wait(word, 0))));
+            let what = format!("a chain of {writes} writes and {waits} waits in {memory} memory");
+            measure(&what, &|| gpu.signal(&chain));
+        }
+    }
     let graph = gpu.capture(|| gpu.launch(c"probe_spin", [1, 1], &[0]));
     measure("a graph of one kernel", &|| cu!(cuGraphLaunch(graph, gpu.stream)));
 }

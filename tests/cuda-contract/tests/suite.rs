@@ -40,6 +40,15 @@ fn devices_say_that_they_are_simulated() {
 fn the_probes_run_to_their_end() {
     let (passed, text) = run(&FakeCuda::new().version(Version::V12_4).memory_mib(256), "probes");
     assert!(passed && text.contains("loading a module") && text.contains("200 of 200"), "{text}");
+    assert_eq!(text.matches("a chain of 18 writes and 14 waits").count(), 2, "{text}");
+}
+
+#[test]
+fn the_helpers_of_the_check_run_and_notice_a_failure() {
+    for action in ["trivial", "hold"] {
+        assert_eq!(run(&FakeCuda::new().devices(2), action), (true, String::new()));
+        assert!(!run(&FakeCuda::new().fail("cuDevicePrimaryCtxRetain", 1, 999), action).0);
+    }
 }
 
 #[test]
