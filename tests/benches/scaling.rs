@@ -1,14 +1,16 @@
 //! How time grows with the number of calls, messages and teams: `cargo bench -p ucc-tests`.
 //!
-//! Two threads are the ranks. Each figure is the median of some runs, each in a new context.
+//! Two threads are the ranks. Each figure is the best of some runs. Each run is a new process, or
+//! the small sizes would reuse memory that the large ones must fault in.
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use ucc::{Allreduce, Op, RecvFrom, Request, Result, SendTo, Team, run_threads};
 use ucc_tests::in_flight::{check_many_sums, check_reverse_order};
 
-const RUNS: usize = 5;
-const SIZES: [usize; 2] = [20_000, 200_000];
+const RUNS: usize = 3;
+const SIZES: [usize; 2] = [10_000, 100_000];
 
 /// Does its work for one size, and returns the time of the part that counts.
 type Workload = fn(&Team, usize) -> Result<Duration>;
@@ -95,23 +97,33 @@ fn beside_idle_receives(team: &Team, count: usize) -> Result<Duration> {
     wait_all(recvs).map(|()| time)
 }
 
-fn median_ms(workload: Workload, size: usize) -> Result<f64> {
-    let run = |_| Ok(run_threads(2, |context| workload(context.world(), size))?[0]);
-    let mut times = (0..RUNS).map(run).collect::<Result<Vec<_>>>()?;
-    times.sort_unstable();
-    Ok(times[RUNS / 2].as_secs_f64() * 1e3)
+fn best_ms(workload: usize, size: usize) -> f64 {
+    let run = |_| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        let output = command.args(["--one", &workload.to_string(), &size.to_string()]).output();
+        let output = output.unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8_lossy(&output.stdout).trim().parse().unwrap()
+    };
+    (0..RUNS).map(run).fold(f64::INFINITY, f64::min)
 }
 
 fn main() -> Result<()> {
-    // `cargo test --all-targets` runs it without this argument.
-    if !std::env::args().any(|argument| argument == "--bench") {
-        return Ok(());
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    if let [flag, workload, size] = &arguments[..]
+        && flag == "--one"
+    {
+        let (workload, size) =
+            (WORKLOADS[workload.parse::<usize>().unwrap()].1, size.parse().unwrap());
+        let times = run_threads(2, |context| workload(context.world(), size))?;
+        println!("{}", times[0].as_secs_f64() * 1e3);
+    } else if arguments.iter().any(|argument| argument == "--bench") {
+        println!("| Work | {}, ms | {}, ms | Ratio |\n|---|---|---|---|", SIZES[0], SIZES[1]);
+        for (workload, (name, _)) in WORKLOADS.iter().enumerate() {
+            let [few, many] = SIZES.map(|size| best_ms(workload, size));
+            println!("| {name} | {few:.1} | {many:.1} | {:.1} |", many / few);
+        }
+        println!("Without idle receives: {:.1} ms", best_ms(WORKLOADS.len() - 1, 0));
     }
-    println!("| Work | {}, ms | {}, ms | Ratio |\n|---|---|---|---|", SIZES[0], SIZES[1]);
-    for (name, workload) in WORKLOADS {
-        let (few, many) = (median_ms(workload, SIZES[0])?, median_ms(workload, SIZES[1])?);
-        println!("| {name} | {few:.1} | {many:.1} | {:.1} |", many / few);
-    }
-    println!("Without idle receives: {:.1} ms", median_ms(beside_idle_receives, 0)?);
     Ok(())
 }
