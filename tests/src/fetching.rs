@@ -63,11 +63,11 @@ impl Transport for Fetching {
         self.packets.progress(events)
     }
 
-    fn awaits_receiver(&self, _: PeerId, _: *const u8, bytes: usize) -> bool {
-        bytes > PIECE_BYTES
+    fn protocol(&mut self, _: PeerId, _: *const u8, bytes: usize, _: SendPattern) -> Protocol {
+        Protocol::rendezvous_if(bytes > PIECE_BYTES)
     }
 
-    fn offer(&mut self, _: PeerId, data: *const u8, bytes: usize, _: Pushing) -> Option<Offer> {
+    fn offer(&mut self, _: PeerId, data: *const u8, bytes: usize, _: Choice) -> Option<Offer> {
         static OFFERS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
         let number = OFFERS.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         (bytes > PIECE_BYTES).then_some([data as u64, number, 0, 0])
@@ -77,7 +77,7 @@ impl Transport for Fetching {
         true
     }
 
-    fn access(&mut self, _: PeerId, _: &Offer, _: usize, _: bool) -> Access {
+    fn access(&mut self, _: PeerId, _: &Offer, _: usize) -> Access {
         Access::Fetch { piece_bytes: PIECE_BYTES }
     }
 

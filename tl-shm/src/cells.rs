@@ -47,11 +47,24 @@ pub struct Origin {
     pub bytes: usize,
 }
 
+/// A cell that has its bytes.
+#[derive(Clone, Copy)]
+pub struct Filled {
+    pub cell: u16,
+    /// How long the copy took, if it was timed.
+    pub nanoseconds: u32,
+}
+
 /// A set of cells, with whole words for each class.
 #[derive(Clone, Copy, Default)]
 pub struct CellSet([u64; (SMALL.count + LARGE.count) / 64]);
 
 impl CellSet {
+    #[inline(always)]
+    pub fn contains(&self, cell: u16) -> bool {
+        self.0.get(usize::from(cell / 64)).is_some_and(|word| word >> (cell % 64) & 1 == 1)
+    }
+
     /// Adds a cell, and says whether it is new.
     #[inline(always)]
     pub fn insert(&mut self, cell: u16) -> bool {
@@ -95,7 +108,7 @@ pub struct Cells {
     /// A bit for each cell.
     free: CellSet,
     packets: Vec<u16>,
-    shareable: Vec<(Origin, u16)>,
+    shareable: Vec<(Origin, Filled)>,
 }
 
 impl Cells {
@@ -127,15 +140,15 @@ impl Cells {
         Some(cell as u16)
     }
 
-    pub fn note_origin(&mut self, cell: u16, origin: Origin) {
-        self.shareable.push((origin, cell));
+    pub fn note_origin(&mut self, filled: Filled, origin: Origin) {
+        self.shareable.push((origin, filled));
     }
 
     /// The cell that already has these bytes, now held by one more packet.
-    pub fn share(&mut self, origin: Origin) -> Option<u16> {
-        let &(_, cell) = self.shareable.iter().rfind(|(known, _)| *known == origin)?;
-        self.packets[usize::from(cell)] += 1;
-        Some(cell)
+    pub fn share(&mut self, origin: Origin) -> Option<Filled> {
+        let &(_, filled) = self.shareable.iter().rfind(|(known, _)| *known == origin)?;
+        self.packets[usize::from(filled.cell)] += 1;
+        Some(filled)
     }
 
     /// One packet that held the cell has been released.
@@ -145,7 +158,7 @@ impl Cells {
         *packets -= 1;
         if *packets == 0 {
             self.free.insert(cell);
-            self.shareable.retain(|&(_, known)| known != cell);
+            self.shareable.retain(|&(_, known)| known.cell != cell);
         }
     }
 }

@@ -6,16 +6,15 @@
 //! | Protocol | When | Copies |
 //! |---|---|---|
 //! | inline | it fits a slot of the ring to its receiver | 2 |
-//! | pipelined | it is cut into cells from the sender's pool | 2, side by side |
-//! | single copy | it is large, and the receiver may read the sender's memory | 1, by the kernel |
+//! | pipelined | cells from the sender's pool have measured faster | 2, side by side |
+//! | single copy | reading the sender's memory has measured faster | 1, by the kernel |
 //! | mapped | it lies in a [`SharedMemory`] | 1, or none for a reduction |
 
+mod arrivals;
 mod cells;
-mod distance;
 mod mapping;
 mod peer;
 mod process;
-mod read_cost;
 mod ring;
 mod segment;
 pub mod settings;
@@ -23,10 +22,13 @@ mod shared_memory;
 mod signals;
 mod sync;
 mod transport;
+mod tuner;
+mod way;
 
 pub use segment::MAX_PEERS;
 pub use shared_memory::SharedMemory;
 use ucc_core::transport::{Reach, TransportEntry};
+pub use way::Way;
 
 /// The transport, as a context registers it.
 pub fn entry() -> TransportEntry {

@@ -1,16 +1,54 @@
 //! One context's books on another: the ring each way, and what its packets hold.
 
-use std::time::Instant;
+use std::time::Duration;
 
-use ucc_core::transport::Header;
+use ucc_core::copy::Method;
+use ucc_core::transport::{Header, SendPattern};
 
+use crate::arrivals::Arrivals;
 use crate::cells::{self, CellSet, Cells};
-use crate::distance::{Distance, time_load};
 use crate::process::Process;
-use crate::read_cost::ReadCost;
 use crate::ring::{Payload, SLOTS};
 use crate::segment::Segment;
 use crate::shared_memory::Imports;
+use crate::tuner::{Boards, Label, Tuner};
+use crate::way::Way;
+
+/// A cell that the core is draining.
+#[derive(Clone, Copy)]
+pub struct OpenCell {
+    label: Label,
+    bytes: usize,
+    fill_nanoseconds: u32,
+    is_first_use: bool,
+}
+
+impl OpenCell {
+    #[inline(always)]
+    pub fn of(payload: &Payload, mapped: &CellSet) -> Option<Self> {
+        let Payload::Cell { cell, bytes, note: [label, fill_nanoseconds] } = *payload else {
+            return None;
+        };
+        Some(Self {
+            label: label.into(),
+            bytes,
+            fill_nanoseconds,
+            is_first_use: !mapped.contains(cell),
+        })
+    }
+
+    /// How to drain it. If it is being timed, the clock starts.
+    #[inline(always)]
+    pub fn begin(&self, tuner: &mut Tuner) -> Method {
+        if self.label.is_timed() {
+            if self.is_first_use {
+                tuner.spoil_sample();
+            }
+            tuner.start_timing();
+        }
+        self.label.way.drain()
+    }
+}
 
 pub struct Peer {
     pub segment: Segment,
@@ -26,11 +64,10 @@ pub struct Peer {
     prompt_credits: usize,
     pub cells: [Option<u16>; SLOTS],
     pub large_cells: usize,
-    /// Whether the last offer to it was made beside many with other bytes.
+    /// Whether the last message to it was sent beside many with other bytes.
     pub is_one_of_many: bool,
-    pub distance: Distance,
-    /// Whether a cell has been sent since the distance was last measured.
-    pub wants_distance: bool,
+    /// Whether the last cell to it was streamed.
+    pub streams_cells: bool,
     /// The ring from the peer, in its segment. It is looked up at first use.
     pub inbound: Option<usize>,
     pub received: u32,
@@ -40,14 +77,21 @@ pub struct Peer {
     pub mapped_cells: CellSet,
     pub process: Process,
     pub is_readable: bool,
-    pub read_cost: ReadCost,
-    /// When the core was given a cell that is being timed.
-    pub drain_start: Option<Instant>,
+    /// The offers to it that hold a lease.
+    pub offers: usize,
+    pub tuner: Tuner,
+    pub open_cell: Option<OpenCell>,
     pub imports: Imports,
 }
 
 impl Peer {
-    pub fn new(segment: Segment, outbound: usize, process: Process, is_readable: bool) -> Self {
+    pub fn new(
+        segment: Segment,
+        outbound: usize,
+        process: Process,
+        is_readable: bool,
+        tuner: Tuner,
+    ) -> Self {
         Self {
             segment,
             outbound,
@@ -59,16 +103,16 @@ impl Peer {
             cells: [None; SLOTS],
             large_cells: 0,
             is_one_of_many: false,
-            distance: Distance::default(),
-            wants_distance: false,
+            streams_cells: false,
             inbound: None,
             received: 0,
             last_inline_bytes: 0,
             mapped_cells: CellSet::default(),
             process,
             is_readable,
-            read_cost: ReadCost::default(),
-            drain_start: None,
+            offers: 0,
+            tuner,
+            open_cell: None,
             imports: Imports::default(),
         }
     }
@@ -111,21 +155,12 @@ impl Peer {
     /// Takes back the slots and cells that the peer has released.
     pub fn reclaim(&mut self, own: &Segment, pool: &mut Cells) {
         let ring = own.ring(self.outbound);
-        let released = if std::mem::take(&mut self.wants_distance) {
-            let (released, latency) = time_load(|| ring.released());
-            // Only a count that has changed came from the peer's cache.
-            if released != self.reclaimed {
-                self.distance.note(latency);
+        // A credit that is older than what is known wraps round to more than is in flight.
+        let released = match self.credit.wrapping_sub(self.reclaimed as u16) {
+            fresh if (SLOTS / 2..=self.in_flight()).contains(&fresh.into()) => {
+                self.reclaimed.wrapping_add(fresh.into())
             }
-            released
-        } else {
-            // A credit that is older than what is known wraps round to more than is in flight.
-            match self.credit.wrapping_sub(self.reclaimed as u16) {
-                fresh if (SLOTS / 2..=self.in_flight()).contains(&fresh.into()) => {
-                    self.reclaimed.wrapping_add(fresh.into())
-                }
-                _ => ring.released(),
-            }
+            _ => ring.released(),
         };
         // An unused credit must not look new when the count has come round again.
         self.credit = released as u16;
@@ -136,6 +171,62 @@ impl Peer {
                 pool.put_back(cell);
             }
             self.reclaimed = self.reclaimed.wrapping_add(1);
+        }
+    }
+
+    /// Decides how to send a message.
+    #[inline]
+    pub fn choose(
+        &mut self,
+        own: &Segment,
+        token: u64,
+        bytes: usize,
+        pattern: SendPattern,
+    ) -> Label {
+        self.inbound(token);
+        match self.tuner_with_boards(own) {
+            Some((tuner, boards)) => tuner.choose(boards, bytes, pattern),
+            None => Label::fixed(Way::VECTOR),
+        }
+    }
+
+    #[inline(always)]
+    fn tuner_with_boards<'a>(
+        &'a mut self,
+        own: &'a Segment,
+    ) -> Option<(&'a mut Tuner, Boards<'a>)> {
+        let theirs = &self.segment.ring(self.inbound?).advice;
+        Some((&mut self.tuner, Boards { own: &own.ring(self.outbound).advice, theirs }))
+    }
+
+    /// Accounts for a cell that has been drained.
+    #[inline(always)]
+    pub fn note_cell(&mut self, own: &Segment, cell: OpenCell, arrivals: &mut Arrivals) {
+        let OpenCell { label, bytes, fill_nanoseconds, .. } = cell;
+        if label.is_timed()
+            && let Some((tuner, boards)) = self.tuner_with_boards(own)
+        {
+            tuner.note_cell(boards, label, bytes, Duration::from_nanos(fill_nanoseconds.into()));
+        }
+        if label.has(Label::LAST) {
+            let way = if label.way == Way::SINGLE_COPY { Way::VECTOR } else { label.way };
+            arrivals.count(way, self.process.pid());
+        }
+    }
+
+    /// Accounts for a single copy that has been timed.
+    pub fn note_read(&mut self, own: &Segment, label: Label, bytes: usize) {
+        let awaits_answer = self.offers > 0;
+        if let Some((tuner, boards)) = self.tuner_with_boards(own) {
+            tuner.note_read(boards, label, bytes, awaits_answer);
+        }
+    }
+
+    /// Accounts for an offer to the peer that has ended.
+    pub fn note_withdrawal(&mut self, own: &Segment) {
+        self.offers -= 1;
+        if let Some((tuner, boards)) = self.tuner_with_boards(own) {
+            tuner.note_answer(boards);
         }
     }
 
@@ -161,7 +252,8 @@ mod tests {
     fn the_credit_of_a_packet_that_waited_long_frees_nothing() {
         let (own, _) = Segment::create(1).unwrap();
         let (theirs, _) = Segment::create(3).unwrap();
-        let mut peer = Peer::new(theirs, 0, Process::new(std::process::id()), false);
+        let tuner = Tuner::new(crate::way::WaySet(!0), false, false);
+        let mut peer = Peer::new(theirs, 0, Process::new(std::process::id()), false, tuner);
         let mut pool = Cells::new();
         (0..=SLOTS).for_each(|_| peer.note_credit(0));
         peer.sent = 16;

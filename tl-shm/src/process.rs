@@ -2,13 +2,10 @@
 
 use std::io;
 
-use ucc_core::copy::{Stores, copy, has_fast_string_move};
-use ucc_core::host;
+use ucc_core::copy::{Method, PAGE, copy, string_move_stalls};
 
-const PAGE: usize = 4096;
-/// The kernel copies with `rep movsb`, which on AMD's Zen 3 is four times slower when the destination
-/// lies so far past the source within a page. Two `malloc` buffers often do.
-const SLOW_GAPS: std::ops::Range<usize> = 1..32;
+/// What a bounce buffer holds: little enough to stay in a core's cache until it is copied on.
+const BOUNCE_BYTES: usize = 128 << 10;
 
 /// A process, told from a later one with its number by the time that it started.
 pub struct Process {
@@ -45,7 +42,7 @@ impl Process {
         }
     }
 
-    /// Copies from the process's memory, by way of `detour` where that is faster.
+    /// Copies from the process's memory, by way of `bounce` where that is faster.
     ///
     /// # Safety
     /// `to` is writable for `bytes`.
@@ -54,36 +51,34 @@ impl Process {
         address: usize,
         to: *mut u8,
         bytes: usize,
-        detour: &mut Vec<u8>,
+        bounce: &mut Vec<u8>,
     ) -> io::Result<()> {
-        let gap = to.addr().wrapping_sub(address) % PAGE;
         // SAFETY: the caller's contract.
         unsafe {
-            if SLOW_GAPS.contains(&gap) && bytes >= PAGE && !has_fast_string_move() {
-                self.read_by_detour(address, to, bytes, detour)
+            if bytes >= PAGE && string_move_stalls(address, to.addr()) {
+                self.read_by_bounce(address, to, bytes, bounce)
             } else {
                 self.read_directly(address, to, bytes)
             }
         }
     }
 
-    unsafe fn read_by_detour(
+    unsafe fn read_by_bounce(
         &self,
         address: usize,
         to: *mut u8,
         bytes: usize,
-        detour: &mut Vec<u8>,
+        bounce: &mut Vec<u8>,
     ) -> io::Result<()> {
-        let piece_bytes = host::private_cache_bytes() / 4 / PAGE * PAGE;
-        detour.resize(piece_bytes + PAGE, 0);
-        let start = address.wrapping_sub(detour.as_ptr().addr()) % PAGE;
-        let stop = detour[start..].as_mut_ptr();
-        for done in (0..bytes).step_by(piece_bytes) {
-            let length = piece_bytes.min(bytes - done);
-            // SAFETY: the detour has room for a piece from `start` on, which ends within `bytes`.
+        bounce.resize(BOUNCE_BYTES + PAGE, 0);
+        let start = address.wrapping_sub(bounce.as_ptr().addr()) % PAGE;
+        let stop = bounce[start..].as_mut_ptr();
+        for done in (0..bytes).step_by(BOUNCE_BYTES) {
+            let length = BOUNCE_BYTES.min(bytes - done);
+            // SAFETY: the buffer has room for a piece from `start` on, which ends within `bytes`.
             unsafe {
                 self.read_directly(address.wrapping_add(done), stop, length)?;
-                copy(stop, to.add(done), length, Stores::for_block(bytes));
+                copy(stop, to.add(done), length, Method::for_block(bytes));
             }
         }
         Ok(())
@@ -149,7 +144,7 @@ mod tests {
         let (process, bytes) = (Process::new(std::process::id()), (1 << 20) + 77);
         let source = Vec::from_iter((0..bytes).map(|index| (index % 251 + 1) as u8));
         let address = source.as_ptr().expose_provenance();
-        let ways = [Process::read, Process::read_by_detour];
+        let ways = [Process::read, Process::read_by_bounce];
         for (gap, read) in [0, 1, 16, 31, 32].into_iter().flat_map(|gap| ways.map(|way| (gap, way)))
         {
             let mut target = vec![0; bytes + PAGE];

@@ -1,9 +1,9 @@
 //! The ring of packets from one context to another: one writer, one reader.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, compiler_fence};
 
-use ucc_core::copy::{LINE, Stores, copy, prefetch, prefetch_for_writing};
+use ucc_core::copy::{LINE, Method, copy, prefetch, prefetch_for_writing};
 use ucc_core::transport::Header;
 
 use crate::sync::{AtomicU32, AtomicU64, Plain};
@@ -32,12 +32,45 @@ pub struct Ring {
     slots: [Slot; SLOTS],
     /// How many packets the reader has released. The writer looks only when it runs out of room.
     released: AtomicU32,
+    pub advice: Advice,
+}
+
+/// How a ring's writer wants to get each class of message from its reader. It is only a hint.
+#[repr(C, align(128))]
+pub struct Advice([AtomicU8; Advice::ENTRIES]);
+
+impl Advice {
+    pub const ENTRIES: usize = 128;
+
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> u8 {
+        self.0[index].load(Relaxed)
+    }
+
+    /// Leaves the line in the reader's cache unless the value changes.
+    pub fn set(&self, index: usize, value: u8) {
+        if self.get(index) != value {
+            self.0[index].store(value, Relaxed);
+        }
+    }
+}
+
+#[cfg(test)]
+impl Default for Advice {
+    fn default() -> Self {
+        Self([const { AtomicU8::new(0) }; _])
+    }
 }
 
 /// Where a packet's bytes are.
 pub enum Payload<'a> {
     Inline(&'a [u8]),
-    Cell { cell: u16, bytes: usize },
+    /// `note` takes the place of inline bytes.
+    Cell {
+        cell: u16,
+        bytes: usize,
+        note: [u32; 2],
+    },
 }
 
 impl Ring {
@@ -56,7 +89,11 @@ impl Ring {
     pub unsafe fn write(&self, number: u32, header: &Header, payload: Payload, credit: u32) {
         let slot = self.slot(number);
         let (cell, bytes) = match payload {
-            Payload::Cell { cell, bytes } => (cell, bytes),
+            Payload::Cell { cell, bytes, note } => {
+                // SAFETY: the slot is the writer's until it is published.
+                unsafe { slot.inline.for_writing().cast::<[u32; 2]>().write_unaligned(note) };
+                (cell, bytes)
+            }
             Payload::Inline(data) => {
                 // SAFETY: the slot is the writer's until it is published.
                 unsafe {
@@ -64,10 +101,10 @@ impl Ring {
                     // The first line goes last and at once, or a polling reader takes it twice.
                     let (first, rest) = data.split_at(data.len().min(FIRST_LINE_BYTES));
                     if !rest.is_empty() {
-                        copy(rest.as_ptr(), to.add(first.len()), rest.len(), Stores::Cached);
+                        copy(rest.as_ptr(), to.add(first.len()), rest.len(), Method::Vector);
                         compiler_fence(Release);
                     }
-                    copy(first.as_ptr(), to, first.len(), Stores::Cached);
+                    copy(first.as_ptr(), to, first.len(), Method::Vector);
                 }
                 (NO_CELL, data.len())
             }
@@ -103,7 +140,10 @@ impl Ring {
             unsafe { (&*slot.header.for_reading(), &*slot.inline.for_reading()) };
         Some(match cell {
             NO_CELL => (header, Payload::Inline(&inline[..bytes.min(INLINE_BYTES)])),
-            _ => (header, Payload::Cell { cell, bytes }),
+            _ => {
+                let note = bytemuck::pod_read_unaligned(&inline[..8]);
+                (header, Payload::Cell { cell, bytes, note })
+            }
         })
     }
 
@@ -162,6 +202,10 @@ impl Default for Ring {
             header: Plain::new(Header::default()),
             inline: Plain::new([0; INLINE_BYTES]),
         };
-        Self { slots: std::array::from_fn(slot), released: AtomicU32::new(0) }
+        Self {
+            slots: std::array::from_fn(slot),
+            released: AtomicU32::new(0),
+            advice: Advice::default(),
+        }
     }
 }

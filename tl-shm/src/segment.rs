@@ -119,7 +119,7 @@ impl Segment {
     pub fn bytes_of<'a>(&'a self, payload: Payload<'a>, mapped: &mut cells::CellSet) -> &'a [u8] {
         match payload {
             Payload::Inline(bytes) => bytes,
-            Payload::Cell { cell, bytes } => {
+            Payload::Cell { cell, bytes, .. } => {
                 let (offset, capacity) = cells::extent(cell).unwrap_or_default();
                 if mapped.insert(cell) {
                     self.mapping.prefault(CELLS_OFFSET + offset, capacity);

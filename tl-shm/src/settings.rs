@@ -2,6 +2,8 @@
 
 use ucc_core::config::{AnySetting, Bytes, Setting};
 
+use crate::Way;
+
 /// Whether receivers read large messages directly.
 pub static SINGLE_COPY: Setting<bool> = Setting::new(
     "TL_SHM_SINGLE_COPY",
@@ -13,8 +15,8 @@ pub static SINGLE_COPY: Setting<bool> = Setting::new(
 pub static EAGER_MAX: Setting<Option<Bytes>> = Setting::new(
     "TL_SHM_EAGER_MAX",
     "auto",
-    "The largest message that is copied out before its receiver is ready. With auto it follows \
-     the size of the core's cache.",
+    "The largest message that is copied out before its receiver is ready. With auto, one that \
+     fits the sender's pool may be, if that is the fastest way or its receiver is late.",
 );
 
 /// Whether cells are written past the cache.
@@ -22,8 +24,16 @@ pub static STREAMING_STORES: Setting<Option<bool>> = Setting::new(
     "TL_SHM_STREAMING_STORES",
     "auto",
     "Write pipelined messages past the cache, which is faster between cores that share none. With \
-     auto it follows the processor and the distance, which is measured as the job runs.",
+     auto it is measured as the job runs.",
+);
+
+/// Forces one way.
+pub static WAY: Setting<Option<Way>> = Setting::new(
+    "TL_SHM_WAY",
+    "auto",
+    "How messages from 1 KiB travel: by the single copy, or in cells with a method to fill them and, \
+     after a +, another to drain them. With auto it is measured for each peer and size as the job runs.",
 );
 
 /// All of the above.
-pub static SETTINGS: &[&dyn AnySetting] = &[&SINGLE_COPY, &EAGER_MAX, &STREAMING_STORES];
+pub static SETTINGS: &[&dyn AnySetting] = &[&SINGLE_COPY, &EAGER_MAX, &STREAMING_STORES, &WAY];

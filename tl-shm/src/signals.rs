@@ -31,20 +31,32 @@ impl<const WORDS: usize> Alerts<WORDS> {
     }
 }
 
-/// A number for each lease, which changes when an offer that holds it is revoked.
+/// A word for each lease: a number that changes when an offer that holds it is revoked, above a bit
+/// that says that its receiver has begun to read.
 #[repr(transparent)]
 pub struct Leases<const COUNT: usize>([AtomicU32; COUNT]);
+
+const CLAIMED: u32 = 1;
+
+fn number_in(word: u32) -> u16 {
+    (word >> 1) as u16
+}
+
+/// The next number, unclaimed.
+fn revoked(word: u32) -> u32 {
+    (word | CLAIMED).wrapping_add(1)
+}
 
 impl<const COUNT: usize> Leases<COUNT> {
     #[inline(always)]
     pub fn number(&self, lease: u16) -> u16 {
-        self.0[usize::from(lease)].load(Relaxed) as u16
+        number_in(self.0[usize::from(lease)].load(Relaxed))
     }
 
     /// Afterwards the owner may write to the offer's buffer.
     #[inline]
     pub fn revoke(&self, lease: u16) {
-        self.0[usize::from(lease)].fetch_add(1, Relaxed);
+        _ = self.0[usize::from(lease)].fetch_update(Relaxed, Relaxed, |word| Some(revoked(word)));
         // A reader that sees any later write to the buffer must also see this.
         fence(SeqCst);
     }
@@ -53,7 +65,28 @@ impl<const COUNT: usize> Leases<COUNT> {
     #[inline]
     pub fn is_revoked(&self, lease: u16, number: u16) -> bool {
         fence(Acquire);
-        self.0.get(usize::from(lease)).is_none_or(|now| now.load(Relaxed) as u16 != number)
+        self.0.get(usize::from(lease)).is_none_or(|word| number_in(word.load(Relaxed)) != number)
+    }
+
+    /// The receiver's move. Of this and [`recall`](Self::recall), only the first succeeds.
+    #[inline]
+    pub fn claim(&self, lease: u16, number: u16) -> bool {
+        let claim = |word| (number_in(word) == number).then_some(word | CLAIMED);
+        let word = self.0.get(usize::from(lease));
+        word.is_some_and(|word| word.fetch_update(Relaxed, Relaxed, claim).is_ok())
+    }
+
+    /// The owner's move: revokes an offer that its receiver has not claimed.
+    pub fn recall(&self, lease: u16) -> bool {
+        let recall = |word| (word & CLAIMED == 0).then(|| revoked(word));
+        self.0[usize::from(lease)].fetch_update(Relaxed, Relaxed, recall).is_ok()
+    }
+
+    /// Makes a lease ready for its next offer, once the receiver has answered the last.
+    #[inline]
+    pub fn unclaim(&self, lease: u16) {
+        let word = &self.0[usize::from(lease)];
+        word.store(word.load(Relaxed) & !CLAIMED, Relaxed);
     }
 }
 

@@ -124,9 +124,13 @@ fn a_shared_cell_is_published_with_its_packets_and_reused_after_the_last_release
         let cell = pool.take(cells::all(false)).unwrap();
         // SAFETY: the cell is free.
         unsafe { *bytes.for_writing() = 7 };
-        pool.note_origin(cell, origin);
-        send(&rings[0], 0, Payload::Cell { cell, bytes: 4 });
-        send(&rings[1], 0, Payload::Cell { cell: pool.share(origin).unwrap(), bytes: 4 });
+        pool.note_origin(cells::Filled { cell, nanoseconds: 0 }, origin);
+        send(&rings[0], 0, Payload::Cell { cell, bytes: 4, note: [0; 2] });
+        send(
+            &rings[1],
+            0,
+            Payload::Cell { cell: pool.share(origin).unwrap().cell, bytes: 4, note: [0; 2] },
+        );
 
         let released = rings.iter().filter(|ring| ring.released() == 1);
         released.for_each(|_| pool.put_back(cell));
@@ -181,5 +185,18 @@ fn a_reader_that_saw_a_later_write_sees_the_revocation() {
         leases.revoke(1);
         buffer.store(8, Relaxed);
         reader.join().unwrap();
+    });
+}
+
+#[test]
+fn an_offer_is_claimed_or_recalled_and_never_both() {
+    explore(|| {
+        let leases = Rc::new(Leases::<1>::default());
+        let theirs = leases.clone();
+        let reader = spawn(move || theirs.claim(0, 0) && !theirs.is_revoked(0, 0));
+        let is_recalled = leases.recall(0);
+        assert_ne!(reader.join().unwrap(), is_recalled);
+        leases.unclaim(0);
+        assert!(leases.recall(0));
     });
 }

@@ -3,7 +3,9 @@
 use std::task::Poll;
 
 use ucc_core::config::Config;
-use ucc_core::transport::{Access, Event, Header, Offer, Packet, PeerId, Pushing, Sent, Transport};
+use ucc_core::transport::{
+    Access, Choice, Event, Header, Offer, Packet, PeerId, Protocol, SendPattern, Sent, Transport,
+};
 use ucc_core::{Error, ErrorKind, Result, logging};
 
 use crate::address::Card;
@@ -160,11 +162,11 @@ impl Transport for Ucp {
         self.with_peer(id, is_ready).unwrap_or_else(|| Err(wedged())).map(drop)
     }
 
-    fn awaits_receiver(&self, _: PeerId, _: *const u8, bytes: usize) -> bool {
-        bytes > self.eager_max
+    fn protocol(&mut self, _: PeerId, _: *const u8, bytes: usize, _: SendPattern) -> Protocol {
+        Protocol::rendezvous_if(bytes > self.eager_max)
     }
 
-    fn offer(&mut self, id: PeerId, data: *const u8, bytes: usize, _: Pushing) -> Option<Offer> {
+    fn offer(&mut self, id: PeerId, data: *const u8, bytes: usize, _: Choice) -> Option<Offer> {
         let (mut next_tag, message) = (self.next_tag, (data, bytes, self.place));
         // SAFETY: the core leaves offered bytes alone until it withdraws the offer.
         let offer = self.with_peer(id, |peer, local| unsafe {
@@ -178,7 +180,7 @@ impl Transport for Ucp {
         self.place == Place::Any
     }
 
-    fn withdraw(&mut self, offer: &Offer, revoke: bool) {
+    fn withdraw(&mut self, _: PeerId, offer: &Offer, revoke: bool) {
         let terms = Terms::of(offer);
         let id = PeerId(terms.peer as usize);
         self.with_network(|network| {
@@ -191,7 +193,7 @@ impl Transport for Ucp {
         });
     }
 
-    fn access(&mut self, id: PeerId, offer: &Offer, bytes: usize, _: bool) -> Access {
+    fn access(&mut self, id: PeerId, offer: &Offer, bytes: usize) -> Access {
         match self
             .with_peer(id, |peer, local| peer.can_fetch(&local.worker, &Terms::of(offer), bytes))
         {

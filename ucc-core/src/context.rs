@@ -241,6 +241,11 @@ impl Context {
         let links = engine.exchange.links.iter().map(|link| (link.name, link.counters));
         links.chain(engine.devices.counters()).collect()
     }
+
+    /// How often each path has run, by its name.
+    pub fn path_counters(&self) -> Vec<(String, u64)> {
+        self.shared().lock().path_counters()
+    }
 }
 
 impl Drop for Handle {

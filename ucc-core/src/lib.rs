@@ -4,6 +4,7 @@
 //! transport: those implement its traits, and the `ucc` crate hands them in.
 
 mod call;
+pub mod chooser;
 pub mod config;
 mod context;
 pub mod copy;

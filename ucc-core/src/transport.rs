@@ -8,6 +8,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use crate::config::Config;
+use crate::copy::Method;
 use crate::user_transport::UserTransport;
 use crate::{Error, ErrorKind, Result};
 
@@ -41,13 +42,16 @@ pub struct Packet<'a> {
     pub header: &'a Header,
     /// The bytes that the sending side took.
     pub payload: &'a [u8],
+    /// How to copy them out, if the transport has chosen.
+    #[doc(hidden)] // Not API.
+    pub method: Option<Method>,
 }
 
 impl<'a> Packet<'a> {
     /// The packet for a header and the bytes that came with it.
     #[inline]
     pub fn new(header: &'a Header, payload: &'a [u8]) -> Self {
-        Self { header, payload }
+        Self { header, payload, method: None }
     }
 }
 
@@ -63,19 +67,68 @@ pub enum Sent {
     Queued(usize),
 }
 
-/// How well it would suit a sender to be asked for an offered message as packets.
+/// What a message is for. The fastest way to move it differs with each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Pushing {
-    /// It may be off its core or out of the library.
+pub enum Role {
+    /// A user's send, with nothing coming back in the same group.
     #[default]
-    Slow,
-    /// It has many others to serve.
-    Spread,
-    /// It is at work on the same round.
-    Possible,
-    /// It has nothing else to do, so its copy would run beside the receiver's. Or it has just
-    /// computed the bytes, which are then slow to read from another core.
-    Welcome,
+    Transfer,
+    /// Nothing comes back in the same round.
+    OneWay,
+    /// The same, in a reduction.
+    OneWayInput,
+    /// The peer sends a message too.
+    Exchange,
+    /// The same, and the sender uses these bytes more than once.
+    SharedExchange,
+    /// Each side reduces what it gets.
+    InputExchange,
+    /// The same, and the sender uses these bytes more than once.
+    SharedInputExchange,
+    /// Each side sends what it has just computed.
+    ResultExchange,
+}
+
+impl Role {
+    /// How many there are.
+    pub const COUNT: usize = Self::ResultExchange as usize + 1;
+}
+
+/// What the sender of a message is doing, which helps a transport to choose its way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SendPattern {
+    /// What the message is for.
+    pub role: Role,
+    /// How many messages the round sends, up to 255.
+    pub messages: u8,
+    /// Whether those all have the same bytes.
+    pub is_shared: bool,
+    /// Whether the sender has nothing to receive in the round.
+    pub only_sends: bool,
+    /// Whether it may leave the library before its receiver comes.
+    pub may_be_away: bool,
+    /// Whether ranks outnumber cores.
+    pub is_oversubscribed: bool,
+}
+
+/// How a transport has chosen to move a message. It means something only to the transport.
+pub type Choice = u32;
+
+/// What [`Transport::protocol`] has decided.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Protocol {
+    /// Whether the message waits for its receiver, as opposed to leaving at once.
+    pub is_rendezvous: bool,
+    /// It comes back with the message's offer and packets.
+    pub choice: Choice,
+}
+
+impl Protocol {
+    /// For a transport that has one way for each protocol.
+    #[inline]
+    pub fn rendezvous_if(is_rendezvous: bool) -> Self {
+        Self { is_rendezvous, choice: 0 }
+    }
 }
 
 /// How a receiver should get the bytes of an [`Offer`].
@@ -85,7 +138,10 @@ pub enum Access {
     /// They are readable at this address until the next call of the transport.
     Mapped(*const u8),
     /// By [`Transport::read`].
-    Read,
+    Read {
+        /// Where the bytes start in their page. A copy to the same place is fastest.
+        page_offset: usize,
+    },
     /// By [`Transport::fetch`].
     Fetch {
         /// The size of each piece but the last: a multiple of [`CHUNK_MULTIPLE`], and not 0.
@@ -93,6 +149,8 @@ pub enum Access {
     },
     /// By asking the sender for packets.
     Push,
+    /// By waiting: the sender has [recalled](Transport::recall) the offer, and sends packets.
+    Recalled,
 }
 
 /// Something that [`Transport::progress`] has noticed.
@@ -152,7 +210,7 @@ pub trait Transport: Send {
         _header: &Header,
         _bytes: usize,
         _spins: u32,
-        _take: &mut dyn FnMut(&[u8]),
+        _take: &mut dyn FnMut(&[u8], Method),
     ) -> bool {
         false
     }
@@ -182,22 +240,42 @@ pub trait Transport: Send {
         Ok(())
     }
 
-    /// Whether a message should wait for its receiver, as opposed to leaving at once.
+    /// Chooses how a message of more than [`MIN_PACKET_BYTES`] travels.
     #[doc(hidden)] // Not API.
-    fn awaits_receiver(&self, _peer: PeerId, _data: *const u8, bytes: usize) -> bool {
-        bytes > 64 << 10
+    fn protocol(&mut self, _: PeerId, _data: *const u8, bytes: usize, _: SendPattern) -> Protocol {
+        Protocol::rendezvous_if(bytes > 64 << 10)
+    }
+
+    /// [`send`](Self::send) for the rest of a message whose way has been chosen.
+    #[doc(hidden)] // Not API.
+    fn send_as(
+        &mut self,
+        peer: PeerId,
+        header: &Header,
+        payload: &[u8],
+        version: u64,
+        _: Choice,
+    ) -> Result<Sent> {
+        self.send(peer, header, payload, version)
     }
 
     /// Lets `peer` read a message that awaits it, until [`withdraw`](Self::withdraw).
     #[doc(hidden)] // Not API.
-    fn offer(
-        &mut self,
-        _peer: PeerId,
-        _data: *const u8,
-        _bytes: usize,
-        _pushing: Pushing,
-    ) -> Option<Offer> {
+    fn offer(&mut self, _: PeerId, _data: *const u8, _bytes: usize, _: Choice) -> Option<Offer> {
         None
+    }
+
+    /// Takes back an offer that was made for speed alone, unless its receiver has begun to read. On
+    /// `true` the core withdraws it and sends packets, so a late receiver holds up no short message.
+    #[doc(hidden)] // Not API.
+    fn recall(&mut self, _offer: &Offer) -> bool {
+        false
+    }
+
+    /// How many messages have come by each of the transport's ways.
+    #[doc(hidden)] // Not API.
+    fn way_counts(&self) -> Vec<(&'static str, u64)> {
+        Vec::new()
     }
 
     /// Whether [`offer`](Self::offer) and [`fetch`](Self::fetch) take device memory too.
@@ -209,11 +287,11 @@ pub trait Transport: Send {
     /// Ends an offer. If `revoke`, the peer has not read it all. If it is still reading, it must
     /// come to know.
     #[doc(hidden)] // Not API.
-    fn withdraw(&mut self, _offer: &Offer, _revoke: bool) {}
+    fn withdraw(&mut self, _peer: PeerId, _offer: &Offer, _revoke: bool) {}
 
-    /// Chooses how to get an offer's bytes. `reduces` says that they are an input of a reduction.
+    /// Chooses how to get an offer's bytes.
     #[doc(hidden)] // Not API.
-    fn access(&mut self, _peer: PeerId, _offer: &Offer, _bytes: usize, _reduces: bool) -> Access {
+    fn access(&mut self, _peer: PeerId, _offer: &Offer, _bytes: usize) -> Access {
         Access::Push
     }
 
@@ -258,9 +336,9 @@ pub trait Transport: Send {
     #[doc(hidden)] // Not API.
     fn cancel_fetch(&mut self, _peer: PeerId, _offer: &Offer) {}
 
-    /// Whether the offer was revoked. The core asks after it has read the bytes.
+    /// Ends the use of an offer's bytes, and says whether it was revoked meanwhile.
     #[doc(hidden)] // Not API.
-    fn is_revoked(&mut self, _peer: PeerId, _offer: &Offer) -> bool {
+    fn end_read(&mut self, _peer: PeerId, _offer: &Offer, _bytes: usize) -> bool {
         false
     }
 

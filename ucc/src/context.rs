@@ -55,6 +55,14 @@ impl Context {
         self.raw().counters()
     }
 
+    /// How often each path has run, by its name. `shm.single_copy` and the like count the messages
+    /// that came by that way, and `copy.vector` and the like the long copies within this rank.
+    ///
+    /// They are for diagnosis: which paths exist may change between releases.
+    pub fn path_counters(&self) -> Vec<(String, u64)> {
+        self.raw().path_counters()
+    }
+
     /// Drops the context, and returns any error that has reached the world: see [`Team::close`].
     pub fn close(self) -> Result<()> {
         self.world.close()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ucc::Op;
 use ucc::cuda::Stream;
 use ucc::internals::Reducer;
-use ucc::internals::copy::{Stores, copy};
+use ucc::internals::copy::{Method, copy};
 use ucc::internals::device::{Device, DeviceDriver, Flow, Fold, Target, Transfer};
 
 use super::{Contender, Route, open_device};
@@ -73,7 +73,7 @@ impl Local {
             for (index, &block) in self.blocks.iter().enumerate() {
                 // SAFETY: the contract of `new`.
                 unsafe {
-                    copy(block, self.dst.add(index * bytes), bytes, Stores::for_block(bytes))
+                    copy(block, self.dst.add(index * bytes), bytes, Method::for_block(bytes))
                 };
             }
             return Ok(());

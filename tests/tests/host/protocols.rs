@@ -1,6 +1,6 @@
 //! Each way that bytes travel through shared memory.
 
-use ucc::{Memory, Result, SharedBuffer, Team};
+use ucc::{Allreduce, Alltoall, Bcast, Context, Memory, Op, Result, SharedBuffer, Team};
 use ucc_tests::{Case, Ranks};
 
 use crate::configured;
@@ -22,6 +22,87 @@ fn every_collective_by_every_copying_protocol() {
         for choice in [0, 1, 2, me] {
             let context = configured(&choices[choice])?.build()?;
             Case::all(&COUNTS).try_for_each(|case| case.check(context.world()).map(drop))?;
+        }
+        Ok(())
+    });
+}
+
+/// The names of the paths under `prefix` that have run.
+fn paths(context: &Context, prefix: &str) -> Vec<String> {
+    let counters = context.path_counters().into_iter().filter(|&(_, count)| count > 0);
+    counters.filter_map(|(name, _)| name.strip_prefix(prefix).map(String::from)).collect()
+}
+
+#[test]
+fn each_forced_way_runs_and_gives_the_same_bits() {
+    const WAYS: [(&str, &str); 8] = [
+        ("single_copy", "vector"),
+        ("vector", "vector"),
+        ("avx512", "avx512"),
+        ("rep_movsb", "rep_movsb"),
+        ("streaming", "streaming"),
+        ("vector+streaming", "streaming"),
+        ("rep_movsb+streaming", "rep_movsb"),
+        ("streaming+streaming", "streaming"),
+    ];
+    Ranks::new(3).run_bare(|me| {
+        let input = Vec::from_iter((0..210_000).map(|index| 1.0 / (index + me * 7 + 1) as f32));
+        let mut sums = Vec::new();
+        for (way, method) in WAYS {
+            let settings = [
+                ("UCC_TL_SHM_WAY", way),
+                ("UCC_COPY_METHOD", method),
+                ("UCC_TL_SHM_EAGER_MAX", if way == "single_copy" { "4K" } else { "auto" }),
+            ];
+            let context = match configured(&settings)?.build() {
+                Err(error) if error.to_string().contains("this processor lacks") => continue,
+                built => built?,
+            };
+            let (world, mut sum) = (context.world(), input.clone());
+            world.run(Alltoall::new(&input, &mut sum))?;
+            world.run(Allreduce::new(&input, &mut sum, Op::Sum))?;
+            assert_eq!(paths(&context, "shm."), [way]);
+            assert_eq!(paths(&context, "copy."), [method]);
+            sums.push(sum);
+            Case::all(&[449, 33_000]).try_for_each(|case| case.check(world).map(drop))?;
+        }
+        assert!(sums.len() >= 2 && sums.iter().all(|sum| *sum == sums[0]));
+        Ok(())
+    });
+}
+
+#[test]
+fn by_default_several_ways_are_tried_and_the_trace_names_them() {
+    let outputs = Ranks::new(2).env("UCC_COLL_TRACE", "y").run(|context| {
+        let (world, mut blocks) = (context.world(), vec![0u32; 32_000]);
+        for call in 0..100 {
+            let input = vec![call * 2 + world.rank() as u32; blocks.len()];
+            world.run(Alltoall::new(&input, &mut blocks))?;
+            assert!(blocks.iter().enumerate().all(|(at, &it)| it == call * 2 + at as u32 / 16_000));
+        }
+        assert!(paths(context, "shm.").starts_with(&["single_copy".into(), "vector".into()]));
+        Ok(())
+    });
+    outputs.inspect(|outputs| {
+        for way in ["single_copy", "vector"] {
+            assert!(outputs[0].contains(&format!("came by way of {way}")), "{}", outputs[0]);
+        }
+    });
+}
+
+#[test]
+fn a_single_copy_that_was_chosen_for_speed_does_not_wait_for_a_late_receiver() {
+    Ranks::new(2).env("UCC_TL_SHM_WAY", "single_copy").run(|context| {
+        let world = context.world();
+        let teams = [world.duplicate()?, world.duplicate()?];
+        // Each rank is a root before it receives, so both wait until their offers are recalled.
+        for call in 0..20u8 {
+            let (mine, theirs) = (world.rank(), 1 - world.rank());
+            let mut blocks =
+                [0, 1].map(|root| vec![if root == mine { call + 1 } else { 0 }; 100_000]);
+            teams[mine].run(Bcast::new(&mut blocks[mine], mine))?;
+            teams[theirs].run(Bcast::new(&mut blocks[theirs], theirs))?;
+            assert!(blocks[theirs].iter().all(|&byte| byte == call + 1));
         }
         Ok(())
     });

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{AnySetting, BySize, Bytes, NameList, Pipeline, Setting, Switch, Tune};
+use crate::copy::Method;
 
 /// Declares settings whose help is also their rustdoc, and the list of them.
 macro_rules! settings {
@@ -36,6 +37,9 @@ settings! {
     UNEXPECTED_MAX: Bytes = "UNEXPECTED_MAX", "64M",
         "How much a context keeps of messages that came before their receives. Past it, their \
          senders' short messages wait for a receive, as long ones do.";
+    COPY_METHOD: Option<Method> = "COPY_METHOD", "auto",
+        "How a rank copies its own block, or one in a shared buffer. With auto it measures each \
+         method as the job runs.";
     ABORT_ON_ERROR: Option<bool> = "ABORT_ON_ERROR", "auto",
         "Whether a failed collective of the C interface ends the process. With auto it does under \
          Open MPI, which would otherwise miss the error or retry on damaged buffers.";

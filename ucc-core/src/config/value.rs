@@ -3,6 +3,8 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
+use crate::copy::Method;
+
 /// The type of a setting. Two values agree between ranks when their `Debug` forms are equal.
 pub trait Value: Sized + Debug {
     /// Reads `text`, which has no spaces or quotes around it. The error says what is wrong with it.
@@ -180,6 +182,18 @@ impl Value for NameList {
 
     fn syntax() -> String {
         "all, a list such as a,b or exclusions such as ^a,b".into()
+    }
+}
+
+#[doc(hidden)] // Not API.
+impl Value for Method {
+    fn parse(text: &str) -> Result<Self, String> {
+        let method = Self::ALL.into_iter().find(|method| is_any(text, &[method.name()]));
+        method.ok_or_else(expected::<Self>)
+    }
+
+    fn syntax() -> String {
+        Self::ALL.map(Self::name).join(", ")
     }
 }
 

@@ -4,10 +4,10 @@ use ucc_plan::Area;
 
 use super::operation::Job;
 use super::program::{Place, Sharing, Step};
-use crate::copy::{Stores, copy};
+use crate::copy::Copier;
 use crate::exchange::{Envelope, Exchange, Key, Owner, SendHints, Sink};
 use crate::signature::Signature;
-use crate::transport::{PeerId, Pushing};
+use crate::transport::{PeerId, SendPattern};
 use crate::{Reducer, Result};
 
 /// Where a lane has got to.
@@ -28,6 +28,7 @@ pub(super) struct HostLane<'a> {
     pub job: &'a Job,
     pub position: &'a mut Position,
     pub exchange: &'a mut Exchange,
+    pub copier: &'a mut Copier,
     pub owner: Owner,
     /// How many more times the lane may look for a message before it posts the receive.
     pub spins: u32,
@@ -67,15 +68,15 @@ impl HostLane<'_> {
         let steps = &job.planned.program.steps[..];
         while index < end {
             match steps[index] {
-                Step::Send { sharing, pushing, tag, peer, ref from } => {
+                Step::Send { sharing, pattern, tag, peer, ref from } => {
                     if let Some(from) = self.locate(from) {
-                        self.send(peer, tag, &from, sharing, pushing);
+                        self.send(peer, tag, &from, sharing, pattern);
                     }
                 }
                 Step::Copy { ref from, ref to } => {
                     if let (Some(from), Some(to)) = (self.locate(from), self.locate(to)) {
                         // SAFETY: see the type.
-                        unsafe { copy(from.data, to.data, to.bytes, Stores::for_block(to.bytes)) };
+                        unsafe { self.copier.copy(from.data, to.data, to.bytes) };
                     }
                 }
                 Step::Recv { tag, peer, ref to } => {
@@ -163,7 +164,14 @@ impl HostLane<'_> {
     }
 
     #[inline(always)]
-    fn send(&mut self, to: PeerId, tag: u32, from: &Located, sharing: Sharing, pushing: Pushing) {
+    fn send(
+        &mut self,
+        to: PeerId,
+        tag: u32,
+        from: &Located,
+        sharing: Sharing,
+        pattern: SendPattern,
+    ) {
         let (envelope, data) = (self.envelope(tag, from), (from.data.cast_const(), from.bytes));
         let version = match sharing {
             Sharing::Alone => 0,
@@ -172,7 +180,7 @@ impl HostLane<'_> {
         };
         // SAFETY: see the type.
         if !unsafe {
-            self.exchange.send(to, envelope, data, SendHints { version, pushing }, self.owner)
+            self.exchange.send(to, envelope, data, SendHints { version, pattern }, self.owner)
         } {
             self.position.pending += 1;
         }

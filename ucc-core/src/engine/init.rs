@@ -8,6 +8,7 @@ use ucc_plan::{Area, Lane, Length, Message, Repeat, Round, Span, Stage, Start};
 use super::device::Lockstep;
 use super::numbering::TRANSFER_CALL;
 use super::operation::{Operation, Planned};
+use super::pattern::Traffic;
 use super::program::Program;
 use super::recipes::{Arguments, Recipe};
 use super::sprint::Sprint;
@@ -106,7 +107,11 @@ impl Engine {
             let steps = if is_send { &mut round.sends } else { &mut round.recvs };
             steps.push(Message { peer: transfer.peer, tag: transfer.tag, span });
         }
-        planned.program.compile(&planned.plan, &team.roster.peers, false);
+        planned.program.compile(
+            &planned.plan,
+            &team.roster.peers,
+            Traffic::of_transfers(&team.roster.topology),
+        );
         (job.team_id, job.call, job.signature) = (team_id, TRANSFER_CALL, Signature::TRANSFER);
         job.bases = [std::ptr::null_mut(); 3];
         operation.device = device;
@@ -238,7 +243,11 @@ impl TeamState {
                 let plan =
                     choice.algorithm.plan(&key.shape, &roster.topology, roster.rank, &choice.knobs);
                 let mut program = Program::default();
-                program.compile(&plan, &roster.peers, !roster.topology.crowded);
+                program.compile(
+                    &plan,
+                    &roster.peers,
+                    Traffic::of(key.shape.collective, &roster.topology),
+                );
                 let (algorithm, knobs, team) = (choice.algorithm, choice.knobs, roster.clone());
                 let lockstep = Lockstep::new(key.shape, roster.peers.len(), move |shape, rank| {
                     algorithm.plan(shape, &team.topology, rank, &knobs)

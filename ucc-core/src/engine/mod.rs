@@ -8,6 +8,7 @@ mod host;
 mod init;
 mod numbering;
 mod operation;
+mod pattern;
 mod program;
 mod rebind;
 mod recipes;
@@ -30,6 +31,7 @@ pub use renew::Renewal;
 pub(crate) use teams::TeamSlot;
 
 use crate::config::{self, Config};
+use crate::copy::Copier;
 use crate::exchange::Exchange;
 use crate::select::Selector;
 use crate::transport::PeerId;
@@ -47,6 +49,8 @@ pub(crate) struct Engine {
     /// How many loops are announcing them, on all threads.
     pub firing: usize,
     selector: Selector,
+    /// For the copies within a rank.
+    copier: Copier,
     /// Boxed, because posted receives point at an operation's reducer.
     #[allow(clippy::vec_box)]
     operations: Vec<Box<Operation>>,
@@ -77,8 +81,16 @@ unsafe impl Send for Engine {}
 impl Engine {
     pub fn new(config: &Config, selector: Selector, devices: Devices, token: u64) -> Result<Self> {
         let timeout = config.get(&config::core::TIMEOUT)?;
+        let method = config.get(&config::core::COPY_METHOD)?;
+        if let Some(method) = method.filter(|method| !method.is_available()) {
+            let message = format!("UCC_COPY_METHOD: this processor lacks {}", method.name());
+            return Err(Error::new(crate::ErrorKind::NotSupported, message));
+        }
+        let mut exchange = Exchange::new(config.get(&config::core::UNEXPECTED_MAX)?.0);
+        exchange.outcomes.copier = Copier::new(method);
         Ok(Self {
-            exchange: Exchange::new(config.get(&config::core::UNEXPECTED_MAX)?.0),
+            exchange,
+            copier: Copier::new(method),
             devices,
             peers_by_token: [(token, crate::exchange::SELF)].into_iter().collect(),
             fired: VecDeque::new(),
@@ -99,6 +111,21 @@ impl Engine {
             default_timeout: (timeout != Duration::MAX).then_some(timeout),
             traces: config.get(&config::core::COLL_TRACE)?.0,
         })
+    }
+
+    pub fn path_counters(&self) -> Vec<(String, u64)> {
+        let mut counters = Vec::new();
+        for link in &self.exchange.links {
+            let ways = link.transport.way_counts().into_iter();
+            counters.extend(ways.map(|(way, count)| (format!("{}.{way}", link.name), count)));
+        }
+        let copies = self.copier.counts().zip(self.exchange.outcomes.copier.counts());
+        counters.extend(
+            copies.map(|((method, own), (_, mapped))| {
+                (format!("copy.{}", method.name()), own + mapped)
+            }),
+        );
+        counters
     }
 
     /// Whether [`poll`](Self::poll) has anything to do.

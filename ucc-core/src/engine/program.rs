@@ -2,10 +2,8 @@
 
 use ucc_plan::{Area, Input, Length, Plan, Reduce, Repeat, Round, Span, Start};
 
-use crate::transport::{PeerId, Pushing};
-
-/// The most different messages that a sender can keep moving as packets at one time.
-const FEW_SENDS: usize = 8;
+use super::pattern::{RoundTraffic, Traffic};
+use crate::transport::{PeerId, SendPattern};
 
 /// An operand. Most never move, and finding them is one addition.
 #[derive(Clone, Copy)]
@@ -36,7 +34,7 @@ pub(super) enum Sharing {
 pub(super) enum Step {
     Send {
         sharing: Sharing,
-        pushing: Pushing,
+        pattern: SendPattern,
         tag: u32,
         peer: PeerId,
         from: Place,
@@ -89,7 +87,8 @@ pub(super) struct Program {
     /// The first step of each lane.
     pub lanes: Vec<usize>,
     pub ranks: usize,
-    senders_have_cores: bool,
+    traffic: Traffic,
+    sources: Vec<usize>,
 }
 
 impl Place {
@@ -110,9 +109,8 @@ impl Place {
 
 impl Program {
     /// Replaces the program by that of `plan`, for a team of these peers.
-    /// `senders_have_cores` says that a sender can be expected to run while its receiver waits.
-    pub fn compile(&mut self, plan: &Plan, peers: &[PeerId], senders_have_cores: bool) {
-        self.senders_have_cores = senders_have_cores;
+    pub fn compile(&mut self, plan: &Plan, peers: &[PeerId], traffic: Traffic) {
+        self.traffic = traffic;
         self.steps.clear();
         self.lanes.clear();
         self.ranks = peers.len();
@@ -142,16 +140,8 @@ impl Program {
         peers: &[PeerId],
     ) {
         let place = |span| Place::new(span, repeat);
-        let receives = !round.recvs.is_empty() || !round.reduces.is_empty();
-        let is_one_slice = round.sends.windows(2).all(|pair| pair[0].span == pair[1].span);
-        let has_reduced = before.is_some_and(|round| !round.reduces.is_empty());
-        let is_fresh = has_reduced && round.sends.iter().all(|send| send.span.area != Area::Src);
-        let pushing = match (self.senders_have_cores, receives) {
-            _ if !is_one_slice && round.sends.len() > FEW_SENDS => Pushing::Spread,
-            (true, _) if is_one_slice && (!receives || is_fresh) => Pushing::Welcome,
-            (true, true) => Pushing::Possible,
-            _ => Pushing::Slow,
-        };
+        let traffic =
+            RoundTraffic::new(self.traffic, round, before, std::mem::take(&mut self.sources));
         for (index, send) in round.sends.iter().enumerate() {
             let is_same =
                 |other: usize| round.sends.get(other).is_some_and(|it| it.span == send.span);
@@ -162,12 +152,13 @@ impl Program {
             };
             self.steps.push(Step::Send {
                 sharing,
-                pushing,
+                pattern: traffic.pattern(send),
                 tag: send.tag,
                 peer: peers[send.peer],
                 from: place(send.span),
             });
         }
+        self.sources = traffic.sources;
         for copy in &round.copies {
             self.steps.push(Step::Copy { from: place(copy.from), to: place(copy.to) });
         }

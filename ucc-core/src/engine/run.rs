@@ -105,6 +105,7 @@ impl Engine {
                 0
             },
             exchange: &mut self.exchange,
+            copier: &mut self.copier,
             owner: Owner { resume: 0, ..owner },
         };
         match advance(&mut lane) {

@@ -8,7 +8,7 @@ use ucc_plan::Area;
 
 use super::operation::Job;
 use super::program::{Place, Program, Sharing, Step};
-use crate::copy::{Stores, copy};
+use crate::copy::{Method, copy};
 use crate::exchange::{Envelope, Exchange, Key};
 use crate::transport::{MIN_PACKET_BYTES, PeerId, SHORT_BYTES};
 
@@ -168,14 +168,14 @@ impl ShortStep {
             return unsafe { exchange.send_short(self.peer, envelope(), data, bytes) };
         }
         // SAFETY: the caller's contract, and each use below has `bytes` to read.
-        let copy_from = move |from| unsafe { copy(from, data, bytes, Stores::Cached) };
+        let copy_from = move |from, method| unsafe { copy(from, data, bytes, method) };
         if self.action == Action::Recv {
-            let take = &mut move |from: &[u8]| copy_from(from[..bytes].as_ptr());
+            let take = &mut move |from: &[u8], method| copy_from(from[..bytes].as_ptr(), method);
             return exchange.recv_short(self.peer, envelope(), bytes, spins, take);
         }
         let other = self.other.locate(job).0.cast_const();
         if self.action == Action::Copy {
-            copy_from(other);
+            copy_from(other, Method::Vector);
             return true;
         }
         let Some(reducer) = &job.reducer else { return false };
@@ -189,7 +189,7 @@ impl ShortStep {
             combine_with(self.right.locate(job).0);
             return true;
         }
-        let take = &mut move |from: &[u8]| combine_with(from[..bytes].as_ptr());
+        let take = &mut move |from: &[u8], _| combine_with(from[..bytes].as_ptr());
         exchange.recv_short(self.peer, envelope(), bytes, spins, take)
     }
 }

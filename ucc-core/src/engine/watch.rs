@@ -20,6 +20,10 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const FEW_CALLS: usize = 64;
 /// Polls between two looks at the clock.
 const POLLS_PER_LOOK: u32 = 8;
+/// After this many idle polls, about 200 µs, a receiver counts as late.
+const POLLS_BEFORE_RECALL: u32 = 2304;
+/// Further offers are recalled once their calls have stalled.
+const OFFERS_PER_RECALL: usize = 64;
 const RANKS_NAMED: usize = 8;
 
 pub(super) struct Watch {
@@ -83,7 +87,11 @@ impl Engine {
         let watch = &mut self.watch;
         watch.polls = watch.polls.wrapping_add(1);
         watch.idle_polls = if moved { 0 } else { watch.idle_polls.saturating_add(1) };
-        if watch.polls.is_multiple_of(POLLS_PER_LOOK) && host::coarse_clock() >= watch.next_tick {
+        if watch.idle_polls == POLLS_BEFORE_RECALL {
+            self.exchange.recall_offers(OFFERS_PER_RECALL);
+        } else if watch.polls.is_multiple_of(POLLS_PER_LOOK)
+            && host::coarse_clock() >= watch.next_tick
+        {
             self.tick();
         }
         self.watch.idle_polls
@@ -95,6 +103,7 @@ impl Engine {
         let due = self.find_due(now);
         let mut scanned = self.running.count();
         if !due.is_empty() || self.running.count() == 0 {
+            self.exchange.recall_offers(usize::MAX);
             let waits = self.check_awaited_peers(&due);
             scanned += waits.0.len();
             let mut probed = Probed::default();

@@ -7,7 +7,7 @@ use super::send::{Manner, Outgoing};
 use super::wire::Head;
 use super::{Channel, Envelope, Exchange, Kind, Outcomes, Owner, Peer, Sink};
 use crate::Error;
-use crate::transport::{PeerId, Pushing};
+use crate::transport::PeerId;
 
 /// What is added to [`Owner::resume`] when a described offer is answered by `Push`, not by `Done`.
 pub(crate) const PUSH_WANTED: u32 = 1;
@@ -48,6 +48,7 @@ impl Exchange {
                 data,
                 bytes_left,
                 version: 0,
+                choice: 0,
             },
         );
         ticket
@@ -68,13 +69,13 @@ impl Exchange {
         let offer = Some(
             link.transport
                 .reaches_devices()
-                .then(|| link.transport.offer(to, data, bytes, Pushing::Slow))??,
+                .then(|| link.transport.offer(to, data, bytes, 0))??,
         );
         let head = Head::new(Kind::Offer, envelope, peer.new_ticket(), bytes);
         let manner = Manner::OnDevice;
         self.enqueue(
             to,
-            Outgoing { head, owner, offer, manner, data, bytes_left: bytes, version: 0 },
+            Outgoing { head, owner, offer, manner, data, bytes_left: bytes, version: 0, choice: 0 },
         );
         Some(Ticket { to, head })
     }
@@ -100,7 +101,16 @@ impl Exchange {
         let (head, manner) = (ticket.head.with_kind(Kind::More), Manner::Plain);
         self.enqueue(
             ticket.to,
-            Outgoing { head, owner, offer: None, manner, data, bytes_left: bytes, version: 0 },
+            Outgoing {
+                head,
+                owner,
+                offer: None,
+                manner,
+                data,
+                bytes_left: bytes,
+                version: 0,
+                choice: 0,
+            },
         );
     }
 
@@ -145,7 +155,14 @@ impl Exchange {
         if is_offer {
             channel.answer(index, &head, bytemuck::try_pod_read_unaligned(&held).ok());
         } else {
-            channel.peer.deliver(from, index, &head.with_kind(Kind::More), &held, channel.outcomes);
+            channel.peer.deliver(
+                from,
+                index,
+                &head.with_kind(Kind::More),
+                &held,
+                None,
+                channel.outcomes,
+            );
         }
         channel.outcomes.recycle(held);
     }
@@ -190,6 +207,10 @@ impl Incoming {
             self.partial = outcomes.spare_payloads.pop().unwrap_or_default();
             self.partial.clear();
             outcomes.done.push(self.owner);
+        } else if let Sink::Held { is_offer: is_offer @ true } = &mut self.sink {
+            // The sender has recalled its offer.
+            *is_offer = false;
+            self.partial.clear();
         }
         self.partial.extend_from_slice(payload);
     }

@@ -4,6 +4,7 @@
 use super::wire::{Head, SHORT_TICKET};
 use super::{Channel, Envelope, Exchange, Kind, Sink};
 use crate::Result;
+use crate::copy::Method;
 use crate::transport::PeerId;
 
 impl Exchange {
@@ -44,7 +45,7 @@ impl Exchange {
         envelope: Envelope,
         bytes: usize,
         spins: u32,
-        take: &mut dyn FnMut(&[u8]),
+        take: &mut dyn FnMut(&[u8], Method),
     ) -> bool {
         let Channel { peer, link, .. } = self.channel(from);
         let header = Head::new(Kind::Data, envelope, SHORT_TICKET, bytes).as_header();
@@ -87,7 +88,7 @@ impl Exchange {
             return Ok(false);
         }
         // SAFETY: the caller's contract.
-        unsafe { sink.put(0, packet.payload.as_ptr(), bytes)? };
+        unsafe { sink.put(0, packet.payload.as_ptr(), bytes, packet.method)? };
         link.transport.release(from);
         link.counters.count_received(bytes);
         Ok(true)

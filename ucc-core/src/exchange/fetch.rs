@@ -80,7 +80,7 @@ impl Exchange {
         let recv = &mut channel.peer.posted[index];
         let offer = bytemuck::pod_read_unaligned(&recv.partial);
         recv.partial.clear();
-        match channel.link.transport.access(from, &offer, recv.bytes, false) {
+        match channel.link.transport.access(from, &offer, recv.bytes) {
             Access::Fetch { piece_bytes } => {
                 let fetch = Fetch::new(from, recv.head(), offer, piece_bytes);
                 channel.advance_fetch(Fetch { on_device: Some((to, owner)), ..fetch });
@@ -189,7 +189,7 @@ impl Channel<'_> {
             // SAFETY: the transport has filled this part of the room.
             let data =
                 unsafe { std::slice::from_raw_parts(fetch.room_for(piece), length_of(piece)) };
-            if let Err(error) = recv.take(data) {
+            if let Err(error) = recv.take(data, None) {
                 transport.cancel_fetch(self.id, &fetch.offer);
                 self.peer.fail_recv(self.id, index, error, self.outcomes);
                 return Poll::Ready(());

@@ -36,7 +36,7 @@ impl Transport for Loopback {
     }
 
     fn receive(&mut self, _: PeerId) -> Option<Packet<'_>> {
-        self.packets.front().map(|(header, payload)| Packet { header, payload })
+        self.packets.front().map(|(header, payload)| Packet::new(header, payload))
     }
 
     fn release(&mut self, _: PeerId) {

@@ -12,6 +12,7 @@ mod fetch;
 mod loopback;
 mod posted;
 mod recv;
+mod rendezvous;
 mod send;
 mod sink;
 mod unexpected;
@@ -24,6 +25,7 @@ pub(crate) use send::SendHints;
 pub(crate) use sink::Sink;
 pub(crate) use wire::{CALL_BITS, Envelope, Key, Kind};
 
+use crate::copy::Copier;
 use crate::keyed_queue::KeyedQueue;
 use crate::signature::Signature;
 use crate::transport::{Counters, Event, PeerId, Transport};
@@ -115,6 +117,8 @@ struct Peer {
     flushing: Vec<(u64, Option<Owner>)>,
     posted: Posted,
     early: KeyedQueue<Key, Early>,
+    /// The rest of those messages, by team and ticket.
+    early_fragments: KeyedQueue<(u64, u32), Early>,
     /// This peer's part of the backlog.
     early_bytes: usize,
 }
@@ -162,6 +166,9 @@ pub(crate) struct Outcomes {
     backlog: Backlog,
     spare_payloads: Vec<Vec<u8>>,
     bounce: Vec<u8>,
+    unanswered: Vec<(wire::Head, crate::transport::Offer, usize)>,
+    /// For messages that are read through a mapping.
+    pub copier: Copier,
     fetches: fetch::Fetches,
 }
 
@@ -340,9 +347,9 @@ impl Exchange {
     pub fn cancel(&mut self, team: u64, peer: PeerId) {
         self.cancel_fetches(team, peer);
         self.drop_unclaimed(team, peer);
-        let Channel { peer, link, .. } = self.channel(peer);
+        let Channel { id, peer, link, .. } = self.channel(peer);
         let mut revoke = |send: &Outgoing| {
-            send.offer.iter().for_each(|offer| link.transport.withdraw(offer, true));
+            send.offer.iter().for_each(|offer| link.transport.withdraw(id, offer, true));
         };
         peer.outbox.remove_range(team..=team, &mut revoke);
         peer.offered.remove_range((team, 0)..=(team, u32::MAX), &mut revoke);

@@ -2,11 +2,10 @@
 
 use super::wire::Head;
 use super::{Channel, Envelope, Exchange, Kind, Notice, Outcomes, Owner, Peer, Sink};
-use crate::transport::{Access, CHUNK_MULTIPLE, Offer, PeerId};
+use crate::copy::Method;
+use crate::transport::{CHUNK_MULTIPLE, Offer, PeerId};
 use crate::{Error, ErrorKind, Result};
 
-/// A reduction reads a peer's memory in pieces that stay in cache until they are used.
-const BOUNCE_BYTES: usize = 128 << 10;
 /// Packets read in one go, so that sending gets its turn and the peer has something to work on.
 const BURST: usize = 4;
 
@@ -77,7 +76,7 @@ impl Channel<'_> {
     pub(super) fn read_one(&mut self) -> bool {
         let Some(packet) = self.link.transport.receive(self.id) else { return false };
         let head = Head::from_header(packet.header);
-        let sequel = self.peer.accept(self.id, &head, packet.payload, self.outcomes);
+        let sequel = self.peer.accept(self.id, &head, packet.payload, packet.method, self.outcomes);
         self.link.transport.release(self.id);
         self.follow(&head, sequel);
         true
@@ -92,64 +91,6 @@ impl Channel<'_> {
             Sequel::Credit => self.on_credit(head.kind()),
         }
     }
-
-    /// Reads an offer directly if the transport can, and else asks for packets.
-    #[inline(never)]
-    pub(super) fn answer(&mut self, index: usize, head: &Head, offer: Option<Offer>) {
-        let Some(offer) = offer else { return self.reply(head, Kind::Push, None) };
-        let recv = &self.peer.posted[index];
-        let reduces = matches!(recv.sink, Sink::Fold { .. });
-        let access = self.link.transport.access(self.id, &offer, recv.bytes, reduces);
-        if let Access::Fetch { piece_bytes } = access {
-            return self.fetch(index, head, offer, piece_bytes);
-        }
-        let read = self.read_offer(index, &offer, access).and_then(|was_read| {
-            if self.link.transport.is_revoked(self.id, &offer) {
-                return Err(Error::new(ErrorKind::Aborted, "it gave up the call"));
-            }
-            Ok(was_read)
-        });
-        match read {
-            Ok(false) => self.reply(head, Kind::Push, None),
-            Ok(true) => {
-                let owner = self.peer.posted.remove(index).map(|recv| recv.owner);
-                self.reply(head, Kind::Done, owner);
-            }
-            Err(error) => self.peer.fail_recv(self.id, index, error, self.outcomes),
-        }
-    }
-
-    /// `Ok(false)` means that nothing was used, and that packets can still serve.
-    fn read_offer(&mut self, index: usize, offer: &Offer, access: Access) -> Result<bool> {
-        let recv = &mut self.peer.posted[index];
-        let transport = &mut self.link.transport;
-        match (access, recv.sink) {
-            (Access::Push | Access::Fetch { .. }, _) | (_, Sink::Held { .. }) => Ok(false),
-            // SAFETY: the transport has mapped that many bytes, and `Exchange::recv` vouches for
-            // the sink.
-            (Access::Mapped(from), sink) => unsafe { sink.put(0, from, recv.bytes) }.map(|()| true),
-            (Access::Read, Sink::Copy { to, .. }) => {
-                // SAFETY: the contract of `Exchange::recv`.
-                Ok(unsafe { transport.read(self.id, offer, 0, to, recv.bytes) }.is_ok())
-            }
-            (Access::Read, Sink::Fold { .. }) => {
-                let bounce = &mut self.outcomes.bounce;
-                bounce.resize(BOUNCE_BYTES, 0);
-                while recv.received < recv.bytes {
-                    let piece = &mut bounce[..BOUNCE_BYTES.min(recv.bytes - recv.received)];
-                    let to = piece.as_mut_ptr();
-                    // SAFETY: `piece` is writable for its length.
-                    match unsafe { transport.read(self.id, offer, recv.received, to, piece.len()) }
-                    {
-                        Ok(()) => recv.take(piece)?,
-                        Err(_) if recv.received == 0 => return Ok(false),
-                        Err(error) => return Err(error),
-                    }
-                }
-                Ok(true)
-            }
-        }
-    }
 }
 
 impl Peer {
@@ -159,6 +100,7 @@ impl Peer {
         id: PeerId,
         head: &Head,
         payload: &[u8],
+        method: Option<Method>,
         outcomes: &mut Outcomes,
     ) -> Sequel {
         let index = match head.kind() {
@@ -176,7 +118,7 @@ impl Peer {
             self.keep_for_later(id, head, payload, outcomes);
             return Sequel::Nothing;
         };
-        self.deliver(id, index, head, payload, outcomes)
+        self.deliver(id, index, head, payload, method, outcomes)
     }
 
     /// Gives a packet to the posted receive that its message has matched.
@@ -187,6 +129,7 @@ impl Peer {
         index: usize,
         head: &Head,
         payload: &[u8],
+        method: Option<Method>,
         outcomes: &mut Outcomes,
     ) -> Sequel {
         let (kind, recv) = (head.kind(), &mut self.posted[index]);
@@ -205,7 +148,7 @@ impl Peer {
             self.posted.mark_matched(index, head.ticket);
             return Sequel::Answer(index, bytemuck::try_pod_read_unaligned(payload).ok());
         }
-        match recv.take(payload) {
+        match recv.take(payload, method) {
             Ok(()) if recv.received < recv.bytes => {
                 self.posted.mark_matched(index, head.ticket);
                 if !payload.len().is_multiple_of(CHUNK_MULTIPLE) {
@@ -273,7 +216,7 @@ impl Peer {
 impl Incoming {
     /// Takes the message's next bytes.
     #[inline(always)]
-    pub(super) fn take(&mut self, piece: &[u8]) -> Result<()> {
+    pub(super) fn take(&mut self, piece: &[u8], method: Option<Method>) -> Result<()> {
         if piece.len() > self.bytes - self.received {
             return Err(Error::new(ErrorKind::Mismatch, "it sent more than the receive can hold"));
         }
@@ -283,7 +226,7 @@ impl Incoming {
         let element = unsafe { self.sink.element_bytes() };
         if element.is_power_of_two() && element <= CHUNK_MULTIPLE {
             // SAFETY: as above, and the piece ends within the receive.
-            return unsafe { self.sink.put(offset, piece.as_ptr(), piece.len()) };
+            return unsafe { self.sink.put(offset, piece.as_ptr(), piece.len(), method) };
         }
         self.take_whole_elements(offset, piece, element)
     }
@@ -294,7 +237,7 @@ impl Incoming {
         self.partial.extend_from_slice(piece);
         let whole = self.partial.len() / element * element;
         // SAFETY: `Exchange::recv` vouches for the sink, and `take` has checked the end.
-        let outcome = unsafe { self.sink.put(offset, self.partial.as_ptr(), whole) };
+        let outcome = unsafe { self.sink.put(offset, self.partial.as_ptr(), whole, None) };
         self.partial.drain(..whole);
         outcome
     }

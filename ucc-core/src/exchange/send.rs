@@ -4,7 +4,7 @@ use super::credit::Allowance;
 use super::wire::{Head, SHORT_TICKET};
 use super::{Channel, Envelope, Exchange, Kind, Notice, Owner, PUSH_WANTED};
 use crate::Error;
-use crate::transport::{MIN_PACKET_BYTES, Offer, PeerId, Pushing, Sent};
+use crate::transport::{Choice, MIN_PACKET_BYTES, Offer, PeerId, Protocol, SendPattern, Sent};
 
 /// A message that has not wholly left.
 #[derive(Clone, Copy)]
@@ -17,6 +17,7 @@ pub(super) struct Outgoing {
     pub data: *const u8,
     pub bytes_left: usize,
     pub version: u64,
+    pub choice: Choice,
 }
 
 /// What the bytes of an [`Outgoing`] are.
@@ -32,14 +33,14 @@ pub(super) enum Manner {
     OnDevice,
 }
 
-/// What helps a transport to choose: see [`Transport::send`] and [`Transport::offer`].
+/// What helps a transport to choose: see [`Transport::send`] and [`Transport::protocol`].
 ///
 /// [`Transport::send`]: crate::transport::Transport::send
-/// [`Transport::offer`]: crate::transport::Transport::offer
+/// [`Transport::protocol`]: crate::transport::Transport::protocol
 #[derive(Clone, Copy, Default)]
 pub(crate) struct SendHints {
     pub version: u64,
-    pub pushing: Pushing,
+    pub pattern: SendPattern,
 }
 
 /// A packet that is not part of a message.
@@ -82,7 +83,7 @@ impl Exchange {
         to: PeerId,
         envelope: Envelope,
         (data, bytes): (*const u8, usize),
-        SendHints { version, pushing }: SendHints,
+        SendHints { version, pattern }: SendHints,
         owner: Owner,
     ) -> bool {
         if self.peers[to.0].credit.is_spent() && self.peers[to.0].outbox.is_empty() {
@@ -91,17 +92,21 @@ impl Exchange {
         let mut channel = self.channel(to);
         let Channel { peer, link, .. } = &mut channel;
         link.counters.count_sent(bytes);
-        let waits = bytes > MIN_PACKET_BYTES && link.transport.awaits_receiver(to, data, bytes);
+        let Protocol { is_rendezvous: waits, choice } = match bytes > MIN_PACKET_BYTES {
+            true => link.transport.protocol(to, data, bytes, pattern),
+            false => Protocol::default(),
+        };
         let kind = if waits { Kind::Offer } else { Kind::Data };
         let ticket = if bytes > MIN_PACKET_BYTES { peer.new_ticket() } else { SHORT_TICKET };
         let mut send = Outgoing {
             head: Head::new(kind, envelope, ticket, bytes),
             owner,
-            offer: if waits { link.transport.offer(to, data, bytes, pushing) } else { None },
+            offer: if waits { link.transport.offer(to, data, bytes, choice) } else { None },
             manner: Manner::Plain,
             data,
             bytes_left: bytes,
             version,
+            choice,
         };
         // Messages start in order, so that equal keys match in order.
         let is_first = peer.outbox.is_empty();
@@ -112,6 +117,28 @@ impl Exchange {
         }
         self.activate(to);
         false
+    }
+
+    /// Sends as packets what was offered for speed alone and is still unread, among the first `most`
+    /// offers to each peer. A short message then waits no longer for a late receiver.
+    #[cold]
+    pub fn recall_offers(&mut self, most: usize) {
+        let mut offers = std::mem::take(&mut self.outcomes.unanswered);
+        for index in 0..self.active.len() {
+            let mut channel = self.channel(self.active[index]);
+            let sends = channel.peer.offered.values().take(most);
+            offers.extend(sends.filter_map(|send| Some((send.head, send.offer?, send.bytes_left))));
+            for (head, offer, bytes) in offers.drain(..) {
+                // The packets are unexpected, so they need credit.
+                let has_credit = !channel.peer.credit.is_spent()
+                    || matches!(channel.renew_credit(), Allowance::Eager);
+                if has_credit && channel.link.transport.recall(&offer) {
+                    channel.peer.credit.spend(bytes);
+                    channel.on_reply(&head.with_kind(Kind::Push), 0);
+                }
+            }
+        }
+        self.outcomes.unanswered = offers;
     }
 
     /// The oldest send for which `peer` has no room, or has not answered about credit.
@@ -160,8 +187,9 @@ impl Channel<'_> {
         loop {
             // SAFETY: the contract of `Exchange::send`.
             let rest = unsafe { bytes_at(send.data, send.bytes_left) };
+            let header = send.head.as_header();
             let sent =
-                self.link.transport.send(self.id, &send.head.as_header(), rest, send.version);
+                self.link.transport.send_as(self.id, &header, rest, send.version, send.choice);
             let (taken, is_queued) = match sent {
                 Ok(Sent::Taken(taken)) => (taken, false),
                 Ok(Sent::Queued(taken)) => (taken, true),
@@ -280,7 +308,7 @@ impl Channel<'_> {
             return;
         };
         if let Some(offer) = send.offer.take() {
-            self.link.transport.withdraw(&offer, reply.kind() == Kind::Push);
+            self.link.transport.withdraw(self.id, &offer, reply.kind() == Kind::Push);
         }
         if reply.kind() == Kind::Done {
             if send.manner == Manner::OnDevice {

@@ -1,6 +1,6 @@
 //! Where arriving bytes go.
 
-use crate::copy::{Stores, copy};
+use crate::copy::{Method, copy};
 use crate::{Reducer, Result};
 
 /// What a receive does with its bytes.
@@ -8,7 +8,7 @@ use crate::{Reducer, Result};
 pub(crate) enum Sink {
     Copy {
         to: *mut u8,
-        stores: Stores,
+        method: Method,
     },
     /// Reduces them with local bytes as they arrive, so they are never stored.
     Fold {
@@ -27,13 +27,13 @@ impl Sink {
     /// A copy whose bytes are used soon.
     #[inline(always)]
     pub fn cached(to: *mut u8) -> Self {
-        Self::Copy { to, stores: Stores::Cached }
+        Self::Copy { to, method: Method::Vector }
     }
 
     /// The sink of a receive of `bytes` into host memory.
     #[inline(always)]
     pub fn copy(to: *mut u8, bytes: usize) -> Self {
-        Self::Copy { to, stores: Stores::for_block(bytes) }
+        Self::Copy { to, method: Method::for_block(bytes) }
     }
 
     /// The size that each piece given to [`put`](Self::put) must be a multiple of.
@@ -49,17 +49,23 @@ impl Sink {
         }
     }
 
-    /// Takes the piece of the message that begins at `offset`.
+    /// Takes the piece of the message that begins at `offset`, with the method that the transport has `chosen`.
     ///
     /// # Safety
     /// `from` is readable for `bytes`, and the sink's pointers are valid up to `offset + bytes`.
     #[inline(always)]
-    pub(super) unsafe fn put(&self, offset: usize, from: *const u8, bytes: usize) -> Result<()> {
+    pub(super) unsafe fn put(
+        &self,
+        offset: usize,
+        from: *const u8,
+        bytes: usize,
+        chosen: Option<Method>,
+    ) -> Result<()> {
         match *self {
             Self::Held { .. } => unreachable!("a held receive keeps its packets"),
-            Self::Copy { to, stores } => {
+            Self::Copy { to, method } => {
                 // SAFETY: the caller's contract.
-                unsafe { copy(from, to.wrapping_add(offset), bytes, stores) };
+                unsafe { copy(from, to.wrapping_add(offset), bytes, chosen.unwrap_or(method)) };
                 Ok(())
             }
             Self::Fold { output, local, peer_is_left, reducer } => {

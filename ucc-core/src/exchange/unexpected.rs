@@ -28,11 +28,13 @@ impl Exchange {
 
     /// Drops them, for a team that has no send or receive under way.
     pub fn drop_unclaimed(&mut self, team: u64, peer: PeerId) {
-        let Peer { early, early_bytes, .. } = &mut self.peers[peer.0];
-        early.remove_range(Key::all_of(team), |packet| {
+        let Peer { early, early_fragments, early_bytes, .. } = &mut self.peers[peer.0];
+        let mut forget = |packet: &Early| {
             *early_bytes -= packet.held_bytes();
             self.outcomes.backlog.bytes -= packet.held_bytes();
-        });
+        };
+        early.remove_range(Key::all_of(team), &mut forget);
+        early_fragments.remove_range((team, 0)..=(team, u32::MAX), forget);
     }
 }
 
@@ -45,7 +47,10 @@ impl Peer {
         let packet = Early { head: *head, payload };
         self.early_bytes += packet.held_bytes();
         outcomes.backlog.bytes += packet.held_bytes();
-        self.early.push(head.envelope.key, packet);
+        match head.kind() {
+            Kind::More => self.early_fragments.push((head.team(), head.ticket), packet),
+            _ => self.early.push(head.envelope.key, packet),
+        }
     }
 }
 
@@ -54,28 +59,19 @@ impl Channel<'_> {
     #[inline(never)]
     pub(super) fn claim_early(&mut self, key: Key) {
         let posted = self.peer.posted.len();
-        // Fragments without their start are left from a receive that failed.
-        let mut packets = std::iter::from_fn(|| self.take_early(key));
-        let mut next = packets.find(|packet| packet.head.kind() != Kind::More);
-        while let Some(Early { head, payload }) = next {
-            let sequel = self.peer.accept(self.id, &head, &payload, self.outcomes);
+        let mut next = self.peer.early.pop(key);
+        while let Some(packet) = next {
+            self.peer.early_bytes -= packet.held_bytes();
+            self.outcomes.backlog.bytes -= packet.held_bytes();
+            let Early { head, payload } = packet;
+            let sequel = self.peer.accept(self.id, &head, &payload, None, self.outcomes);
             self.follow(&head, sequel);
             self.outcomes.recycle(payload);
-            // A team's eager messages leave one after another, so a message's fragments are next.
-            let continues =
-                |it: &Early| it.head.kind() == Kind::More && it.head.ticket == head.ticket;
-            let has_more = self.peer.posted.len() == posted
-                && head.kind() != Kind::Offer
-                && self.peer.early.get(key).is_some_and(continues);
-            next = if has_more { self.take_early(key) } else { None };
+            let wants_more = self.peer.posted.len() == posted;
+            next = wants_more
+                .then(|| self.peer.early_fragments.pop((head.team(), head.ticket)))
+                .flatten();
         }
-    }
-
-    fn take_early(&mut self, key: Key) -> Option<Early> {
-        let packet = self.peer.early.pop(key)?;
-        self.peer.early_bytes -= packet.held_bytes();
-        self.outcomes.backlog.bytes -= packet.held_bytes();
-        Some(packet)
     }
 }
 

@@ -105,13 +105,13 @@ fn a_buffer_that_panics_when_it_is_dropped_leaves_no_other_buffer_posted() {
             let (world, other) = (context.world(), context.world().duplicate()?);
             if world.rank() == 1 {
                 step.wait();
-                world.run(RecvFrom::new(vec![0u32; 100_000], 0, 0))?;
+                world.run(RecvFrom::new(vec![0u32; 400_000], 0, 0))?;
                 // Rank 0 may have failed the team.
                 let _ = other.run(SendTo::new([7u8; 64], 0, 0));
                 step.wait();
                 return world.barrier();
             }
-            let faulty = Faulty { values: vec![1; 100_000], panics_when_asked: false };
+            let faulty = Faulty { values: vec![1; 400_000], panics_when_asked: false };
             drop(world.post(SendTo::new(faulty, 1, 0))?);
             step.wait();
             // The send ends inside this call, which drops its buffer.

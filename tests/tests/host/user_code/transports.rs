@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
 
-use ucc::internals::transport::{Access, Offer, Pushing};
+use ucc::internals::transport::{Access, Choice, Offer};
 use ucc::transport::*;
 use ucc::{Allreduce, Context, Error, ErrorKind, Op, RecvFrom, Result, SendTo};
 
@@ -124,11 +124,11 @@ impl Transport for Pipe {
         Ok(())
     }
 
-    fn offer(&mut self, _: PeerId, _: *const u8, _: usize, _: Pushing) -> Option<Offer> {
+    fn offer(&mut self, _: PeerId, _: *const u8, _: usize, _: Choice) -> Option<Offer> {
         (FAULT.get() == Some(Fault::Invents)).then(Offer::default)
     }
 
-    fn access(&mut self, _: PeerId, _: &Offer, _: usize, _: bool) -> Access {
+    fn access(&mut self, _: PeerId, _: &Offer, _: usize) -> Access {
         Access::Mapped(std::ptr::dangling())
     }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::pieces::{Arrived, Part};
 use super::steps::{Operand, Steps};
 use super::supplies::{Arena, Kind, Place, Supplies};
-use crate::copy::{Stores, copy};
+use crate::copy::{Method, copy};
 use crate::device::{Device, Flow, Fold, Space, Target, Transfer};
 use crate::roster::Roster;
 use crate::{Reducer, Result};
@@ -199,7 +199,7 @@ impl Work {
                     reducer.combine(output, so_far, input as *const u8, *bytes)?;
                     so_far = output;
                 }
-                copy(so_far, output, *bytes, Stores::Cached);
+                copy(so_far, output, *bytes, Method::Vector);
                 reducer.divide(output, *bytes, *divisor);
             }
         }

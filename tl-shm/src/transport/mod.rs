@@ -1,0 +1,419 @@
+//! The transport: rings and cells for packets, and direct reads for offers.
+
+mod fill;
+mod offers;
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use ucc_core::config::{self, Config};
+use ucc_core::copy::Method;
+use ucc_core::transport::{
+    Access, Choice, Doorbell, Event, Header, Offer, Packet, PeerId, Protocol, SHORT_BYTES,
+    SendPattern, Sent, Transport,
+};
+use ucc_core::{Error, ErrorKind, Result, host};
+
+use crate::arrivals::Arrivals;
+use crate::cells::{self, Cells};
+use crate::peer::{OpenCell, Peer};
+use crate::process::Process;
+use crate::ring::{FIRST_LINE_BYTES, INLINE_BYTES, Payload, SLOTS};
+use crate::segment::{LEASES, MAX_PEERS, Segment};
+use crate::settings;
+use crate::tuner::{Label, Tuner};
+use crate::way::{Way, WaySet};
+use offers::Grant;
+
+/// From here on, claiming a cell's lines before they are written costs more than it saves.
+const CLAIM_MAX_BYTES: usize = 3 << 10;
+/// How many looks at a ring take as long as one call of `receive`.
+const LOOKS_PER_SPIN: u32 = 16;
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Address {
+    token: u64,
+    /// Where the owner has its token, for a trial read.
+    token_address: u64,
+    pid: u32,
+    fd: u32,
+    /// The bits of its [`WaySet`].
+    ways: u64,
+}
+
+pub struct Shm {
+    own: Arc<Segment>,
+    file: File,
+    token: u64,
+    peers: Vec<Option<Box<Peer>>>,
+    /// The reader of each ring.
+    readers: Vec<PeerId>,
+    cells: Cells,
+    free_leases: VecDeque<u16>,
+    /// For reads at an unlucky alignment.
+    bounce: Vec<u8>,
+    eager_max: Option<usize>,
+    ways: WaySet,
+    arrivals: Arrivals,
+    refused_read: Option<String>,
+}
+
+#[inline(always)]
+fn peer_in(peers: &mut [Option<Box<Peer>>], id: PeerId) -> &mut Peer {
+    peers[id.0].as_mut().expect("the core routes only to connected peers")
+}
+
+/// The ways that the settings and the processor allow.
+fn allowed_ways(config: &Config) -> Result<WaySet> {
+    let (single_copy, streams) =
+        (config.get(&settings::SINGLE_COPY)?, config.get(&settings::STREAMING_STORES)?);
+    let streams = streams.filter(|_| Method::Streaming.is_available());
+    match config.get(&settings::WAY)? {
+        Some(forced) if forced.is_available() => Ok(WaySet::of(|way| way == forced)),
+        Some(forced) => {
+            let message = format!("UCC_TL_SHM_WAY: this processor lacks {forced:?}");
+            Err(Error::new(ErrorKind::NotSupported, message))
+        }
+        None => Ok(WaySet::of(|way| match way {
+            Way::SINGLE_COPY => single_copy,
+            _ => {
+                way.is_available()
+                    && streams.is_none_or(|it| it == (way.fill() == Method::Streaming))
+            }
+        })),
+    }
+}
+
+impl Shm {
+    pub fn open(config: &Config) -> Result<Self> {
+        let token = host::unique_token() | 1;
+        let (own, file) = Segment::create(token).map_err(|error| {
+            Error::new(ErrorKind::NoResource, format!("cannot create shared memory: {error}"))
+        })?;
+        Ok(Self {
+            own: Arc::new(own),
+            file,
+            token,
+            peers: Vec::new(),
+            readers: Vec::new(),
+            cells: Cells::new(),
+            free_leases: (0..LEASES as u16).rev().collect(),
+            bounce: Vec::new(),
+            eager_max: config.get(&settings::EAGER_MAX)?.map(|bytes| bytes.0),
+            ways: allowed_ways(config)?,
+            arrivals: Arrivals::new(config.get(&config::core::COLL_TRACE)?.0),
+            refused_read: None,
+        })
+    }
+
+    /// Sends a short message as one packet, or not at all.
+    #[inline(never)]
+    fn send_whole(&mut self, id: PeerId, header: &Header, payload: &[u8]) -> bool {
+        const { assert!(SHORT_BYTES <= cells::SMALL_BYTES) };
+        let bytes = payload.len();
+        let is_sure = bytes <= INLINE_BYTES
+            || self.cells.has_small() && self.eager_max.is_none_or(|most| bytes <= most);
+        is_sure && matches!(self.send(id, header, payload, 0), Ok(Sent::Taken(_)))
+    }
+
+    /// Tries a direct read, which Yama and container profiles often refuse.
+    fn is_readable(&mut self, process: &Process, address: &Address) -> bool {
+        let mut token = 0u64;
+        // SAFETY: `token` is writable for its size.
+        let read = unsafe {
+            process.read_directly(
+                address.token_address as usize,
+                (&raw mut token).cast(),
+                size_of::<u64>(),
+            )
+        };
+        if let Err(error) = &read {
+            self.refused_read = Some(format!(
+                "large messages take two copies, since ranks may not read each other's memory: \
+                 {error}. UCC_TL_SHM_SINGLE_COPY=n accepts that"
+            ));
+        }
+        read.is_ok() && token == address.token
+    }
+}
+
+impl Transport for Shm {
+    fn address(&self) -> Vec<u8> {
+        let address = Address {
+            token: self.token,
+            token_address: self.own.front().token.as_ptr().addr() as u64,
+            pid: std::process::id(),
+            fd: self.file.as_raw_fd() as u32,
+            ways: self.ways.0.into(),
+        };
+        bytemuck::bytes_of(&address).to_vec()
+    }
+
+    fn connect(&mut self, id: PeerId, address: &[u8]) -> Result<()> {
+        if self.peers.get(id.0).is_some_and(Option::is_some) {
+            return Ok(());
+        }
+        let address: Address = bytemuck::try_pod_read_unaligned(address)
+            .map_err(|_| Error::new(ErrorKind::Transport, "its address is malformed"))?;
+        let outbound = self.readers.len();
+        if outbound == MAX_PEERS {
+            let message = format!("a context can talk to at most {MAX_PEERS} others on its node");
+            return Err(Error::new(ErrorKind::NoResource, message));
+        }
+        let segment = Segment::attach(address.pid, address.fd, address.token).map_err(|error| {
+            let message =
+                format!("cannot map the shared memory of process {}: {error}", address.pid);
+            Error::new(ErrorKind::Transport, message)
+        })?;
+        let process = Process::new(address.pid);
+        let is_readable =
+            self.ways.contains(Way::SINGLE_COPY) && self.is_readable(&process, &address);
+        // Sides that have forced different ways each send by their own.
+        let ways = Some(self.ways.0 & address.ways as u8).filter(|&ways| ways != 0);
+        let tuner =
+            Tuner::new(ways.map_or(self.ways, WaySet), is_readable, self.token < address.token);
+        self.own.assign_ring(outbound, address.token);
+        self.readers.push(id);
+        self.peers.resize_with(self.peers.len().max(id.0 + 1), || None);
+        self.peers[id.0] =
+            Some(Box::new(Peer::new(segment, outbound, process, is_readable, tuner)));
+        Ok(())
+    }
+
+    fn take_warning(&mut self) -> Option<String> {
+        self.refused_read.take()
+    }
+
+    fn send(&mut self, id: PeerId, header: &Header, payload: &[u8], version: u64) -> Result<Sent> {
+        let peer = peer_in(&mut self.peers, id);
+        let label = match payload.len() {
+            ..=INLINE_BYTES => Label::fixed(Way::VECTOR),
+            bytes => peer.choose(&self.own, self.token, bytes, SendPattern::default()),
+        };
+        self.send_as(id, header, payload, version, label.into())
+    }
+
+    #[inline]
+    fn send_as(
+        &mut self,
+        id: PeerId,
+        header: &Header,
+        payload: &[u8],
+        version: u64,
+        choice: Choice,
+    ) -> Result<Sent> {
+        let peer = peer_in(&mut self.peers, id);
+        if peer.in_flight() == SLOTS {
+            peer.reclaim(&self.own, &mut self.cells);
+            if peer.in_flight() == SLOTS {
+                return Ok(Sent::NoRoom);
+            }
+        }
+        if payload.len() > INLINE_BYTES {
+            return Ok(self.send_in_cell(id, header, payload, version, choice.into()));
+        }
+        peer.publish(&self.own, header, Payload::Inline(payload));
+        Ok(Sent::Taken(payload.len()))
+    }
+
+    fn receive(&mut self, id: PeerId) -> Option<Packet<'_>> {
+        let peer = peer_in(&mut self.peers, id);
+        let inbound = peer.used_inbound(self.token)?;
+        let ring = peer.segment.ring(inbound);
+        ring.prefetch(peer.received, peer.last_inline_bytes);
+        // SAFETY: this context alone reads the ring, in order, and `release` needs `&mut self`.
+        let (header, payload) = unsafe { ring.read(peer.received)? };
+        if let Payload::Inline(bytes) = payload {
+            peer.last_inline_bytes = bytes.len();
+        }
+        peer.open_cell = OpenCell::of(&payload, &peer.mapped_cells);
+        let payload = peer.segment.bytes_of(payload, &mut peer.mapped_cells);
+        if payload.len() == cells::LARGE_BYTES {
+            ring.expect(peer.received.wrapping_add(1));
+        }
+        let mut packet = Packet::new(header, payload);
+        packet.method = peer.open_cell.map(|cell| cell.begin(&mut peer.tuner));
+        Some(packet)
+    }
+
+    fn release(&mut self, id: PeerId) {
+        let peer = peer_in(&mut self.peers, id);
+        if let Some(inbound) = peer.inbound {
+            peer.received = peer.received.wrapping_add(1);
+            peer.segment.ring(inbound).release(peer.received);
+        }
+        if let Some(cell) = peer.open_cell.take() {
+            peer.note_cell(&self.own, cell, &mut self.arrivals);
+        }
+    }
+
+    fn send_short(&mut self, id: PeerId, header: &Header, payload: &[u8]) -> bool {
+        let peer = peer_in(&mut self.peers, id);
+        if peer.in_flight() == SLOTS || payload.len() > INLINE_BYTES {
+            return self.send_whole(id, header, payload);
+        }
+        peer.publish(&self.own, header, Payload::Inline(payload));
+        true
+    }
+
+    fn receive_short(
+        &mut self,
+        id: PeerId,
+        header: &Header,
+        bytes: usize,
+        spins: u32,
+        take: &mut dyn FnMut(&[u8], Method),
+    ) -> bool {
+        let peer = peer_in(&mut self.peers, id);
+        let Some(inbound) = peer.inbound else { return false };
+        let (ring, number) = (peer.segment.ring(inbound), peer.received);
+        let inline_bytes = if bytes > INLINE_BYTES { 0 } else { bytes };
+        let is_one_line = bytes <= FIRST_LINE_BYTES;
+        let mut looks = if is_one_line { spins.saturating_mul(LOOKS_PER_SPIN) } else { spins };
+        let packet = loop {
+            ring.prefetch(number, inline_bytes);
+            // SAFETY: this context alone reads the ring, in order, and is done before it releases.
+            match unsafe { ring.read(number) } {
+                Some(packet) => break packet,
+                None if looks == 0 => return false,
+                None => looks -= 1,
+            }
+            if !is_one_line {
+                // Each look takes lines away from a writer that needs them all at once.
+                std::hint::spin_loop();
+            }
+        };
+        // A rank that has heard from a peer is likely to tell it as much next.
+        if peer.in_flight() < SLOTS {
+            self.own.ring(peer.outbound).claim(peer.sent, inline_bytes);
+        }
+        let cell = OpenCell::of(&packet.1, &peer.mapped_cells);
+        let (theirs, payload) = (packet.0, peer.segment.bytes_of(packet.1, &mut peer.mapped_cells));
+        if payload.len() != bytes || (0..header.len()).any(|word| theirs[word] != header[word]) {
+            return false;
+        }
+        let credit = ring.credit_in(number);
+        take(payload, cell.map_or(Method::Vector, |cell| cell.begin(&mut peer.tuner)));
+        ring.release(number.wrapping_add(1));
+        peer.received = number.wrapping_add(1);
+        peer.note_credit(credit);
+        if let Some(cell) = cell {
+            peer.note_cell(&self.own, cell, &mut self.arrivals);
+            if bytes < CLAIM_MAX_BYTES {
+                self.claim_cell(id, bytes);
+            }
+        }
+        true
+    }
+
+    fn progress(&mut self, events: &mut Vec<Event>) -> bool {
+        let alerts = &self.own.front().alerts;
+        alerts.take(|ring| events.extend(self.readers.get(ring).copied().map(Event::Alerted)));
+        false
+    }
+
+    fn alert(&mut self, id: PeerId) {
+        let peer = peer_in(&mut self.peers, id);
+        if let Some(ring) = peer.inbound(self.token) {
+            peer.segment.alert(ring);
+        }
+    }
+
+    fn check(&mut self, id: PeerId) -> Result<()> {
+        let peer = peer_in(&mut self.peers, id);
+        let pid = peer.process.pid();
+        let cause = if peer.segment.front().is_closed.load(Acquire) != 0 {
+            format!("its process ({pid}) has closed the context")
+        } else if peer.process.has_ended() {
+            format!("its process ({pid}) has ended")
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::PeerLost, cause))
+    }
+
+    fn protocol(
+        &mut self,
+        id: PeerId,
+        data: *const u8,
+        bytes: usize,
+        pattern: SendPattern,
+    ) -> Protocol {
+        self.choose_protocol(id, (data, bytes), pattern)
+    }
+
+    fn offer(
+        &mut self,
+        id: PeerId,
+        data: *const u8,
+        bytes: usize,
+        choice: Choice,
+    ) -> Option<Offer> {
+        self.make_offer(id, data, bytes, choice.into())
+    }
+
+    fn recall(&mut self, offer: &Offer) -> bool {
+        self.recall_offer(bytemuck::cast(*offer))
+    }
+
+    fn withdraw(&mut self, id: PeerId, offer: &Offer, revoke: bool) {
+        self.withdraw_offer(id, bytemuck::cast(*offer), revoke)
+    }
+
+    fn access(&mut self, id: PeerId, offer: &Offer, bytes: usize) -> Access {
+        self.access_offer(id, bytemuck::cast(*offer), bytes)
+    }
+
+    unsafe fn read(
+        &mut self,
+        id: PeerId,
+        offer: &Offer,
+        offset: usize,
+        to: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
+        let Grant { address, .. } = bytemuck::cast(*offer);
+        let (process, from) = (&peer_in(&mut self.peers, id).process, address as usize);
+        // SAFETY: the caller's contract.
+        let read = unsafe { process.read(from.wrapping_add(offset), to, bytes, &mut self.bounce) };
+        read.map_err(|error| {
+            Error::new(ErrorKind::Transport, format!("cannot read its memory: {error}"))
+        })
+    }
+
+    fn end_read(&mut self, id: PeerId, offer: &Offer, bytes: usize) -> bool {
+        self.end_offer_read(id, bytemuck::cast(*offer), bytes)
+    }
+
+    fn way_counts(&self) -> Vec<(&'static str, u64)> {
+        self.arrivals.counts()
+    }
+
+    fn doorbell(&self) -> Option<Arc<dyn Doorbell>> {
+        Some(self.own.clone())
+    }
+}
+
+impl Drop for Shm {
+    fn drop(&mut self) {
+        self.own.front().is_closed.store(1, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_past_the_limit_is_refused() {
+        let mut shm = Shm::open(&Config::default()).unwrap();
+        let address = shm.address();
+        (0..MAX_PEERS).for_each(|peer| shm.connect(PeerId(peer), &address).unwrap());
+        let error = shm.connect(PeerId(MAX_PEERS), &address).unwrap_err();
+        assert!(error.to_string().contains("at most 1024 others"), "{error}");
+    }
+}
