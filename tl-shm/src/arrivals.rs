@@ -1,6 +1,6 @@
 //! Counts the messages that have come by each way, and logs them for `UCC_COLL_TRACE`.
 
-use ucc_core::logging::{self, TRACE_TARGET};
+use ucc_base::logging::{self, TRACE_TARGET};
 
 use crate::way::Way;
 

@@ -27,7 +27,7 @@ mod way;
 
 pub use segment::MAX_PEERS;
 pub use shared_memory::SharedMemory;
-use ucc_core::transport::{Reach, TransportEntry};
+use ucc_proto::transport::{Reach, TransportEntry};
 pub use way::Way;
 
 /// The transport, as a context registers it.

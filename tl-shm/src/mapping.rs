@@ -20,7 +20,7 @@ unsafe impl Sync for Mapping {}
 
 /// Makes a file of zeros that has no name, and takes memory only where it is touched.
 pub fn create_file(label: &CStr, bytes: usize) -> io::Result<File> {
-    if bytes as u64 > ucc_core::host::max_file_bytes() {
+    if bytes as u64 > ucc_base::host::max_file_bytes() {
         return Err(io::Error::other(format!(
             "{bytes} bytes exceed the limit on file size (ulimit -f)"
         )));

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use ucc_core::copy::Method;
-use ucc_core::transport::{Header, SendPattern};
+use ucc_base::copy::Method;
+use ucc_proto::transport::{Header, SendPattern};
 
 use crate::arrivals::Arrivals;
 use crate::cells::{self, CellSet, Cells};

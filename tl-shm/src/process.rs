@@ -2,7 +2,7 @@
 
 use std::io;
 
-use ucc_core::copy::{Method, PAGE, copy, string_move_stalls};
+use ucc_base::copy::{Method, PAGE, copy, string_move_stalls};
 
 /// What a bounce buffer holds: little enough to stay in a core's cache until it is copied on.
 const BOUNCE_BYTES: usize = 128 << 10;

@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, compiler_fence};
 
-use ucc_core::copy::{LINE, Method, copy, prefetch, prefetch_for_writing};
-use ucc_core::transport::Header;
+use ucc_base::copy::{LINE, Method, copy, prefetch, prefetch_for_writing};
+use ucc_proto::transport::Header;
 
 use crate::sync::{AtomicU32, AtomicU64, Plain};
 

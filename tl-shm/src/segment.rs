@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::RwLock;
-use ucc_core::transport::Doorbell;
+use ucc_proto::transport::Doorbell;
 
 use crate::cells;
 use crate::mapping::{self, Mapping};

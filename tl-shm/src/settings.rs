@@ -1,6 +1,6 @@
 //! The transport's settings. Ranks may differ in them: each message says how it travels.
 
-use ucc_core::config::{AnySetting, Bytes, Setting};
+use ucc_base::config::{AnySetting, Bytes, Setting};
 
 use crate::Way;
 

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::RwLock;
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_base::{Error, ErrorKind, Result};
 
 use crate::mapping::{self, Mapping};
 

@@ -1,8 +1,8 @@
 //! The ways in which a message longer than a slot can travel.
 
-use ucc_core::config::Value;
-use ucc_core::copy::{Method, STREAMED_RESULT_MIN_BYTES};
-use ucc_core::transport::Role;
+use ucc_base::config::Value;
+use ucc_base::copy::{Method, STREAMED_RESULT_MIN_BYTES};
+use ucc_proto::transport::Role;
 
 use crate::cells;
 

@@ -1,6 +1,6 @@
 //! What a context tells its peers at set-up.
 
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_base::{Error, ErrorKind, Result};
 
 /// It stands before the address of the context's worker.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]

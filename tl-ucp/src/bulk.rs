@@ -10,7 +10,7 @@
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ucc_core::transport::Offer;
+use ucc_proto::transport::Offer;
 
 use crate::packet::BULK_TAG;
 use crate::peer::Peer;

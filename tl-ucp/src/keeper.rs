@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
-use ucc_core::{Error, ErrorKind, Result, logging};
+use ucc_base::{Error, ErrorKind, Result, logging};
 
 use crate::network::Network;
 use crate::ucx::Place;

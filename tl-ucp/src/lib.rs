@@ -27,9 +27,9 @@ mod transport;
 mod tuning;
 mod ucx;
 
-use ucc_core::Result;
-use ucc_core::config::Config;
-use ucc_core::transport::{Reach, TransportEntry};
+use ucc_base::Result;
+use ucc_base::config::Config;
+use ucc_proto::transport::{Reach, TransportEntry};
 
 /// The transport, as a context registers it. UCX is loaded only once some pair of ranks needs it.
 pub fn entry() -> TransportEntry {

@@ -5,8 +5,8 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use ucc_core::transport::{Event, PeerId};
-use ucc_core::{Error, ErrorKind};
+use ucc_base::{Error, ErrorKind};
+use ucc_proto::transport::{Event, PeerId};
 
 use crate::buffer::{Buffer, HEADROOM, Pool, capacity_for};
 use crate::packet::{BULK_TAG, MAX_PACKET_BYTES, Parcel};

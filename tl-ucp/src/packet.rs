@@ -1,6 +1,6 @@
 //! A packet on the wire: this transport's prefix, then the core's header and the payload.
 
-use ucc_core::transport::{Header, Packet};
+use ucc_proto::transport::{Header, Packet};
 
 use crate::buffer::{Buffer, HEADROOM, capacity_for};
 

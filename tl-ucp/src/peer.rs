@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ucc_core::Error;
-use ucc_core::transport::Header;
+use ucc_base::Error;
+use ucc_proto::transport::Header;
 
 use crate::buffer::{HEADROOM, Pool};
 use crate::bulk::Bulk;

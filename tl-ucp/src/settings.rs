@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ucc_core::config::{AnySetting, Bytes, Setting};
+use ucc_base::config::{AnySetting, Bytes, Setting};
 
 /// Where UCX is.
 pub(crate) static LIBRARY: Setting<String> = Setting::new(

@@ -2,11 +2,11 @@
 
 use std::task::Poll;
 
-use ucc_core::config::Config;
-use ucc_core::transport::{
+use ucc_base::config::Config;
+use ucc_base::{Error, ErrorKind, Result, logging};
+use ucc_proto::transport::{
     Access, Choice, Event, Header, Offer, Packet, PeerId, Protocol, SendPattern, Sent, Transport,
 };
-use ucc_core::{Error, ErrorKind, Result, logging};
 
 use crate::address::Card;
 use crate::bulk::{Terms, piece_bytes};
@@ -46,7 +46,7 @@ impl Ucp {
         logging::emit!(Debug, "using {context}");
         let place =
             if tuning::takes_device_memory(config, &context)? { Place::Any } else { Place::Host };
-        let key = ucc_core::host::unique_token() & !BULK_TAG;
+        let key = ucc_base::host::unique_token() & !BULK_TAG;
         let card = Card { key, version: context.version() };
         let keepalive = tuning::keepalive(config)?;
         let (worker, worker_address) = tuning::open_worker(context, keepalive)?;
@@ -57,7 +57,7 @@ impl Ucp {
             eager_max: config.get(&settings::EAGER_MAX)?.0,
             place,
             keepalive,
-            next_tag: ucc_core::host::unique_token(),
+            next_tag: ucc_base::host::unique_token(),
             fronts: Vec::new(),
             last_events: Vec::new(),
             keeper: Keeper::start(Network::new(worker, key), place)?,

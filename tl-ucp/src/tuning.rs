@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use ucc_core::config::Config;
-use ucc_core::{Error, ErrorKind, Result, logging};
+use ucc_base::config::Config;
+use ucc_base::{Error, ErrorKind, Result, logging};
 use ucc_ucx_sys::Library;
 
 use crate::keepalive::Keepalive;
@@ -61,7 +61,7 @@ pub(crate) fn open_context(config: &Config) -> Result<Context> {
         if !devices.is_empty() && devices != "all" {
             options.push(("NET_DEVICES".into(), devices.clone()));
         }
-        if !is_set("TLS") && ucc_core::host::max_file_bytes() < POSIX_FILE_BYTES {
+        if !is_set("TLS") && ucc_base::host::max_file_bytes() < POSIX_FILE_BYTES {
             options.push(("TLS".into(), "^posix".into()));
         }
         Context::new(library, &options)

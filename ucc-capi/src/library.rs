@@ -103,7 +103,7 @@ pub unsafe extern "C" fn ucc_init_version(
             return Err(invalid(format!("{thread_mode} is no thread mode")));
         }
         let settings = settings.cloned().map_or_else(|| Settings::read(None, None), Ok)?;
-        logging::init(&settings.config)?;
+        settings.config.init_logging()?;
         HAS_STARTED.store(true, Relaxed);
         logging::emit!(Info, "ucc-rs {} serves UCC's interface", env!("CARGO_PKG_VERSION"));
         if api_minor > UCC_API_MINOR {

@@ -22,7 +22,7 @@ pub fn guard(function: &str, body: impl FnOnce() -> Result<ucc_status_t>) -> ucc
 pub fn report(function: &str, error: &Error) -> ucc_status_t {
     // A call can fail before any library has set up the log. The default settings are valid.
     if log::max_level() == log::LevelFilter::Off && !crate::library::has_started() {
-        let _ = logging::init(&Default::default());
+        let _ = ucc::Config::default().init_logging();
     }
     logging::emit!(Error, "{function}: {error}");
     match error.kind() {

@@ -75,7 +75,7 @@ impl Context {
     /// Makes a context that knows no other yet. Each of its teams needs an [`Oob`].
     #[doc(hidden)] // Not API.
     pub fn new(config: Config, components: Components) -> Result<Self> {
-        crate::logging::init(&config)?;
+        config.init_logging()?;
         config.validate(&components.settings)?;
         let token = host::unique_token();
         let label = config.get(&config::core::NODE_ID)?;
@@ -238,8 +238,7 @@ impl Context {
     /// What each open transport has carried.
     pub fn counters(&self) -> Vec<(&'static str, Counters)> {
         let engine = self.shared().lock();
-        let links = engine.exchange.links.iter().map(|link| (link.name, link.counters));
-        links.chain(engine.devices.counters()).collect()
+        engine.endpoint.counters().chain(engine.devices.counters()).collect()
     }
 
     /// How often each path has run, by its name.

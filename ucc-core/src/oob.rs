@@ -2,10 +2,8 @@
 
 use std::task::Poll;
 
-use crate::{Error, ErrorKind, Result, host};
+use crate::{Error, ErrorKind, MAX_TEAM_SIZE, Result, host};
 
-/// The most ranks in a team.
-pub const MAX_TEAM_SIZE: usize = 1 << 20;
 const MAX_CONTRIBUTION_BYTES: usize = 1 << 20;
 
 /// An allgather among the ranks of a context or team that is being made.

@@ -9,11 +9,11 @@ use ucc_plan::Topology;
 
 use crate::context::Shared;
 use crate::device::Presence;
-use crate::exchange::{Link, SELF};
+use crate::endpoint::SELF;
 use crate::host::{self, CoreSet};
 use crate::oob::CheckedOob;
 use crate::roster::{Roster, Routes};
-use crate::transport::{Counters, PeerId, Reach, TransportEntry};
+use crate::transport::{PeerId, Reach, TransportEntry};
 use crate::{Error, ErrorKind, Oob, Result, logging};
 
 /// What a rank first tells the others. The digests of its agreed settings follow it.
@@ -52,7 +52,7 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     let peers: Vec<PeerId> = {
         let engine = &mut *shared.lock();
         let known = hellos.iter().map(|hello| {
-            *engine.peers_by_token.entry(hello.token).or_insert_with(|| engine.exchange.add_peer())
+            *engine.peers_by_token.entry(hello.token).or_insert_with(|| engine.endpoint.add_peer())
         });
         known.collect()
     };
@@ -98,7 +98,7 @@ async fn greet(shared: &Shared, oob: &mut CheckedOob<'_>) -> Result<Vec<Hello>> 
             .is_some_and(|driver| driver.presence() == Presence::Visible)
             .into(),
         transports: host::digest(
-            components.transports.iter().map(|entry| entry.name).collect::<Vec<_>>(),
+            components.transports.iter().map(|entry| entry.name()).collect::<Vec<_>>(),
         ),
         cores: host::allowed_cores(),
     };
@@ -165,7 +165,7 @@ async fn route(shared: &Shared, oob: &mut CheckedOob<'_>, roster: &mut Roster) -
     let (mut lacks_near, mut lacks_far) = (nodes < roster.peers.len(), nodes > 1);
     let mut failures = Vec::new();
     for entry in &shared.components.transports {
-        let (near, far) = (lacks_near, lacks_far && entry.reach == Reach::Network);
+        let (near, far) = (lacks_near, lacks_far && entry.reach() == Reach::Network);
         if !near && !far {
             continue;
         }
@@ -178,16 +178,17 @@ async fn route(shared: &Shared, oob: &mut CheckedOob<'_>, roster: &mut Roster) -
         match connect(shared, oob, entry, &served).await? {
             Ok(()) => {
                 roster.routes.within_node =
-                    roster.routes.within_node.or(near.then_some(entry.name));
+                    roster.routes.within_node.or(near.then_some(entry.name()));
                 roster.routes.between_nodes =
-                    roster.routes.between_nodes.or(far.then_some(entry.name));
+                    roster.routes.between_nodes.or(far.then_some(entry.name()));
                 // Ranks that share device memory send each other addresses, which a transport of
                 // the user's could change.
-                roster.routes.device = roster.routes.device.filter(|_| !near || entry.is_built_in);
-                roster.topology.crowded |= near && entry.reach == Reach::Network;
+                roster.routes.device =
+                    roster.routes.device.filter(|_| !near || entry.is_built_in());
+                roster.topology.crowded |= near && entry.reach() == Reach::Network;
                 (lacks_near, lacks_far) = (false, lacks_far && !far);
             }
-            Err(error) => failures.push(format!("{} failed: {error}", entry.name)),
+            Err(error) => failures.push(format!("{} failed: {error}", entry.name())),
         }
     }
     let failures = failures.join("; ");
@@ -218,29 +219,29 @@ async fn connect(
     served: &[(usize, PeerId)],
 ) -> Result<Result<()>> {
     let link = open(shared, entry);
-    let address = link.clone().map(|link| shared.lock().exchange.links[link].transport.address());
+    let address = link.clone().map(|link| shared.lock().endpoint.link(link).address());
     let (addresses, link) = match (oob.share(address).await?, link) {
         (Ok(addresses), Ok(link)) => (addresses, link),
         (Err(error), _) | (_, Err(error)) => return Ok(Err(error)),
     };
     let connected = served.iter().try_for_each(|&(rank, peer)| {
-        let exchange = &mut shared.lock().exchange;
-        if exchange.route(peer).is_some() {
+        let endpoint = &mut shared.lock().endpoint;
+        if endpoint.route(peer).is_some() {
             return Ok(());
         }
-        let outcome = exchange.links[link].transport.connect(peer, &addresses[rank]);
+        let outcome = endpoint.link(link).connect(peer, &addresses[rank]);
         outcome
             .map_err(|error| Error::new(error.kind(), format!("cannot reach rank {rank}: {error}")))
     });
-    let warning = shared.lock().exchange.links[link].transport.take_warning().unwrap_or_default();
+    let warning = shared.lock().endpoint.link(link).take_warning().unwrap_or_default();
     let verdict = oob.share(connected.map(|()| warning.into_bytes())).await?;
     if let Ok(warnings) = &verdict {
         if let (0, Some(warning)) = (oob.rank, warnings.iter().find(|text| !text.is_empty())) {
-            logging::emit!(Warn, "{}: {}", entry.name, String::from_utf8_lossy(warning));
+            logging::emit!(Warn, "{}: {}", entry.name(), String::from_utf8_lossy(warning));
         }
-        let exchange = &mut shared.lock().exchange;
+        let endpoint = &mut shared.lock().endpoint;
         for &(_, peer) in served {
-            exchange.set_route(peer, exchange.route(peer).unwrap_or(link));
+            endpoint.set_route(peer, endpoint.route(peer).unwrap_or(link));
         }
     }
     Ok(verdict.map(drop))
@@ -248,23 +249,16 @@ async fn connect(
 
 /// The index of the transport's link, which is opened if it is not yet.
 fn open(shared: &Shared, entry: &TransportEntry) -> Result<usize> {
-    let find = |links: &[Link]| links.iter().position(|link| link.name == entry.name);
-    if let Some(index) = find(&shared.lock().exchange.links) {
+    if let Some(index) = shared.lock().endpoint.find_link(entry.name()) {
         return Ok(index);
     }
     // Opening may take long, so other teams are left to run meanwhile.
-    let transport = (entry.open)(&shared.config)?;
-    let links = &mut shared.lock().exchange.links;
-    Ok(find(links).unwrap_or_else(|| {
-        if let Some(doorbell) = transport.doorbell() {
+    let link = entry.open(&shared.config)?;
+    let endpoint = &mut shared.lock().endpoint;
+    Ok(endpoint.find_link(entry.name()).unwrap_or_else(|| {
+        if let Some(doorbell) = link.doorbell() {
             shared.pace.offer_doorbell(doorbell);
         }
-        links.push(Link {
-            name: entry.name,
-            transport,
-            counters: Counters::default(),
-            is_near: entry.reach == Reach::Node,
-        });
-        links.len() - 1
+        endpoint.add_link(entry, link)
     }))
 }

@@ -120,7 +120,7 @@ impl ContextBuilder {
     pub fn build(&self) -> Result<Context> {
         let mut job = Job::from_env()?;
         if let Ok(config) = self.settings() {
-            ucc_core::logging::init(&config)?;
+            config.init_logging()?;
             job = job.with_timeout(config.get(&bootstrap::TIMEOUT)?);
         }
         // A rank with a broken file meets the others first, so that they learn of its failure.

@@ -3,13 +3,15 @@
 use std::process::Command;
 
 /// What each package may depend on within the workspace, apart from its own tests.
-const LAYERS: [(&str, &str); 8] = [
+const LAYERS: [(&str, &str); 10] = [
     ("ucc-plan", ""),
     ("ucc-ucx-sys", ""),
-    ("ucc-core", "ucc-plan"),
-    ("ucc-tl-shm", "ucc-core"),
+    ("ucc-base", "ucc-plan"),
+    ("ucc-proto", "ucc-plan ucc-base"),
+    ("ucc-core", "ucc-plan ucc-base ucc-proto"),
+    ("ucc-tl-shm", "ucc-base ucc-proto"),
     ("ucc-tl-cuda", "ucc-core"),
-    ("ucc-tl-ucp", "ucc-core ucc-ucx-sys"),
+    ("ucc-tl-ucp", "ucc-base ucc-proto ucc-ucx-sys"),
     ("ucc-cl-hier", "ucc-plan ucc-core"),
     ("ucc-rs", "ucc-plan ucc-core ucc-tl-shm ucc-tl-cuda ucc-tl-ucp ucc-cl-hier"),
 ];

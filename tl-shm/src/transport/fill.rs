@@ -3,8 +3,8 @@
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Instant;
 
-use ucc_core::copy::{LINE, Method, copy, prefetch_for_writing};
-use ucc_core::transport::{Header, MIN_PACKET_BYTES, PeerId, Sent};
+use ucc_base::copy::{LINE, Method, copy, prefetch_for_writing};
+use ucc_proto::transport::{Header, MIN_PACKET_BYTES, PeerId, Sent};
 
 use super::{Shm, peer_in};
 use crate::cells::{self, Filled, Origin};

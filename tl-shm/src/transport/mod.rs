@@ -9,13 +9,13 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use ucc_core::config::{self, Config};
-use ucc_core::copy::Method;
-use ucc_core::transport::{
+use ucc_base::config::{self, Config};
+use ucc_base::copy::Method;
+use ucc_base::{Error, ErrorKind, Result, host};
+use ucc_proto::transport::{
     Access, Choice, Doorbell, Event, Header, Offer, Packet, PeerId, Protocol, SHORT_BYTES,
     SendPattern, Sent, Transport,
 };
-use ucc_core::{Error, ErrorKind, Result, host};
 
 use crate::arrivals::Arrivals;
 use crate::cells::{self, Cells};

@@ -1,7 +1,7 @@
 //! Rendezvous: which messages wait for their receiver, and how it reads them.
 
-use ucc_core::copy::PAGE;
-use ucc_core::transport::{Access, Offer, PeerId, Protocol, Role, SendPattern};
+use ucc_base::copy::PAGE;
+use ucc_proto::transport::{Access, Offer, PeerId, Protocol, Role, SendPattern};
 
 use super::{Shm, peer_in};
 use crate::cells;

@@ -9,9 +9,9 @@
 
 use std::time::{Duration, Instant};
 
-use ucc_core::chooser::{Chooser, Sampling};
-use ucc_core::copy::METHOD_MIN_BYTES;
-use ucc_core::transport::{Choice, Role, SendPattern};
+use ucc_base::chooser::{Chooser, Sampling};
+use ucc_base::copy::METHOD_MIN_BYTES;
+use ucc_proto::transport::{Choice, Role, SendPattern};
 
 use crate::cells;
 use crate::ring::Advice;

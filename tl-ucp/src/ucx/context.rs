@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString};
 use std::fmt;
 use std::ptr::{null, null_mut};
 
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_base::{Error, ErrorKind, Result};
 use ucc_ucx_sys::*;
 
 pub(crate) struct Context {

@@ -5,7 +5,7 @@ mod failures;
 mod worker;
 
 pub(crate) use context::Context;
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_base::{Error, ErrorKind, Result};
 use ucc_ucx_sys::{Library, UCS_OK, ucs_status_t};
 pub(crate) use worker::{Endpoint, Place, Request, Worker};
 

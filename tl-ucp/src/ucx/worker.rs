@@ -8,7 +8,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::task::Poll;
 
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_base::{Error, ErrorKind, Result};
 use ucc_ucx_sys::*;
 
 use super::failures::Failures;

@@ -3,7 +3,7 @@
 use super::numbering::TRANSFER_CALL;
 
 use super::{Engine, TeamSlot};
-use crate::exchange::{Envelope, Kind, Notice, SELF};
+use crate::endpoint::{Envelope, Kind, ProtocolEvent, SELF};
 use crate::signature::Signature;
 use crate::transport::PeerId;
 use crate::{Error, ErrorKind, Result, logging};
@@ -17,25 +17,25 @@ const NO_RANK: u32 = u32::MAX;
 impl Engine {
     #[inline(never)]
     pub(super) fn handle_notices(&mut self) {
-        let Some(notice) = self.exchange.outcomes.notices.pop() else { return };
+        let Some(notice) = self.endpoint.pop_event() else { return };
         match notice {
-            Notice::Poisoned { peer, team, report } => self.on_poison(peer, team, &report),
-            Notice::Unclaimed { peer, envelope, is_probe } => {
+            ProtocolEvent::Aborted { peer, team, report } => self.on_poison(peer, team, &report),
+            ProtocolEvent::Unexpected { peer, envelope, is_probe } => {
                 self.on_unclaimed(peer, envelope, is_probe)
             }
-            Notice::Mismatch { peer, ours, theirs } => {
+            ProtocolEvent::Mismatch { peer, ours, theirs } => {
                 if let Some(&slot) = self.teams_by_id.get(&ours.key.team) {
                     self.fail_team(slot, self.mismatch(slot, peer, ours, theirs));
                 }
             }
-            Notice::Failed { peer, team, error } => self.on_failed(peer, team, &error),
+            ProtocolEvent::Failed { peer, team, error } => self.on_failed(peer, team, &error),
         }
     }
 
     pub(super) fn on_failed(&mut self, peer: PeerId, team: u64, cause: &Error) {
         // The peer may have said why before it gave up.
-        self.exchange.drain(peer);
-        let is_explained = self.exchange.outcomes.notices.has_report(team);
+        self.endpoint.drain(peer);
+        let is_explained = self.endpoint.has_abort(team);
         if let (false, Some(&slot)) = (is_explained, self.teams_by_id.get(&team)) {
             let rank = self.team(slot).roster.rank_of(peer);
             let message = match cause.kind() {
@@ -54,7 +54,7 @@ impl Engine {
             }
             Some(&slot) => self.stop_team(slot, error),
             None => {
-                self.exchange.drop_unclaimed(team, peer);
+                self.endpoint.drop_unexpected(team, peer);
                 if self.closed_teams.iter().any(|closed| closed.0 == team)
                     || self.early_failures.iter().any(|failed| failed.0 == team)
                 {
@@ -94,11 +94,11 @@ impl Engine {
 
     /// Drops what a peer has sent for a team that has ended here. If it is waiting, it hears why.
     fn turn_away(&mut self, peer: PeerId, team: u64, failure: Option<Error>, is_waiting: bool) {
-        self.exchange.drop_unclaimed(team, peer);
+        self.endpoint.drop_unexpected(team, peer);
         if is_waiting {
-            let kind = if failure.is_some() { Kind::Poison } else { Kind::Left };
+            let kind = if failure.is_some() { Kind::Abort } else { Kind::TeamClosed };
             let report = failure.as_ref().map(encode_report).unwrap_or_default();
-            self.exchange.tell(peer, kind, Envelope::about_team(team), &report);
+            self.endpoint.send_control(peer, kind, Envelope::about_team(team), &report);
         }
     }
 
@@ -142,7 +142,7 @@ impl Engine {
         }
         let (envelope, report) = (Envelope::about_team(team.id), encode_report(&error));
         for &peer in team.roster.clone().peers.iter().filter(|&&peer| peer != SELF) {
-            self.exchange.tell(peer, Kind::Poison, envelope, &report);
+            self.endpoint.send_control(peer, Kind::Abort, envelope, &report);
         }
         self.stop_team(slot, error);
     }
@@ -157,9 +157,9 @@ impl Engine {
         let (id, roster) = (team.id, team.roster.clone());
         self.failed_teams += 1;
         logging::defer!(Info, "rank {}: the team has failed: {error}", roster.rank);
-        roster.peers.iter().for_each(|&peer| self.exchange.cancel(id, peer));
+        roster.peers.iter().for_each(|&peer| self.endpoint.cancel(id, peer));
         let operations = &self.operations;
-        self.exchange.outcomes.done.retain(|step| operations[step.operation as usize].team != slot);
+        self.endpoint.retain_completions(|step| operations[step.task as usize].team != slot);
         let mut affected = self.running.of_team(id);
         affected.extend(self.devices.programs_of(id).filter(|&id| !self.is_running(id)));
         for id in affected {
@@ -189,10 +189,10 @@ impl Engine {
     pub fn audit_team(&mut self, slot: TeamSlot) -> Result<()> {
         let team = self.team(slot);
         let (id, roster) = (team.id, team.roster.clone());
-        roster.peers.iter().for_each(|&peer| self.exchange.drain(peer));
+        roster.peers.iter().for_each(|&peer| self.endpoint.drain(peer));
         self.settle();
         for &peer in &roster.peers {
-            for envelope in self.exchange.unclaimed(id, peer) {
+            for envelope in self.endpoint.unexpected(id, peer) {
                 self.on_unclaimed(peer, envelope, false);
             }
         }

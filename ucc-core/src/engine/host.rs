@@ -5,7 +5,7 @@ use ucc_plan::Area;
 use super::operation::Job;
 use super::program::{Place, Sharing, Step};
 use crate::copy::Copier;
-use crate::exchange::{Envelope, Exchange, Key, Owner, SendHints, Sink};
+use crate::endpoint::{Endpoint, Envelope, Key, SendHints, Sink, Token};
 use crate::signature::Signature;
 use crate::transport::{PeerId, SendPattern};
 use crate::{Reducer, Result};
@@ -27,9 +27,9 @@ pub(super) struct Position {
 pub(super) struct HostLane<'a> {
     pub job: &'a Job,
     pub position: &'a mut Position,
-    pub exchange: &'a mut Exchange,
+    pub endpoint: &'a mut Endpoint,
     pub copier: &'a mut Copier,
-    pub owner: Owner,
+    pub owner: Token,
     /// How many more times the lane may look for a message before it posts the receive.
     pub spins: u32,
 }
@@ -87,7 +87,7 @@ impl HostLane<'_> {
                 Step::Fold { peer_is_left, tag, later, peer, ref local, ref to } => {
                     if let Some(to) = self.locate(to) {
                         let sink = match local.as_ref().and_then(|local| self.locate(local)) {
-                            Some(local) => Sink::Fold {
+                            Some(local) => Sink::Reduce {
                                 output: to.data,
                                 local: local.data,
                                 peer_is_left,
@@ -175,12 +175,12 @@ impl HostLane<'_> {
         let (envelope, data) = (self.envelope(tag, from), (from.data.cast_const(), from.bytes));
         let version = match sharing {
             Sharing::Alone => 0,
-            Sharing::First => self.exchange.new_version(),
-            Sharing::Again => self.exchange.last_version(),
+            Sharing::First => self.endpoint.new_version(),
+            Sharing::Again => self.endpoint.last_version(),
         };
         // SAFETY: see the type.
         if !unsafe {
-            self.exchange.send(to, envelope, data, SendHints { version, pattern }, self.owner)
+            self.endpoint.send(to, envelope, data, SendHints { version, pattern }, self.owner)
         } {
             self.position.pending += 1;
         }
@@ -197,12 +197,13 @@ impl HostLane<'_> {
     ) -> Result<bool> {
         let envelope = self.envelope(tag, to);
         // SAFETY: see the type.
-        if unsafe { self.exchange.recv_express(from, envelope, sink, to.bytes, &mut self.spins)? } {
+        if unsafe { self.endpoint.try_recv_eager(from, envelope, sink, to.bytes, &mut self.spins)? }
+        {
             return Ok(true);
         }
-        let owner = Owner { resume: fold as u32, ..self.owner };
+        let owner = Token { step: fold as u32, ..self.owner };
         // SAFETY: see the type.
-        unsafe { self.exchange.recv(from, self.envelope(tag, to), sink, to.bytes, owner) };
+        unsafe { self.endpoint.recv(from, self.envelope(tag, to), sink, to.bytes, owner) };
         self.position.pending += 1;
         Ok(false)
     }

@@ -32,7 +32,7 @@ pub(crate) use teams::TeamSlot;
 
 use crate::config::{self, Config};
 use crate::copy::Copier;
-use crate::exchange::Exchange;
+use crate::endpoint::Endpoint;
 use crate::select::Selector;
 use crate::transport::PeerId;
 use crate::{Error, Result};
@@ -40,7 +40,7 @@ use operation::Operation;
 use teams::TeamState;
 
 pub(crate) struct Engine {
-    pub exchange: Exchange,
+    pub endpoint: Endpoint,
     pub devices: Devices,
     /// Every context that this one has met, by its token.
     pub peers_by_token: FxHashMap<u64, PeerId>,
@@ -86,13 +86,13 @@ impl Engine {
             let message = format!("UCC_COPY_METHOD: this processor lacks {}", method.name());
             return Err(Error::new(crate::ErrorKind::NotSupported, message));
         }
-        let mut exchange = Exchange::new(config.get(&config::core::UNEXPECTED_MAX)?.0);
-        exchange.outcomes.copier = Copier::new(method);
+        let endpoint =
+            Endpoint::new(config.get(&config::core::UNEXPECTED_MAX)?.0, Copier::new(method));
         Ok(Self {
-            exchange,
+            endpoint,
             copier: Copier::new(method),
             devices,
-            peers_by_token: [(token, crate::exchange::SELF)].into_iter().collect(),
+            peers_by_token: [(token, crate::endpoint::SELF)].into_iter().collect(),
             fired: VecDeque::new(),
             firing: 0,
             selector,
@@ -114,12 +114,8 @@ impl Engine {
     }
 
     pub fn path_counters(&self) -> Vec<(String, u64)> {
-        let mut counters = Vec::new();
-        for link in &self.exchange.links {
-            let ways = link.transport.way_counts().into_iter();
-            counters.extend(ways.map(|(way, count)| (format!("{}.{way}", link.name), count)));
-        }
-        let copies = self.copier.counts().zip(self.exchange.outcomes.copier.counts());
+        let mut counters = self.endpoint.path_counters();
+        let copies = self.copier.counts().zip(self.endpoint.copier().counts());
         counters.extend(
             copies.map(|((method, own), (_, mapped))| {
                 (format!("copy.{}", method.name()), own + mapped)
@@ -131,7 +127,7 @@ impl Engine {
     /// Whether [`poll`](Self::poll) has anything to do.
     #[inline]
     pub fn is_busy(&self) -> bool {
-        self.running.count() > 0 || self.exchange.is_busy()
+        self.running.count() > 0 || self.endpoint.is_busy()
     }
 
     /// Whether a running operation's caller is known to do nothing but wait.
@@ -144,8 +140,8 @@ impl Engine {
     #[inline]
     pub fn poll(&mut self) -> u32 {
         // Awaited packets come first: what the transports have to say is seldom urgent.
-        let moved = self.exchange.poll_peers() && self.watch.may_skip_transports()
-            || self.exchange.poll_transports();
+        let moved = self.endpoint.poll_peers() && self.watch.may_skip_transports()
+            || self.endpoint.poll_transports(self.caller());
         let mut moved = self.settle() | moved;
         if self.devices.is_busy() {
             moved |= self.poll_devices();
@@ -160,9 +156,9 @@ impl Engine {
         let mut acted = false;
         loop {
             // Finished steps first: a call whose data has all come succeeds, whatever follows.
-            if let Some(owner) = self.exchange.outcomes.done.pop() {
-                self.step_done(owner);
-            } else if self.exchange.outcomes.notices.is_empty() {
+            if let Some((owner, what)) = self.endpoint.pop_completion() {
+                self.step_done(owner, what);
+            } else if !self.endpoint.has_events() {
                 return acted;
             } else {
                 self.handle_notices();

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use crate::exchange::CALL_BITS;
+use crate::endpoint::CALL_BITS;
 use crate::signature::Signature;
 
 /// How many of the latest calls of each sort a late message or a probe can be compared with.

@@ -11,7 +11,7 @@ use super::recipes::Recipe;
 use super::teams::TeamState;
 use super::{Engine, TeamSlot};
 use crate::device::DeviceId;
-use crate::exchange::{Envelope, Key};
+use crate::endpoint::{Envelope, Key};
 use crate::signature::Signature;
 use crate::{Callback, Error, Reducer, Result};
 

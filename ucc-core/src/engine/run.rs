@@ -4,7 +4,7 @@ use super::device::DEVICE_LANE;
 use super::host::{HostLane, Position};
 use super::operation::State;
 use super::{Engine, OperationId};
-use crate::exchange::Owner;
+use crate::endpoint::{Completion, Token};
 use crate::{Error, ErrorKind, Result};
 
 impl Engine {
@@ -36,11 +36,11 @@ impl Engine {
         if operation.may_sprint
             && self.running.count() == 0
             && self.failed_teams == 0
-            && !self.exchange.is_busy()
+            && !self.endpoint.is_busy()
         {
             let job = &operation.job;
             // SAFETY: the request's maker vouches for the buffers, and the exchange is idle.
-            match unsafe { job.planned.sprint.run(job, &mut self.exchange, operation.spins) } {
+            match unsafe { job.planned.sprint.run(job, &mut self.endpoint, operation.spins) } {
                 Some(step) => first_step = step,
                 None => {
                     operation.state = State::Succeeded;
@@ -70,30 +70,30 @@ impl Engine {
         for lane in 0..lanes as u32 {
             // An earlier lane may have failed the team.
             if self.operation(id).is_running() {
-                let owner = Owner { operation: id.0, lane, reduce: 0, resume: 0 };
+                let owner = Token { task: id.0, lane, step: 0 };
                 self.drive(owner, |lane| lane.start(first_step));
             }
         }
-        if self.exchange.has_work() {
-            self.exchange.poll_peers();
+        if self.endpoint.has_work() {
+            self.endpoint.poll_peers();
             self.settle();
         }
         Ok(())
     }
 
     #[inline]
-    pub(super) fn step_done(&mut self, owner: Owner) {
+    pub(super) fn step_done(&mut self, owner: Token, what: Completion) {
         if owner.lane & DEVICE_LANE == 0 {
-            self.drive(owner, |lane| lane.resume(owner.resume as usize));
+            self.drive(owner, |lane| lane.resume(owner.step as usize));
         } else {
-            self.device_step_done(owner);
+            self.device_step_done(owner, what);
         }
     }
 
     /// Moves one lane on, and ends the operation with its last lane.
     #[inline(always)]
-    fn drive(&mut self, owner: Owner, advance: impl FnOnce(&mut HostLane) -> Result<bool>) {
-        let operation = &mut *self.operations[owner.operation as usize];
+    fn drive(&mut self, owner: Token, advance: impl FnOnce(&mut HostLane) -> Result<bool>) {
+        let operation = &mut *self.operations[owner.task as usize];
         operation.stall = None;
         let mut lane = HostLane {
             job: &operation.job,
@@ -104,16 +104,16 @@ impl Engine {
             } else {
                 0
             },
-            exchange: &mut self.exchange,
+            endpoint: &mut self.endpoint,
             copier: &mut self.copier,
-            owner: Owner { resume: 0, ..owner },
+            owner: Token { step: 0, ..owner },
         };
         match advance(&mut lane) {
             Ok(false) => {}
             Ok(true) => {
                 operation.lanes_left -= 1;
                 if operation.lanes_left == 0 {
-                    self.finish(OperationId(owner.operation), Ok(()));
+                    self.finish(OperationId(owner.task), Ok(()));
                 }
             }
             Err(error) => {

@@ -2,7 +2,7 @@
 
 use super::OperationId;
 use super::operation::Operation;
-use crate::keyed_queue::KeyedQueue;
+use ucc_base::keyed_queue::KeyedQueue;
 
 #[derive(Default)]
 pub(super) struct Running {

@@ -9,7 +9,7 @@ use ucc_plan::Area;
 use super::operation::Job;
 use super::program::{Place, Program, Sharing, Step};
 use crate::copy::{Method, copy};
-use crate::exchange::{Envelope, Exchange, Key};
+use crate::endpoint::{Endpoint, Envelope, Key};
 use crate::transport::{MIN_PACKET_BYTES, PeerId, SHORT_BYTES};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,7 +83,7 @@ impl Spot {
 
 impl ShortStep {
     fn of(index: usize, step: Step) -> Option<Self> {
-        let none = crate::exchange::SELF;
+        let none = crate::endpoint::SELF;
         let (action, tag, peer, [spot, other, right]) = match step {
             // The general runner writes such bytes once for all their receivers.
             Step::Send { sharing, from: Place::Fixed { bytes, .. }, .. }
@@ -137,10 +137,10 @@ impl Sprint {
     /// # Safety
     /// The job's buffers are valid, and the exchange is not busy.
     #[inline(always)]
-    pub unsafe fn run(&self, job: &Job, exchange: &mut Exchange, spins: u32) -> Option<usize> {
+    pub unsafe fn run(&self, job: &Job, endpoint: &mut Endpoint, spins: u32) -> Option<usize> {
         for step in &self.steps {
             // SAFETY: the caller's contract, and a verified plan stays inside the buffers.
-            if !unsafe { step.run(job, exchange, spins) } {
+            if !unsafe { step.run(job, endpoint, spins) } {
                 return Some(step.index);
             }
         }
@@ -154,7 +154,7 @@ impl ShortStep {
     /// # Safety
     /// As for [`Sprint::run`].
     #[inline(always)]
-    unsafe fn run(&self, job: &Job, exchange: &mut Exchange, spins: u32) -> bool {
+    unsafe fn run(&self, job: &Job, endpoint: &mut Endpoint, spins: u32) -> bool {
         let (data, bytes) = self.spot.locate(job);
         if bytes > SHORT_BYTES {
             return false;
@@ -165,13 +165,13 @@ impl ShortStep {
         };
         if self.action == Action::Send {
             // SAFETY: the caller's contract.
-            return unsafe { exchange.send_short(self.peer, envelope(), data, bytes) };
+            return unsafe { endpoint.send_short(self.peer, envelope(), data, bytes) };
         }
         // SAFETY: the caller's contract, and each use below has `bytes` to read.
         let copy_from = move |from, method| unsafe { copy(from, data, bytes, method) };
         if self.action == Action::Recv {
             let take = &mut move |from: &[u8], method| copy_from(from[..bytes].as_ptr(), method);
-            return exchange.recv_short(self.peer, envelope(), bytes, spins, take);
+            return endpoint.recv_short(self.peer, envelope(), bytes, spins, take);
         }
         let other = self.other.locate(job).0.cast_const();
         if self.action == Action::Copy {
@@ -190,6 +190,6 @@ impl ShortStep {
             return true;
         }
         let take = &mut move |from: &[u8], _| combine_with(from[..bytes].as_ptr());
-        exchange.recv_short(self.peer, envelope(), bytes, spins, take)
+        endpoint.recv_short(self.peer, envelope(), bytes, spins, take)
     }
 }

@@ -109,7 +109,7 @@ impl Engine {
             self.free_teams.push(slot.0);
             self.teams_by_id.remove(&team.id);
             self.failed_teams -= usize::from(team.failure.is_some());
-            team.roster.peers.iter().for_each(|&peer| self.exchange.drop_unclaimed(team.id, peer));
+            team.roster.peers.iter().for_each(|&peer| self.endpoint.drop_unexpected(team.id, peer));
             if self.closed_teams.len() == CLOSED_TEAMS {
                 self.closed_teams.pop_front();
             }

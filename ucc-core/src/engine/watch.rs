@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::numbering::TRANSFER_CALL;
 use super::{Engine, OperationId};
-use crate::exchange::{Envelope, Key, Kind, Owner};
+use crate::endpoint::{Envelope, Key, Kind, Token};
 use crate::transport::PeerId;
 use crate::{Error, ErrorKind, host, logging};
 
@@ -88,7 +88,7 @@ impl Engine {
         watch.polls = watch.polls.wrapping_add(1);
         watch.idle_polls = if moved { 0 } else { watch.idle_polls.saturating_add(1) };
         if watch.idle_polls == POLLS_BEFORE_RECALL {
-            self.exchange.recall_offers(OFFERS_PER_RECALL);
+            self.endpoint.recall_rendezvous(OFFERS_PER_RECALL);
         } else if watch.polls.is_multiple_of(POLLS_PER_LOOK)
             && host::coarse_clock() >= watch.next_tick
         {
@@ -103,7 +103,7 @@ impl Engine {
         let due = self.find_due(now);
         let mut scanned = self.running.count();
         if !due.is_empty() || self.running.count() == 0 {
-            self.exchange.recall_offers(usize::MAX);
+            self.endpoint.recall_rendezvous(usize::MAX);
             let waits = self.check_awaited_peers(&due);
             scanned += waits.0.len();
             let mut probed = Probed::default();
@@ -138,9 +138,9 @@ impl Engine {
     /// Fails what waits for a peer that has gone, and returns who waited for whom.
     fn check_awaited_peers(&mut self, due: &[OperationId]) -> Waits {
         let (mut waits, mut to_check) = (Vec::new(), Vec::new());
-        for (peer, step) in self.exchange.waits().chain(self.stream_waits()) {
+        for (peer, step) in self.endpoint.waits().chain(self.stream_waits()) {
             match step {
-                Some(step) => waits.push((OperationId(step.operation), peer)),
+                Some(step) => waits.push((OperationId(step.task), peer)),
                 // Replies that cannot leave belong to no operation, and must not wait for ever either.
                 None => to_check.push(peer),
             }
@@ -151,7 +151,7 @@ impl Engine {
         to_check.extend(due.iter().flat_map(|&id| waits.of(id)).map(|&(_, peer)| peer));
         to_check.sort_unstable_by_key(|peer| peer.0);
         to_check.dedup();
-        to_check.into_iter().for_each(|peer| self.exchange.check(peer));
+        to_check.into_iter().for_each(|peer| self.endpoint.check(peer));
         self.settle();
         waits
     }
@@ -182,14 +182,14 @@ impl Engine {
         for &(_, peer) in awaited {
             // A probe makes its receiver take in all that came before it. So a sender that is
             // being held back probes late and for one call only, or nothing would hold it back.
-            let may_probe = |first: Owner| first.operation == id.0 && age >= PROBE_INTERVAL;
-            if !self.exchange.held_back_send(peer).is_none_or(may_probe) {
+            let may_probe = |first: Token| first.task == id.0 && age >= PROBE_INTERVAL;
+            if !self.endpoint.held_back_send(peer).is_none_or(may_probe) {
                 continue;
             }
             if probed.full.contains(&peer) {
                 has_found_no_room = true;
             } else if (!is_transfer || probed.transfers.insert((key.team, peer)))
-                && !self.exchange.tell(peer, Kind::Probe, envelope, &[])
+                && !self.endpoint.send_control(peer, Kind::Probe, envelope, &[])
             {
                 probed.full.insert(peer);
                 has_found_no_room = true;

@@ -60,7 +60,7 @@ fn report(arguments: &Arguments) -> Result<String> {
     }
     if components || is_bare || config || call.is_given() {
         let settings = Config::from_env()?;
-        internals::logging::init(&settings)?;
+        settings.init_logging()?;
         settings.validate(&internals::settings())?;
         let selector = Selector::new(&settings, &internals::layers())?;
         if components || is_bare {

@@ -28,44 +28,19 @@ pub(crate) use ordered::post_on;
 use super::operation::Operation;
 use super::{Engine, OperationId, TeamSlot};
 use crate::device::{DeviceDriver, DeviceId, Flow, Presence, Space};
-use crate::exchange::{Owner, PUSH_WANTED};
+use crate::endpoint::{Completion, Token};
 use crate::roster::Roster;
-use crate::transport::Counters;
+use crate::transport::{Caller, Counters};
 use crate::{Buffer, Error, ErrorKind, Memory, Result, Route, Staging};
 use station::Fleet;
 
-/// Marks the [`Owner::lane`] of a step of this module. Its `reduce` is then the step's index, and
-/// its `resume` an [`Event`].
+/// Marks the [`Token::lane`] of a step of this module.
 pub(super) const DEVICE_LANE: u32 = 1 << 31;
 /// The lane of a stream-ordered post, which has only one.
 const STREAM_LANE: u32 = !DEVICE_LANE;
 
-/// What the protocol reports about a step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Event {
-    /// The receiver has read an offer, or will.
-    Taken = 0,
-    PushWanted = PUSH_WANTED as isize,
-    Sent,
-    Matched,
-    Landed,
-    Answered,
-}
-
-impl Event {
-    fn of(owner: Owner) -> Self {
-        use Event::*;
-        [Taken, PushWanted, Sent, Matched, Landed, Answered][owner.resume as usize]
-    }
-
-    fn at(self, id: OperationId, lane: u32, step: usize) -> Owner {
-        Owner {
-            operation: id.0,
-            lane: DEVICE_LANE | lane,
-            reduce: step as u32,
-            resume: self as u32,
-        }
-    }
+fn token(id: OperationId, lane: u32, step: usize) -> Token {
+    Token { task: id.0, lane: DEVICE_LANE | lane, step: step as u32 }
 }
 
 /// The engine's state for devices.
@@ -212,15 +187,21 @@ impl Operation {
 }
 
 impl Engine {
+    #[inline]
+    pub(super) fn caller(&self) -> Caller {
+        if self.devices.may_call_driver { Caller::Program } else { Caller::Proxy }
+    }
+
     /// Notes what the protocol has reported. It calls no driver.
     #[inline(never)]
-    pub(super) fn device_step_done(&mut self, owner: Owner) {
-        let operation = &mut *self.operations[owner.operation as usize];
+    pub(super) fn device_step_done(&mut self, owner: Token, event: Completion) {
+        let operation = &mut *self.operations[owner.task as usize];
         operation.stall = None;
-        let (state, event, step) =
-            (operation.device_state(), Event::of(owner), owner.reduce as usize);
+        let (state, step) = (operation.device_state(), owner.step as usize);
         match (owner.lane & !DEVICE_LANE, event, &state.program) {
-            (STREAM_LANE, Event::Sent | Event::Landed, Some(program)) => program.chore_done(step),
+            (STREAM_LANE, Completion::Sent | Completion::Received, Some(program)) => {
+                program.chore_done(step)
+            }
             (STREAM_LANE, ..) => state.tally.note(event, step),
             (lane, ..) => state.plain.note(lane, event, step),
         }

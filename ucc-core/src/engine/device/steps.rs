@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use ucc_plan::{Input, Message, Repeat, Round};
 
+use crate::endpoint::Envelope;
 use crate::engine::operation::Job;
-use crate::exchange::Envelope;
 
 /// This rank's end of a message.
 #[derive(Clone, Copy)]

@@ -7,11 +7,11 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::super::station::revoke;
-use super::super::{Event, STREAM_LANE};
+use super::super::{STREAM_LANE, token};
 use super::script::{Awaited, Chore, ENDED, FIRST_CHORE, POSITION, SERVED, Script, WANTED};
 use crate::device::Target;
+use crate::endpoint::{Sink, Token};
 use crate::engine::{Engine, OperationId};
-use crate::exchange::{Owner, Sink};
 use crate::transport::PeerId;
 use crate::{Error, Result, logging};
 
@@ -273,7 +273,7 @@ impl Engine {
     /// A released stream passes on garbage. So before this rank relies on what its stream has got,
     /// it looks for the failure that was reported first.
     fn is_sound(&mut self, id: OperationId) -> bool {
-        self.exchange.poll_transports();
+        self.endpoint.poll_transports(self.caller());
         self.settle();
         let program = self.program(id);
         if let (None, Some(rank)) = (&program.failure, program.script.revoked_sender()) {
@@ -316,17 +316,17 @@ impl Engine {
         index: usize,
         id: OperationId,
     ) -> Result<bool> {
-        let owner = |event: Event| event.at(id, STREAM_LANE, index);
+        let owner = token(id, STREAM_LANE, index);
         match script.chores[index] {
             Chore::Send { to, envelope, data, bytes } => {
-                let (data, owner) = ((data as *const u8, bytes), owner(Event::Sent));
+                let data = (data as *const u8, bytes);
                 // SAFETY: the caller's contract.
-                Ok(unsafe { self.exchange.send(to, envelope, data, Default::default(), owner) })
+                Ok(unsafe { self.endpoint.send(to, envelope, data, Default::default(), owner) })
             }
             Chore::Recv { from, envelope, data, bytes } => {
                 let sink = Sink::cached(data as *mut u8);
                 // SAFETY: the caller's contract.
-                unsafe { self.exchange.recv(from, envelope, sink, bytes, owner(Event::Landed)) };
+                unsafe { self.endpoint.recv(from, envelope, sink, bytes, owner) };
                 Ok(false)
             }
             Chore::Fold { work } => {
@@ -344,7 +344,7 @@ impl Engine {
         let program = operation.device_state.as_ref().and_then(|state| state.program.as_ref());
         let mut awaited = program.into_iter().flat_map(Program::awaited);
         if let Some((peer, cause)) =
-            awaited.find_map(|it| Some((it.peer, self.exchange.loss(it.peer)?.clone())))
+            awaited.find_map(|it| Some((it.peer, self.endpoint.loss(it.peer)?.clone())))
         {
             drop(awaited);
             self.on_failed(peer, operation.job.team_id, &cause);
@@ -366,8 +366,8 @@ impl Engine {
         self.finish(id, outcome);
     }
 
-    /// Each peer that a stream or a posting thread waits for, as `Exchange::waits` lists its own.
-    pub(in crate::engine) fn stream_waits(&self) -> impl Iterator<Item = (PeerId, Option<Owner>)> {
+    /// Each peer that a stream or a posting thread waits for, as `Endpoint::waits` lists its own.
+    pub(in crate::engine) fn stream_waits(&self) -> impl Iterator<Item = (PeerId, Option<Token>)> {
         self.devices.ordered.iter().flat_map(move |&id| {
             let operation = self.operation(id);
             let peers = &self.team(operation.team).roster.peers;
@@ -376,7 +376,7 @@ impl Engine {
                 let met = program.script.meeting.load(SeqCst).checked_sub(1);
                 program.awaited().map(|awaited| awaited.peer).chain(met.map(|rank| peers[rank]))
             });
-            awaited.map(move |peer| (peer, Some(Event::Taken.at(id, STREAM_LANE, 0))))
+            awaited.map(move |peer| (peer, Some(token(id, STREAM_LANE, 0))))
         })
     }
 }

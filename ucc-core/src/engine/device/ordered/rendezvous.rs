@@ -2,11 +2,11 @@
 //! message, and its receiver answers whether it will read it in place.
 
 use super::super::steps::End;
-use super::super::{Event, STREAM_LANE};
+use super::super::{STREAM_LANE, token};
 use crate::device::DeviceId;
+use crate::endpoint::{Completion, Envelope, Key, Kind};
 use crate::engine::numbering::TRANSFER_CALL;
 use crate::engine::{Engine, OperationId};
-use crate::exchange::{Envelope, Key, Kind};
 use crate::roster::Roster;
 use crate::{Context, Error, ErrorKind, Result};
 
@@ -24,12 +24,12 @@ pub(in super::super) struct Tally {
 }
 
 impl Tally {
-    pub fn note(&mut self, event: Event, step: usize) {
+    pub fn note(&mut self, event: Completion, step: usize) {
         match event {
-            Event::Matched => self.unmatched -= 1,
+            Completion::Matched => self.unmatched -= 1,
             _ => self.unanswered -= 1,
         }
-        if event == Event::Taken {
+        if event == Completion::Accepted {
             self.is_taken[step] = true;
         }
     }
@@ -77,15 +77,21 @@ impl<'a> Rendezvous<'a> {
         for (step, (end, description)) in
             sends.iter().zip(self.descriptions.chunks(size_of::<T>())).enumerate()
         {
-            let (to, owner) = (roster.peers[end.rank], Event::Taken.at(id, STREAM_LANE, step));
+            let (to, owner) = (roster.peers[end.rank], token(id, STREAM_LANE, step));
             // SAFETY: the descriptions are kept until all are answered, or the team has failed.
             unsafe {
-                engine.exchange.describe(to, (mark(end), end.bytes), description, true, owner)
+                engine.endpoint.send_descriptor(
+                    to,
+                    (mark(end), end.bytes),
+                    description,
+                    true,
+                    owner,
+                )
             };
         }
-        let owner = |step| Event::Matched.at(id, STREAM_LANE, step);
+        let owner = |step| token(id, STREAM_LANE, step);
         for (step, end) in arrivals.iter().enumerate() {
-            engine.exchange.hold(roster.peers[end.rank], mark(end), end.bytes, owner(step));
+            engine.endpoint.mprobe(roster.peers[end.rank], mark(end), end.bytes, owner(step));
         }
         drop(engine);
         self.wait(|tally| tally.unmatched == 0)?;
@@ -93,7 +99,7 @@ impl<'a> Rendezvous<'a> {
         let engine = self.context.shared().lock();
         self.check(&engine)?;
         let described = arrivals.iter().enumerate().map(|(step, end)| {
-            let description = engine.exchange.description(roster.peers[end.rank], owner(step));
+            let description = engine.endpoint.descriptor(roster.peers[end.rank], owner(step));
             bytemuck::try_pod_read_unaligned(description).map_err(|_| {
                 let message = format!("rank {} described a message in an unknown form", end.rank);
                 Error::at_rank(ErrorKind::Mismatch, end.rank, message)
@@ -112,9 +118,9 @@ impl<'a> Rendezvous<'a> {
         let mut engine = self.context.shared().lock();
         self.check(&engine)?;
         for (step, end) in arrivals.iter().enumerate() {
-            let answer = if is_taken(step) { Kind::Done } else { Kind::Push };
-            let owner = Event::Answered.at(self.id, STREAM_LANE, step);
-            engine.exchange.answer_held(roster.peers[end.rank], answer, owner);
+            let answer = if is_taken(step) { Kind::Fin } else { Kind::Cts };
+            let owner = token(self.id, STREAM_LANE, step);
+            engine.endpoint.mreply(roster.peers[end.rank], answer, owner);
         }
         drop(engine);
         self.wait(|tally| tally.unanswered == 0)?;

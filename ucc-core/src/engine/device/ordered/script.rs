@@ -7,7 +7,7 @@ use super::super::supplies::{Arena, Supplies};
 use super::super::words::Words;
 use super::super::work::{Work, submit_copies};
 use crate::device::{Flow, Region, Signal, Target, Transfer};
-use crate::exchange::Envelope;
+use crate::endpoint::Envelope;
 use crate::transport::{Counters, PeerId};
 use crate::{Context, Error, ErrorKind, Reducer, Result};
 
@@ -136,7 +136,7 @@ impl Script {
         self.meeting.store(awaited.rank + 1, SeqCst);
         while outcome.is_ok() && !has_come() {
             shared.poll_or_pause();
-            let loss = shared.lock().exchange.loss(awaited.peer).cloned();
+            let loss = shared.lock().endpoint.loss(awaited.peer).cloned();
             if self.sent.is_revoked() {
                 outcome = Err(Error::new(ErrorKind::Aborted, "its team has failed"));
             } else if let Some(cause) = loss.filter(|_| !has_come()) {

@@ -3,13 +3,13 @@
 use super::sends::Offer;
 use super::turn::{Halt, Result, Turn};
 use crate::device::{Flow, Region, Space, Transfer};
-use crate::engine::device::Event;
+use crate::endpoint::Completion;
+use crate::endpoint::{Kind, Sink};
 use crate::engine::device::pieces::{Arrived, Pieces};
 use crate::engine::device::steps::End;
 use crate::engine::device::supplies::{Arena, Kind as Memory, Place, Supplies};
 use crate::engine::device::words::Words;
 use crate::engine::device::work::Work;
-use crate::exchange::{Kind, Sink};
 
 enum Inbound {
     Unmatched,
@@ -42,10 +42,10 @@ impl Arrivals {
         self.answers = 0;
     }
 
-    pub fn note(&mut self, event: Event, step: usize) {
+    pub fn note(&mut self, event: Completion, step: usize) {
         match (event, &mut self.inbound[step].1) {
-            (Event::Answered, _) => self.answers -= 1,
-            (Event::Matched, inbound) => *inbound = Inbound::Matched,
+            (Completion::Replied, _) => self.answers -= 1,
+            (Completion::Matched, inbound) => *inbound = Inbound::Matched,
             (_, Inbound::Landing { is_whole, .. }) => *is_whole = true,
             _ => {}
         }
@@ -56,14 +56,13 @@ impl Arrivals {
         for (step, &end) in ends.iter().enumerate() {
             let (from, End { envelope, bytes, .. }) = (turn.roster.peers[end.rank], end);
             let inbound = if let Some(at) = turn.run.supplies.place_on_host(&end)? {
-                let (sink, owner) =
-                    (Sink::cached(at.address as _), turn.owner(Event::Landed, step));
-                let mut exchange = turn.exchange.lock()?;
+                let (sink, owner) = (Sink::cached(at.address as _), turn.owner(step));
+                let mut endpoint = turn.endpoint.lock()?;
                 // SAFETY: see `Turn`.
-                unsafe { exchange.recv(from, envelope, sink, bytes, owner) };
+                unsafe { endpoint.recv(from, envelope, sink, bytes, owner) };
                 Inbound::Landing { at, uploaded: bytes, is_whole: false }
             } else {
-                turn.exchange.lock()?.hold(from, envelope, bytes, turn.owner(Event::Matched, step));
+                turn.endpoint.lock()?.mprobe(from, envelope, bytes, turn.owner(step));
                 Inbound::Unmatched
             };
             self.inbound.push((end, inbound));
@@ -148,11 +147,11 @@ impl Arrivals {
     /// Tells the senders that their bytes have been read.
     pub fn answer(&mut self, turn: &Turn) -> Result<()> {
         self.check_leases()?;
-        let mut exchange = turn.exchange.lock()?;
+        let mut endpoint = turn.endpoint.lock()?;
         for (step, (end, inbound)) in self.inbound.iter().enumerate() {
             if matches!(inbound, Inbound::Mapped { .. }) {
-                let owner = turn.owner(Event::Answered, step);
-                exchange.answer_held(turn.roster.peers[end.rank], Kind::Done, owner);
+                let owner = turn.owner(step);
+                endpoint.mreply(turn.roster.peers[end.rank], Kind::Fin, owner);
                 self.answers += 1;
             }
         }
@@ -166,8 +165,8 @@ impl Arrivals {
 
 /// Maps a message that has matched, if it can be read in place.
 fn map(&End { rank, bytes, .. }: &End, step: usize, turn: &mut Turn) -> Result<Option<Inbound>> {
-    let (from, owner) = (turn.roster.peers[rank], turn.owner(Event::Landed, step));
-    let offer = bytemuck::try_pod_read_unaligned(turn.exchange.lock()?.description(from, owner));
+    let (from, owner) = (turn.roster.peers[rank], turn.owner(step));
+    let offer = bytemuck::try_pod_read_unaligned(turn.endpoint.lock()?.descriptor(from, owner));
     let Ok(Offer { export, lease, ring_bytes, progress }) = offer else { return Ok(None) };
     let supplies = &turn.run.supplies;
     let Some(lease) = supplies.open_words(&lease) else { return Ok(None) };
@@ -189,22 +188,22 @@ fn map(&End { rank, bytes, .. }: &End, step: usize, turn: &mut Turn) -> Result<O
 /// Has the transport fetch a message that has matched, or else lets it land in pinned memory.
 fn land(end: &End, step: usize, arena: &mut Arena, turn: &mut Turn) -> Result<Inbound> {
     let End { rank, address, bytes, .. } = *end;
-    let (from, owner) = (turn.roster.peers[rank], turn.owner(Event::Landed, step));
+    let (from, owner) = (turn.roster.peers[rank], turn.owner(step));
     let supplies = &mut turn.run.supplies;
-    if turn.exchange.lock()?.can_fetch_to_device(from, owner) {
+    if turn.endpoint.lock()?.can_get_to_device(from, owner) {
         let at = match address {
             Some(to) => supplies.place(to, bytes)?,
             None => supplies.room(arena, Space::Device, bytes, 0)?,
         };
-        let mut exchange = turn.exchange.lock()?;
+        let mut endpoint = turn.endpoint.lock()?;
         // SAFETY: see `Turn`.
-        unsafe { exchange.fetch_held(from, at.address as *mut u8, owner) };
+        unsafe { endpoint.get_to_device(from, at.address as *mut u8, owner) };
         return Ok(Inbound::Landing { at, uploaded: bytes, is_whole: false });
     }
     let at = supplies.room(arena, Space::Pinned, bytes, address.unwrap_or(0))?;
-    let mut exchange = turn.exchange.lock()?;
+    let mut endpoint = turn.endpoint.lock()?;
     // SAFETY: see `Turn`.
-    unsafe { exchange.land(from, at.address as *mut u8, owner) };
+    unsafe { endpoint.mrecv(from, at.address as *mut u8, owner) };
     // A reduction reads its input where it has landed.
     Ok(Inbound::Landing { at, uploaded: address.map_or(bytes, |_| 0), is_whole: false })
 }
@@ -220,8 +219,8 @@ fn upload_chunks(
     let Supplies { fleet, station, .. } = &turn.run.supplies;
     let chunk = fleet.policy.chunk_bytes;
     let Some(to) = end.address.filter(|_| end.bytes - *uploaded > chunk) else { return Ok(()) };
-    let owner = turn.owner(Event::Landed, step);
-    let landed = turn.exchange.lock()?.landed_bytes(turn.roster.peers[end.rank], owner);
+    let owner = turn.owner(step);
+    let landed = turn.endpoint.lock()?.received_bytes(turn.roster.peers[end.rank], owner);
     if landed >= *uploaded + chunk {
         let (to, from, bytes) = (to + *uploaded, at + *uploaded, landed - *uploaded);
         let queue = &station.queues.lock().main;

@@ -12,7 +12,7 @@ use super::arrivals::Arrivals;
 use super::feeds::{READ, STAGED};
 use super::sends::Sends;
 use super::turn::{Result, Turn};
-use crate::engine::device::Event;
+use crate::endpoint::Completion;
 use crate::engine::device::pieces::Part;
 use crate::engine::device::queue::Mark;
 use crate::engine::device::station::ENQUEUING;
@@ -65,10 +65,14 @@ impl LaneRun {
         self.sends.feeds.abandon();
     }
 
-    pub fn note(&mut self, event: Event, step: usize) {
+    pub fn note(&mut self, event: Completion, step: usize) {
         match event {
-            Event::Taken | Event::Sent | Event::PushWanted => self.sends.note(event, step),
-            Event::Matched | Event::Landed | Event::Answered => self.arrivals.note(event, step),
+            Completion::Accepted | Completion::Sent | Completion::DataRequested => {
+                self.sends.note(event, step)
+            }
+            Completion::Matched | Completion::Received | Completion::Replied => {
+                self.arrivals.note(event, step)
+            }
         }
     }
 

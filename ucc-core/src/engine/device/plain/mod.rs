@@ -15,7 +15,6 @@ use std::sync::Arc;
 
 use ucc_plan::Area;
 
-use super::Event;
 use super::ordered::holds_any_stream;
 use super::queue::Mark;
 use super::station::{Fleet, revoke};
@@ -23,6 +22,7 @@ use super::supplies::Supplies;
 use super::words::Words;
 use crate::Result;
 use crate::device::{DeviceId, Flow};
+use crate::endpoint::Completion;
 use crate::engine::operation::Job;
 use crate::engine::{Engine, Notify, OperationId};
 use crate::roster::Roster;
@@ -39,7 +39,7 @@ pub(super) struct Plain {
     /// Set while one runs. Readers check it to know that the buffers are still theirs to read.
     lease: Option<Words>,
     /// What the protocol has reported since the last turn, by lane and step.
-    events: Vec<(u32, Event, usize)>,
+    events: Vec<(u32, Completion, usize)>,
     /// Whoever borrows the engine leaves this alone.
     private: Rc<RefCell<Private>>,
 }
@@ -63,7 +63,7 @@ struct Run {
 }
 
 impl Plain {
-    pub fn note(&mut self, lane: u32, event: Event, step: usize) {
+    pub fn note(&mut self, lane: u32, event: Completion, step: usize) {
         self.events.push((lane, event, step));
     }
 
@@ -101,7 +101,7 @@ impl Engine {
             self.advance_run(id, &fleet);
         }
         // Offers may be waiting already, and then the post itself submits the copies.
-        self.exchange.poll_peers();
+        self.endpoint.poll_peers();
         self.settle();
         self.poll_plain_runs();
     }
@@ -183,8 +183,8 @@ impl Engine {
             lanes[lane as usize].note(event, step);
         }
         run.supplies.may_block = !holds_any_stream();
-        let exchange = LentExchange { lender: &fleet.lender, team: self.team_of(id) };
-        let mut turn = Turn { id, lane: 0, job, roster, exchange, run, moved: false };
+        let endpoint = LentExchange { lender: &fleet.lender, team: self.team_of(id) };
+        let mut turn = Turn { id, lane: 0, job, roster, endpoint, run, moved: false };
         let advance = || {
             lanes.iter_mut().zip(0..).try_fold(true, |all_ended, (lane, index)| {
                 turn.lane = index;

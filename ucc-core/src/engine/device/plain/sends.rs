@@ -3,12 +3,12 @@
 use super::feeds::Feeds;
 use super::turn::{Result, Turn};
 use crate::device::{Space, Transfer};
-use crate::engine::device::Event;
+use crate::endpoint::Completion;
+use crate::endpoint::{SendHandle, Token};
 use crate::engine::device::queue::Mark;
 use crate::engine::device::steps::End;
 use crate::engine::device::supplies::{Arena, Export};
 use crate::engine::device::words::WordsName;
-use crate::exchange::{Owner, Ticket};
 
 /// What a sender tells its receiver.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -39,7 +39,7 @@ enum Sending {
 
 struct Outbound {
     offer: Option<Offer>,
-    ticket: Option<Ticket>,
+    ticket: Option<SendHandle>,
     state: Sending,
 }
 
@@ -68,9 +68,9 @@ impl Sends {
         self.pending == 0 && self.feeds.are_idle()
     }
 
-    pub fn note(&mut self, event: Event, step: usize) {
+    pub fn note(&mut self, event: Completion, step: usize) {
         match event {
-            Event::PushWanted => self.outbound[step].state = Sending::PushWanted,
+            Completion::DataRequested => self.outbound[step].state = Sending::PushWanted,
             _ => self.pending -= 1,
         }
     }
@@ -83,7 +83,7 @@ impl Sends {
         // The protocol points at the offers, so they must not move.
         self.outbound.reserve(ends.len());
         for (step, end) in ends.iter().enumerate() {
-            self.start_one(*end, turn.owner(Event::Taken, step), arena, turn)?;
+            self.start_one(*end, turn.owner(step), arena, turn)?;
         }
         self.shareable_mark = None;
         if !self.shareable_copies.is_empty() {
@@ -98,7 +98,7 @@ impl Sends {
     fn start_one(
         &mut self,
         end: End,
-        owner: Owner,
+        owner: Token,
         arena: &mut Arena,
         turn: &mut Turn,
     ) -> Result<()> {
@@ -106,18 +106,18 @@ impl Sends {
         let (to, address, supplies) =
             (turn.roster.peers[rank], address.unwrap_or(0), &mut turn.run.supplies);
         if bytes == 0 || supplies.place(address, bytes)?.suits_host() {
-            let (mut exchange, data) = (turn.exchange.lock()?, (address as *const u8, bytes));
+            let (mut endpoint, data) = (turn.endpoint.lock()?, (address as *const u8, bytes));
             // SAFETY: see `Turn`.
-            let is_done = unsafe { exchange.send(to, envelope, data, Default::default(), owner) };
+            let is_done = unsafe { endpoint.send(to, envelope, data, Default::default(), owner) };
             self.pending += usize::from(!is_done);
             self.outbound.push(Outbound { offer: None, ticket: None, state: Sending::Away });
             return Ok(());
         }
         if !turn.roster.is_near(rank) {
             let (message, data) = ((envelope, bytes), address as *const u8);
-            let mut exchange = turn.exchange.lock()?;
+            let mut endpoint = turn.endpoint.lock()?;
             // SAFETY: see `Turn`.
-            let ticket = unsafe { exchange.offer_from_device(to, message, data, owner) };
+            let ticket = unsafe { endpoint.send_from_device(to, message, data, owner) };
             if ticket.is_some() {
                 self.pending += 1;
                 self.outbound.push(Outbound { offer: None, ticket, state: Sending::Away });
@@ -146,11 +146,12 @@ impl Sends {
         });
         let outbound = self.outbound.last_mut().expect("it has just been pushed");
         let description = outbound.offer.as_ref().map_or(&[][..], bytemuck::bytes_of);
-        let mut exchange = turn.exchange.lock()?;
+        let mut endpoint = turn.endpoint.lock()?;
         // SAFETY: the round, and with it the offer, lasts until the answer.
-        let ticket =
-            unsafe { exchange.describe(to, (envelope, bytes), description, is_ready, owner) };
-        drop(exchange);
+        let ticket = unsafe {
+            endpoint.send_descriptor(to, (envelope, bytes), description, is_ready, owner)
+        };
+        drop(endpoint);
         outbound.ticket = Some(ticket);
         self.pending += 1;
         if shared.is_some() {
@@ -209,7 +210,7 @@ impl Sends {
             };
             self.outbound[step].state = match state {
                 Sending::Withheld if is_copied => {
-                    turn.exchange.lock()?.mark_ready(ticket);
+                    turn.endpoint.lock()?.mark_ready(ticket);
                     Sending::Away
                 }
                 Sending::PushWanted => {
@@ -231,11 +232,11 @@ impl Sends {
                         continue;
                     }
                     let chunk_bytes = supplies.fleet.policy.chunk_bytes;
-                    let (at, owner) = (chunk * chunk_bytes, turn.owner(Event::Sent, step));
+                    let (at, owner) = (chunk * chunk_bytes, turn.owner(step));
                     let piece = chunk_bytes.min(bytes - at);
-                    let mut exchange = turn.exchange.lock()?;
+                    let mut endpoint = turn.endpoint.lock()?;
                     // SAFETY: see `Turn`.
-                    unsafe { exchange.push(ticket, (to + at) as *const u8, piece, owner) };
+                    unsafe { endpoint.send_fragment(ticket, (to + at) as *const u8, piece, owner) };
                     self.pending += 1;
                     if at + piece < bytes {
                         Sending::Pushing { download, chunk: chunk + 1 }

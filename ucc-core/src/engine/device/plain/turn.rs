@@ -4,14 +4,14 @@ use parking_lot::MappedMutexGuard;
 
 use super::Run;
 use crate::Error;
-use crate::engine::device::Event;
+use crate::endpoint::{Endpoint, Token};
 use crate::engine::device::lender::Lender;
 use crate::engine::device::pieces::Pieces;
 use crate::engine::device::queue::Mark;
+use crate::engine::device::token;
 use crate::engine::device::work::Arithmetic;
 use crate::engine::operation::Job;
 use crate::engine::{OperationId, TeamSlot};
-use crate::exchange::{Exchange, Owner};
 use crate::roster::Roster;
 
 /// Why a lane cannot go on.
@@ -36,7 +36,7 @@ pub(super) struct Turn<'a> {
     pub lane: u32,
     pub job: &'a Job,
     pub roster: &'a Roster,
-    pub exchange: LentExchange<'a>,
+    pub endpoint: LentExchange<'a>,
     pub run: &'a mut Run,
     pub moved: bool,
 }
@@ -49,17 +49,17 @@ pub(super) struct LentExchange<'a> {
 
 impl LentExchange<'_> {
     /// No driver call is made while it is locked. A team that has failed meanwhile takes no step.
-    pub fn lock(&self) -> Result<MappedMutexGuard<'_, Exchange>> {
+    pub fn lock(&self) -> Result<MappedMutexGuard<'_, Endpoint>> {
         let engine = self.lender.borrow().expect("the engine is lent during a turn");
         engine.team_failure(self.team).map_or(Ok(()), Err)?;
-        Ok(MappedMutexGuard::map(engine, |engine| &mut engine.exchange))
+        Ok(MappedMutexGuard::map(engine, |engine| &mut engine.endpoint))
     }
 }
 
 impl<'a> Turn<'a> {
-    /// How the protocol reports `event` for a step of the present lane.
-    pub fn owner(&self, event: Event, step: usize) -> Owner {
-        event.at(self.id, self.lane, step)
+    /// How the protocol names a step of the present lane.
+    pub fn owner(&self, step: usize) -> Token {
+        token(self.id, self.lane, step)
     }
 
     pub fn pieces(&self) -> Pieces {
@@ -72,7 +72,7 @@ impl<'a> Turn<'a> {
 
     pub fn is_in_lockstep(&self) -> bool {
         // The answer is cached in a plan that the engine shares.
-        let _engine = self.exchange.lender.borrow();
+        let _engine = self.endpoint.lender.borrow();
         self.job.planned.lockstep.holds()
     }
 

@@ -3,10 +3,10 @@
 use super::{Action, Chore, Way, Writer};
 use crate::Result;
 use crate::device::{Space, Transfer};
+use crate::endpoint::{Envelope, Key};
 use crate::engine::device::steps::End;
 use crate::engine::device::supplies::{Kind, Place};
 use crate::engine::numbering::STAGED_CALL;
-use crate::exchange::{Envelope, Key};
 use crate::signature::Signature;
 
 /// The offset and size of each chunk. An empty message has one too.

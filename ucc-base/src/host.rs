@@ -1,0 +1,114 @@
+//! Facts about the machine and process that a rank runs in.
+
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Once, OnceLock};
+use std::time::Duration;
+
+/// A set of up to 1,024 cores.
+pub type CoreSet = [u64; 16];
+
+/// A hash that every rank computes alike.
+pub fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// A number that no other context or team has, even in a forked process.
+pub fn unique_token() -> u64 {
+    RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()))
+}
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// A number that differs in every child forked from now on, and costs no system call to read.
+pub fn watch_forks() -> u32 {
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Relaxed);
+    }
+    static REGISTRATION: Once = Once::new();
+    // SAFETY: the handler only changes an atomic.
+    REGISTRATION.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    forks()
+}
+
+/// The present value of [`watch_forks`].
+#[inline(always)]
+pub fn forks() -> u32 {
+    FORKS.load(Relaxed)
+}
+
+/// Tells running kernels apart.
+pub fn machine_id() -> u64 {
+    let read = |path| std::fs::read(path).ok();
+    digest(read("/proc/sys/kernel/random/boot_id").or_else(|| read("/etc/hostname")))
+}
+
+/// Tells apart the groups of processes that can see each other. Containers count as nodes.
+pub fn node_id() -> u64 {
+    let compute = || {
+        let namespace = || std::fs::metadata("/proc/self/ns/pid").map(|file| file.ino()).ok();
+        digest((machine_id(), if_steady(namespace)))
+    };
+    static FIRST: OnceLock<(u32, u64)> = OnceLock::new();
+    let &(process, id) = FIRST.get_or_init(|| (std::process::id(), compute()));
+    // A forked child may be in another namespace.
+    if process == std::process::id() { id } else { compute() }
+}
+
+/// An inode that two looks agree on. Before July 2025, gVisor made up a new one for each.
+fn if_steady(mut look: impl FnMut() -> Option<u64>) -> Option<u64> {
+    look().filter(|&first| look() == Some(first))
+}
+
+/// The cores that this thread may run on.
+pub fn allowed_cores() -> CoreSet {
+    let mut cores = CoreSet::default();
+    // SAFETY: the kernel writes at most the given number of bytes.
+    let failed =
+        unsafe { libc::sched_getaffinity(0, size_of::<CoreSet>(), cores.as_mut_ptr().cast()) };
+    if failed == 0 { cores } else { [u64::MAX; 16] }
+}
+
+/// The limit on a file's size (`ulimit -f`). Growing one past it kills the process with a signal.
+pub fn max_file_bytes() -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: `limit` is writable.
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
+    limit.rlim_cur
+}
+
+/// The size of a core's private cache (L2).
+pub fn private_cache_bytes() -> usize {
+    static BYTES: OnceLock<usize> = OnceLock::new();
+    *BYTES.get_or_init(|| cache_bytes(2).unwrap_or(512 << 10).clamp(256 << 10, 4 << 20))
+}
+
+/// The size of the cache that a core shares with its neighbours (L3).
+pub fn shared_cache_bytes() -> usize {
+    static BYTES: OnceLock<usize> = OnceLock::new();
+    *BYTES.get_or_init(|| cache_bytes(3).unwrap_or(32 << 20))
+}
+
+fn cache_bytes(level: usize) -> Option<usize> {
+    let path = format!("/sys/devices/system/cpu/cpu0/cache/index{level}/size");
+    let kib: usize = std::fs::read_to_string(path).ok()?.trim().strip_suffix('K')?.parse().ok()?;
+    Some(kib << 10)
+}
+
+/// A clock that moves in steps of a few milliseconds and costs a few nanoseconds.
+#[inline]
+pub fn coarse_clock() -> Duration {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `now` is writable.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}
+
+#[test]
+fn an_inode_that_changes_between_looks_is_left_out() {
+    let mut inodes = 124..;
+    assert_eq!([if_steady(|| inodes.next()), if_steady(|| Some(7))], [None, Some(7)]);
+}

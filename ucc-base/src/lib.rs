@@ -1,0 +1,20 @@
+//! What every layer of the library uses: errors, settings, logging, copies and reductions.
+
+pub mod chooser;
+pub mod config;
+pub mod copy;
+mod datatype;
+mod error;
+pub mod host;
+pub mod keyed_queue;
+pub mod logging;
+pub mod memfd;
+mod reduce;
+pub mod unwind;
+
+pub use datatype::{CustomOp, Datatype, Op};
+pub use error::{Error, ErrorKind, Result};
+pub use reduce::Reducer;
+
+/// The most ranks in a team.
+pub const MAX_TEAM_SIZE: usize = 1 << 20;

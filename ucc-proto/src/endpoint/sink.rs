@@ -1,0 +1,79 @@
+//! Where arriving bytes go.
+
+use ucc_base::copy::{Method, copy};
+use ucc_base::{Reducer, Result};
+
+/// What a receive does with its bytes.
+#[derive(Clone, Copy)]
+pub enum Sink {
+    Copy {
+        to: *mut u8,
+        method: Method,
+    },
+    /// Reduces them with local bytes as they arrive, so they are never stored.
+    Reduce {
+        output: *mut u8,
+        local: *const u8,
+        peer_is_left: bool,
+        reducer: *const Reducer,
+    },
+    /// Keeps the packets until the engine has chosen a way: see `Endpoint::mprobe`.
+    Held {
+        is_offer: bool,
+    },
+}
+
+impl Sink {
+    /// A copy whose bytes are used soon.
+    #[inline(always)]
+    pub fn cached(to: *mut u8) -> Self {
+        Self::Copy { to, method: Method::Vector }
+    }
+
+    /// The sink of a receive of `bytes` into host memory.
+    #[inline(always)]
+    pub fn copy(to: *mut u8, bytes: usize) -> Self {
+        Self::Copy { to, method: Method::for_block(bytes) }
+    }
+
+    /// The size that each piece given to [`put`](Self::put) must be a multiple of.
+    ///
+    /// # Safety
+    /// The reducer is alive.
+    #[inline]
+    pub(super) unsafe fn element_bytes(&self) -> usize {
+        match *self {
+            Self::Copy { .. } | Self::Held { .. } => 1,
+            // SAFETY: the caller's contract.
+            Self::Reduce { reducer, .. } => unsafe { (*reducer).element_bytes() },
+        }
+    }
+
+    /// Takes the piece of the message that begins at `offset`, with the method that the transport has `chosen`.
+    ///
+    /// # Safety
+    /// `from` is readable for `bytes`, and the sink's pointers are valid up to `offset + bytes`.
+    #[inline(always)]
+    pub(super) unsafe fn put(
+        &self,
+        offset: usize,
+        from: *const u8,
+        bytes: usize,
+        chosen: Option<Method>,
+    ) -> Result<()> {
+        match *self {
+            Self::Held { .. } => unreachable!("a held receive keeps its packets"),
+            Self::Copy { to, method } => {
+                // SAFETY: the caller's contract.
+                unsafe { copy(from, to.wrapping_add(offset), bytes, chosen.unwrap_or(method)) };
+                Ok(())
+            }
+            Self::Reduce { output, local, peer_is_left, reducer } => {
+                let local = local.wrapping_add(offset);
+                let (left, right) = if peer_is_left { (from, local) } else { (local, from) };
+                // SAFETY: the caller's contract.
+                unsafe { (*reducer).combine(output.wrapping_add(offset), left, right, bytes) }
+            }
+        }
+    }
+}
