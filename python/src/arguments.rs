@@ -9,8 +9,9 @@ use pyo3::types::{PyList, PyTuple};
 use ucc::raw::{self, Buffer, Counts, Elements};
 use ucc::{Collective, Datatype, Memory, Op};
 
+use crate::dlpack::Span;
 use crate::team::Team;
-use crate::tensors::{Access, Span, Tensors};
+use crate::tensors::{Access, Tensors};
 
 /// What a call does. Python makes each once, so that no call looks up a name.
 #[pyclass(frozen, module = "ucc_rs._native")]

@@ -1,4 +1,4 @@
-//! A call that is ready to start. It keeps its tensors alive.
+//! A team's calls. One that is ready to start keeps its tensors alive.
 
 use std::time::Duration;
 
@@ -6,10 +6,11 @@ use pyo3::prelude::*;
 use ucc::Memory;
 use ucc::raw::{self, Direction, RawStream, Transfer};
 
-use crate::arguments::Arguments;
+use crate::arguments::{Arguments, Given, Operation, Reader};
+use crate::dlpack::Span;
 use crate::request::Request;
-use crate::team::Team;
-use crate::tensors::{Span, Tensors};
+use crate::team::{Team, duration};
+use crate::tensors::{Access, Tensors};
 
 pub enum Kind {
     Collective(Arguments),
@@ -46,12 +47,63 @@ impl Call {
 }
 
 #[pymethods]
+impl Team {
+    /// Runs a blocking collective on host memory to its end. Any other is returned, ready to post.
+    fn collective<'py>(
+        this: &Bound<'py, Self>,
+        operation: &Operation,
+        input: Given<'py>,
+        output: Given<'py>,
+        root: usize,
+        timeout: f64,
+        is_blocking: bool,
+    ) -> PyResult<Option<Call>> {
+        let (py, team, timeout) = (this.py(), this.get(), duration(timeout));
+        let mut tensors = Tensors::default();
+        let reader = Reader { py, team, tensors: &mut tensors };
+        let arguments = reader.read(operation, &input, &output, root)?;
+        if !is_blocking || tensors.device.is_some() {
+            let kind = Kind::Collective(arguments);
+            return Ok(Some(Call { team: this.clone().unbind(), kind, tensors, timeout }));
+        }
+        // SAFETY: `tensors` holds the buffers until this returns.
+        team.detached(py, |team| unsafe { team.run(&arguments.call(Memory::Host, timeout)) })?;
+        tensors.write_back(py, team).map(|()| None)
+    }
+
+    /// Makes a send or a receive ready.
+    fn transfer(
+        this: Bound<'_, Self>,
+        is_send: bool,
+        tensor: &Bound<'_, PyAny>,
+        peer: usize,
+        tag: u32,
+        timeout: f64,
+    ) -> PyResult<Call> {
+        let (direction, access) = if is_send {
+            (Direction::Send, Access::READ)
+        } else {
+            (Direction::Recv, Access::WRITE)
+        };
+        let mut tensors = Tensors::default();
+        let span = tensors.locate(this.get(), tensor, access)?;
+        let kind = Kind::Transfer { direction, peer, tag, span };
+        Ok(Call { team: this.unbind(), kind, tensors, timeout: duration(timeout) })
+    }
+
+    /// Fails the team on every rank.
+    fn abort(&self, py: Python<'_>, reason: &str) {
+        py.detach(|| self.raw.abort(reason));
+    }
+}
+
+#[pymethods]
 impl Call {
     /// Starts the call, in the order of `stream` if there is one. The caller has then recorded the
     /// stream on each tensor, and the request does not delay the reuse of their memory.
     #[pyo3(signature = (stream = None))]
     fn post(this: &Bound<'_, Self>, stream: Option<usize>) -> PyResult<Request> {
-        let (call, kept) = (this.get(), stream.is_none().then(|| this.clone().unbind()));
+        let (call, kept) = (this.get(), stream.is_none().then(|| this.clone().into_any().unbind()));
         // SAFETY: the request keeps the call until it has ended, or on a stream torch keeps the
         // memory as long.
         let init = |team: &raw::Team| unsafe { call.init(team) };

@@ -7,11 +7,24 @@ use std::mem::MaybeUninit;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
-use crate::tensors::Span;
-
 const MAJOR_VERSION: u32 = 1;
 const CPU: i32 = 1;
 const COMPLEX: u8 = 5;
+
+/// The bytes of a contiguous tensor.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub address: usize,
+    pub bytes: usize,
+    /// The length of the first dimension, unless it is a scalar.
+    pub rows: Option<usize>,
+}
+
+impl Span {
+    pub fn overlaps(self, other: Self) -> bool {
+        self.address < other.address + other.bytes && other.address < self.address + self.bytes
+    }
+}
 
 type Describe = unsafe extern "C" fn(*mut pyo3::ffi::PyObject, *mut Description) -> c_int;
 

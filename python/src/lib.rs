@@ -12,6 +12,7 @@ mod dlpack;
 mod request;
 mod team;
 mod tensors;
+mod torch;
 
 #[pyo3::pymodule(name = "_native")]
 mod native {

@@ -10,21 +10,20 @@ use parking_lot::{Condvar, Mutex};
 use pyo3::prelude::*;
 use ucc::raw;
 
-use crate::call::Call;
 use crate::team::{Team, duration};
 
 /// How long a wait with a time limit drives progress before it leaves that to the thread.
-const EAGER_WAIT: Duration = Duration::from_millis(10);
+const BUSY_WAIT: Duration = Duration::from_millis(10);
 const NAP: Duration = Duration::from_micros(200);
 
 static ANNOUNCED: Mutex<VecDeque<Py<PyAny>>> = Mutex::new(VecDeque::new());
-static HAS_NEWS: Condvar = Condvar::new();
+static HAS_ANNOUNCEMENT: Condvar = Condvar::new();
 
 /// Hands `news` to one caller of `next_announced`.
 #[pyfunction]
 pub fn announce(news: Py<PyAny>) {
     ANNOUNCED.lock().push_back(news);
-    HAS_NEWS.notify_one();
+    HAS_ANNOUNCEMENT.notify_one();
 }
 
 /// Sleeps until something is announced, and returns it.
@@ -35,7 +34,7 @@ pub fn next_announced(py: Python<'_>) -> Py<PyAny> {
         loop {
             match announced.pop_front() {
                 Some(news) => return news,
-                None => HAS_NEWS.wait(&mut announced),
+                None => HAS_ANNOUNCEMENT.wait(&mut announced),
             }
         }
     })
@@ -54,7 +53,7 @@ impl Wake for Ending {
 /// A request, and the call whose tensors it uses. However it is dropped, they outlive its run.
 struct Running {
     request: ManuallyDrop<raw::Request>,
-    call: Option<Py<Call>>,
+    call: Option<Py<PyAny>>,
 }
 
 impl Drop for Running {
@@ -81,7 +80,7 @@ impl Request {
     /// Makes a request with `init` and starts it with `post`. It keeps `call` until it has ended.
     pub fn start(
         team: &Bound<'_, Team>,
-        call: Option<Py<Call>>,
+        call: Option<Py<PyAny>>,
         init: impl FnOnce(&raw::Team) -> ucc::Result<raw::Request> + Send,
         post: impl FnOnce(&mut raw::Request) -> ucc::Result<()> + Send,
     ) -> PyResult<Self> {
@@ -106,7 +105,7 @@ impl Request {
             match (self.running.request.outcome(), start.elapsed()) {
                 (Some(outcome), _) => return outcome.map(|()| true),
                 (None, waited) if waited >= limit => return Ok(false),
-                (None, waited) if waited >= EAGER_WAIT => std::thread::sleep(NAP),
+                (None, waited) if waited >= BUSY_WAIT => std::thread::sleep(NAP),
                 (None, _) => {}
             }
         }

@@ -1,19 +1,16 @@
-//! A team, and the calls on it.
+//! A team, and how its errors become exceptions. Its Python methods are in `call`.
 
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use ucc::raw::{self, Direction};
-use ucc::{Error, ErrorKind, Memory};
+use ucc::{Error, ErrorKind, raw};
 
-use crate::arguments::{Given, Operation, Reader};
-use crate::call::{Call, Kind};
-use crate::tensors::{Access, Tensors, Torch};
+use crate::torch::Torch;
 
 /// The ranks of one process group.
 #[pyclass(frozen, module = "ucc_rs._native")]
 pub struct Team {
-    team: raw::Team,
+    pub raw: raw::Team,
     to_exception: Py<PyAny>,
     pub torch: Torch,
 }
@@ -21,15 +18,15 @@ pub struct Team {
 impl Team {
     pub fn new(team: raw::Team, to_exception: Bound<'_, PyAny>) -> PyResult<Self> {
         let torch = Torch::import(to_exception.py())?;
-        Ok(Self { team, to_exception: to_exception.unbind(), torch })
+        Ok(Self { raw: team, to_exception: to_exception.unbind(), torch })
     }
 
     pub fn rank(&self) -> usize {
-        self.team.rank()
+        self.raw.rank()
     }
 
     pub fn size(&self) -> usize {
-        self.team.size()
+        self.raw.size()
     }
 
     /// Runs `action` without the GIL, and turns its error into the package's exception.
@@ -38,7 +35,7 @@ impl Team {
         py: Python<'_>,
         action: impl FnOnce(&raw::Team) -> ucc::Result<T> + Send,
     ) -> PyResult<T> {
-        let outcome = py.detach(|| action(&self.team));
+        let outcome = py.detach(|| action(&self.raw));
         outcome.map_err(|error| exception(self.to_exception.bind(py), &error))
     }
 
@@ -52,57 +49,6 @@ impl Team {
 
     pub fn unsupported(&self, py: Python<'_>, problem: String) -> PyErr {
         exception(self.to_exception.bind(py), &Error::new(ErrorKind::NotSupported, problem))
-    }
-}
-
-#[pymethods]
-impl Team {
-    /// Runs a blocking collective on host memory to its end. Any other is returned, ready to post.
-    fn collective<'py>(
-        this: &Bound<'py, Self>,
-        operation: &Operation,
-        input: Given<'py>,
-        output: Given<'py>,
-        root: usize,
-        timeout: f64,
-        is_blocking: bool,
-    ) -> PyResult<Option<Call>> {
-        let (py, team, timeout) = (this.py(), this.get(), duration(timeout));
-        let mut tensors = Tensors::default();
-        let reader = Reader { py, team, tensors: &mut tensors };
-        let arguments = reader.read(operation, &input, &output, root)?;
-        if !is_blocking || tensors.device.is_some() {
-            let kind = Kind::Collective(arguments);
-            return Ok(Some(Call { team: this.clone().unbind(), kind, tensors, timeout }));
-        }
-        // SAFETY: `tensors` holds the buffers until this returns.
-        team.detached(py, |team| unsafe { team.run(&arguments.call(Memory::Host, timeout)) })?;
-        tensors.write_back(py, team).map(|()| None)
-    }
-
-    /// Makes a send or a receive ready.
-    fn transfer(
-        this: Bound<'_, Self>,
-        is_send: bool,
-        tensor: &Bound<'_, PyAny>,
-        peer: usize,
-        tag: u32,
-        timeout: f64,
-    ) -> PyResult<Call> {
-        let (direction, access) = if is_send {
-            (Direction::Send, Access::READ)
-        } else {
-            (Direction::Recv, Access::WRITE)
-        };
-        let mut tensors = Tensors::default();
-        let span = tensors.locate(this.get(), tensor, access)?;
-        let kind = Kind::Transfer { direction, peer, tag, span };
-        Ok(Call { team: this.unbind(), kind, tensors, timeout: duration(timeout) })
-    }
-
-    /// Fails the team on every rank.
-    fn abort(&self, py: Python<'_>, reason: &str) {
-        py.detach(|| self.team.abort(reason));
     }
 }
 

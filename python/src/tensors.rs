@@ -3,68 +3,8 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::dlpack::Exporter;
+use crate::dlpack::Span;
 use crate::team::Team;
-
-/// A view of a tensor without memory has its offset as its address. No offset is as large as this,
-/// and most real addresses are larger.
-const OFFSET_LIMIT: u64 = 1 << 44;
-
-/// `ucc_rs._tensors`, which handles any tensor, and a short cut for plain ones on the host.
-pub struct Torch {
-    module: Py<PyModule>,
-    exporters: Vec<Exporter>,
-}
-
-impl Torch {
-    pub fn import(py: Python<'_>) -> PyResult<Self> {
-        let module = py.import("ucc_rs._tensors")?;
-        let plain_types: Vec<Bound<'_, PyAny>> = module.getattr("PLAIN_TYPES")?.extract()?;
-        let exporters = plain_types.into_iter().filter_map(Exporter::of).collect();
-        Ok(Self { module: module.unbind(), exporters })
-    }
-
-    /// Where a host tensor lies, if its memory is known to hold its values in order.
-    fn plain_on_host(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Span>> {
-        let Some(view) = self.exporters.iter().find_map(|it| it.view(tensor)) else {
-            return Ok(None);
-        };
-        // DLPack does not tell of a negation or conjugation that torch has put off.
-        let (py, says) = (tensor.py(), |question| tensor.call_method0(question)?.is_truthy());
-        let is_lazy =
-            says(intern!(py, "is_neg"))? || view.is_complex && says(intern!(py, "is_conj"))?;
-        let offset = || tensor.call_method0(intern!(py, "storage_offset"))?.extract::<usize>();
-        let Span { address, bytes, .. } = view.span;
-        let lacks_memory = (address as u64) < OFFSET_LIMIT
-            && bytes > 0
-            && address == offset()?.wrapping_mul(view.element_bytes);
-        Ok((!is_lazy && !lacks_memory).then_some(view.span))
-    }
-
-    /// A new tensor with the elements of all `blocks`.
-    pub fn joined<'py>(
-        &self,
-        py: Python<'py>,
-        blocks: &[Bound<'py, PyAny>],
-    ) -> PyResult<Bound<'py, PyAny>> {
-        self.module.bind(py).call_method1(intern!(py, "joined"), (blocks,))
-    }
-}
-
-/// The bytes of a contiguous tensor.
-#[derive(Clone, Copy)]
-pub struct Span {
-    pub address: usize,
-    pub bytes: usize,
-    /// The length of the first dimension, unless it is a scalar.
-    pub rows: Option<usize>,
-}
-
-impl Span {
-    pub fn overlaps(self, other: Self) -> bool {
-        self.address < other.address + other.bytes && other.address < self.address + self.bytes
-    }
-}
 
 /// What a call does to a tensor.
 #[derive(Clone, Copy)]

@@ -11,7 +11,7 @@ use ucc::{Collective, Collective::*, Memory, Result};
 use crate::abi::*;
 use crate::datatype::{datatype, reduction};
 use crate::policy::Policy;
-use crate::shelf::Likeness;
+use crate::request_cache::ArgsKey;
 use crate::status::{invalid, required, unsupported};
 
 /// In the order of their bits.
@@ -147,9 +147,9 @@ impl Arguments {
         }
     }
 
-    /// Splits a plain host call into what a kept request must share with it, and the rest.
+    /// Splits a plain host call into what a cached request must share with it, and the rest.
     #[inline(always)]
-    pub fn for_renewal(&self, team: &raw::Team) -> Option<(Likeness, Renewal)> {
+    pub fn for_cache(&self, team: &raw::Team) -> Option<(ArgsKey, Renewal)> {
         const OWN_MATCHING: u64 = UCC_COLL_ARGS_FIELD_ACTIVE_SET | UCC_COLL_ARGS_FIELD_TAG;
         if self.mask & OWN_MATCHING != 0 || self.has(UCC_COLL_ARGS_FLAG_TIMEOUT) {
             return None;
@@ -176,7 +176,7 @@ impl Arguments {
 
     /// Inlined once for each collective, which settles most of its questions.
     #[inline(always)]
-    fn split(&self, collective: Collective, team: &raw::Team) -> Option<(Likeness, Renewal)> {
+    fn split(&self, collective: Collective, team: &raw::Team) -> Option<(ArgsKey, Renewal)> {
         // SAFETY: see the type.
         let root = if collective.has_root() { unsafe { (*self.args).root } } else { 0 };
         let (src, dst) = self.sides(collective, root as usize, team);

@@ -8,7 +8,6 @@ use libc::FILE;
 use ucc::{Config, Result};
 
 use crate::abi::*;
-use crate::library::Library;
 use crate::status::{behind, guard, hand_out, invalid, report, required, take_back};
 
 #[derive(Clone)]
@@ -36,7 +35,7 @@ impl Settings {
     }
 
     /// Reads the environment as it is now, and `file` or else the same file as before.
-    fn read_again(&self, file: Option<&Path>) -> Result<Self> {
+    pub fn read_again(&self, file: Option<&Path>) -> Result<Self> {
         let file = file.and_then(existing).or_else(|| self.file.clone());
         let mut settings = Self::read(self.prefix.clone(), file.as_deref())?;
         self.changes.iter().for_each(|(name, value)| settings.set(name, value));
@@ -100,7 +99,7 @@ fn existing(file: &Path) -> Option<PathBuf> {
 ///
 /// # Safety
 /// `pointer` is null or a C string that outlives the result.
-unsafe fn optional<'a>(pointer: *const c_char) -> Option<&'a OsStr> {
+pub unsafe fn optional<'a>(pointer: *const c_char) -> Option<&'a OsStr> {
     // SAFETY: the caller's contract.
     let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) })?;
     (!text.is_empty()).then(|| OsStr::from_bytes(text.to_bytes()))
@@ -196,24 +195,6 @@ pub unsafe extern "C" fn ucc_lib_config_print(
 pub unsafe extern "C" fn ucc_lib_config_release(config: ucc_lib_config_h) {
     // SAFETY: the C contract.
     unsafe { take_back(config.cast::<Settings>()) }
-}
-
-/// Reads the settings again for a context, with the library's prefix and modified values. filename,
-/// if that file exists, takes the place of the library's.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucc_context_config_read(
-    lib: ucc_lib_h,
-    filename: *const c_char,
-    config: *mut ucc_context_config_h,
-) -> ucc_status_t {
-    guard("ucc_context_config_read", || {
-        let handle = required(config, "config")?;
-        // SAFETY: the C contract.
-        let (library, file) = unsafe { (Library::from_handle(lib)?, optional(filename)) };
-        let settings = library.settings.read_again(file.map(Path::new))?;
-        // SAFETY: the C contract.
-        Ok(unsafe { hand_out(settings, handle) })
-    })
 }
 
 /// Sets a value. With the component "tl/ucp", the name "TUNE" means UCC_TL_UCP_TUNE; with NULL it

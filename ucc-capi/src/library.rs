@@ -1,20 +1,21 @@
 //! The library handle and its version.
 
 use std::ffi::{c_char, c_uint};
+use std::path::Path;
 use std::sync::Once;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use ucc::Result;
 use ucc::internals::logging;
 
 use crate::abi::*;
-use crate::config::Settings;
+use crate::config::{Settings, optional};
 use crate::policy::offered_collectives;
-use crate::status::{behind, guard, hand_out, invalid, required, take_back, unsupported};
+use crate::status::{
+    IS_LOG_SET_UP, behind, guard, hand_out, invalid, required, take_back, unsupported,
+};
 
 const ALL_REDUCTIONS: u64 = ((1 << UCC_OP_LAST) - 1) & !(1 << UCC_OP_MAXLOC | 1 << UCC_OP_MINLOC);
-
-static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 
 pub struct Library {
     pub settings: Settings,
@@ -30,11 +31,6 @@ impl Library {
     }
 }
 
-/// Whether a library has set up the log.
-pub fn has_started() -> bool {
-    HAS_STARTED.load(Relaxed)
-}
-
 /// UCC takes a wish for synchronous collectives and does not meet it, so programs rely on the first.
 pub fn note_sync_type(wish: Option<ucc_coll_sync_type_t>) {
     static WARNING: Once = Once::new();
@@ -46,6 +42,24 @@ pub fn note_sync_type(wish: Option<ucc_coll_sync_type_t>) {
             );
         });
     }
+}
+
+/// Reads the settings again for a context, with the library's prefix and modified values. filename,
+/// if that file exists, takes the place of the library's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucc_context_config_read(
+    lib: ucc_lib_h,
+    filename: *const c_char,
+    config: *mut ucc_context_config_h,
+) -> ucc_status_t {
+    guard("ucc_context_config_read", || {
+        let handle = required(config, "config")?;
+        // SAFETY: the C contract.
+        let (library, file) = unsafe { (Library::from_handle(lib)?, optional(filename)) };
+        let settings = library.settings.read_again(file.map(Path::new))?;
+        // SAFETY: the C contract.
+        Ok(unsafe { hand_out(settings, handle) })
+    })
 }
 
 /// Gives the release of UCC whose interface this is.
@@ -104,7 +118,7 @@ pub unsafe extern "C" fn ucc_init_version(
         }
         let settings = settings.cloned().map_or_else(|| Settings::read(None, None), Ok)?;
         settings.config.init_logging()?;
-        HAS_STARTED.store(true, Relaxed);
+        IS_LOG_SET_UP.store(true, Relaxed);
         logging::emit!(Info, "ucc-rs {} serves UCC's interface", env!("CARGO_PKG_VERSION"));
         if api_minor > UCC_API_MINOR {
             logging::emit!(Warn, "{}, and ignores newer fields and flags", difference());

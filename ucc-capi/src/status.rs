@@ -3,11 +3,14 @@
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ucc::internals::logging;
 use ucc::{Error, ErrorKind, Result};
 
 use crate::abi::*;
+
+pub static IS_LOG_SET_UP: AtomicBool = AtomicBool::new(false);
 
 /// Runs the body of an exported function, and logs its error.
 #[inline(always)]
@@ -21,7 +24,7 @@ pub fn guard(function: &str, body: impl FnOnce() -> Result<ucc_status_t>) -> ucc
 #[cold]
 pub fn report(function: &str, error: &Error) -> ucc_status_t {
     // A call can fail before any library has set up the log. The default settings are valid.
-    if log::max_level() == log::LevelFilter::Off && !crate::library::has_started() {
+    if log::max_level() == log::LevelFilter::Off && !IS_LOG_SET_UP.load(Relaxed) {
         let _ = ucc::Config::default().init_logging();
     }
     logging::emit!(Error, "{function}: {error}");

@@ -202,3 +202,11 @@ impl Transfer {
         Self { direction, peer, tag, data, bytes, memory }
     }
 }
+
+/// The slot of a call in a cache of `SLOTS`, a power of two. `kinds` has its types and operation.
+#[inline(always)]
+pub fn cache_slot<const SLOTS: usize>(kinds: u64, root: u64, counts: [u64; 2]) -> usize {
+    let counts = counts[0].wrapping_add(counts[1].wrapping_mul(3));
+    let mixed = kinds ^ counts.rotate_left(36) ^ root << 12;
+    (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOTS.ilog2())) as usize
+}

@@ -18,7 +18,7 @@ mod team;
 mod validate;
 mod wire_up;
 
-pub use call::{Buffer, Call, Counts, Direction, Elements, Memory, Transfer};
+pub use call::{Buffer, Call, Counts, Direction, Elements, Memory, Transfer, cache_slot};
 pub use context::{Components, Context};
 pub use engine::{MAX_REQUESTS, Renewal};
 pub use oob::Oob;

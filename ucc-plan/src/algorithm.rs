@@ -1,21 +1,7 @@
 //! An entry of the registry.
 
 use crate::compose::{Builder, Call, Case};
-use crate::{Collective, Plan, Shape, Topology};
-
-/// What a user may tune. `None`, or a value too small to mean anything, leaves the choice to the
-/// algorithm. All ranks must pass the same.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Knobs {
-    /// The radix of trees, recursive k-ing and Bruck's algorithms.
-    pub radix: Option<usize>,
-    /// How many peers a windowed exchange serves in one round.
-    pub window: Option<usize>,
-    /// How much of the vector, or of each rank's block, one pass takes.
-    pub fragment_bytes: Option<usize>,
-    /// How many fragments are under way at once.
-    pub pipeline_depth: Option<usize>,
-}
+use crate::{Collective, Knobs, Plan, Shape, Topology};
 
 /// One way to do one collective.
 #[derive(Clone, Copy, Debug)]

@@ -9,6 +9,7 @@
 #![forbid(unsafe_code)]
 
 mod algorithm;
+mod bounds;
 mod collective;
 pub mod collectives;
 pub mod compose;
@@ -16,7 +17,8 @@ mod plan;
 mod shape;
 pub mod verify;
 
-pub use algorithm::{Algorithm, Knobs, default_algorithm};
+pub use algorithm::{Algorithm, default_algorithm};
+pub use bounds::Capacity;
 pub use collective::Collective;
 pub use collectives::algorithms;
 pub use compose::Builder;
@@ -24,4 +26,4 @@ pub use plan::{
     Area, BlockTable, Extent, Input, Lane, Length, LocalCopy, Message, Plan, Reduce, Repeat, Round,
     Span, Stage, Start,
 };
-pub use shape::{Shape, Topology};
+pub use shape::{Knobs, Shape, Topology};

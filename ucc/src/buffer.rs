@@ -80,7 +80,8 @@ macro_rules! slices {
     )*};
 }
 
-slices!([] [T], [const N: usize] [T; N], [] Vec<T>, [] crate::SharedBuffer<T>);
+slices!([] [T], [const N: usize] [T; N], [] Vec<T>);
+pub(crate) use slices;
 
 macro_rules! pointers {
     (shared: $($shared:ty),*; unique: $($unique:ty),*) => {

@@ -6,7 +6,8 @@ use std::ops::{Deref, DerefMut};
 
 use ucc_tl_shm::SharedMemory;
 
-use crate::{Element, Error, ErrorKind, Result};
+use crate::buffer::slices;
+use crate::{Buffer, BufferMut, Element, Error, ErrorKind, Result};
 
 /// The smallest page, to which shared memory is aligned.
 const PAGE_BYTES: usize = 4096;
@@ -52,6 +53,8 @@ impl<T: Element> SharedBuffer<T> {
         Ok(buffer)
     }
 }
+
+slices!([] SharedBuffer<T>);
 
 impl<T: Element> Deref for SharedBuffer<T> {
     type Target = [T];

@@ -2,10 +2,14 @@
 
 use crate::cu;
 use crate::driver::IpcHandle;
-use crate::gpu::{Gpu, export};
+use crate::gpu::{Gpu, export, wait, write};
 use crate::process::{Segment, again};
 use std::io::{BufRead, BufReader, Lines, Write};
 use std::process::{Child, ChildStdout, Stdio};
+use std::time::{Duration, Instant};
+
+/// The turns of a [`rally`].
+pub const TURNS: usize = 200;
 
 /// The parent's end. The peer inherits the descriptors that lack `CLOEXEC` when it starts.
 pub struct Peer {
@@ -68,6 +72,29 @@ impl Drop for Peer {
     }
 }
 
+/// How long `action` takes.
+pub fn timed(action: impl FnOnce()) -> Duration {
+    let started = Instant::now();
+    action();
+    started.elapsed()
+}
+
+/// Takes turns with another process at raising the segment's first word, and returns the time.
+pub fn rally(gpu: &Gpu, segment: &Segment, side: usize, by_kernel: bool) -> Duration {
+    let (ball, deadline) = (segment.register(), gpu.deadline(Duration::from_secs(3)));
+    let turns = (side..TURNS).step_by(2).flat_map(|turn| [wait(ball, turn), write(ball, turn + 1)]);
+    let operations: Vec<_> = turns.collect();
+    segment.barrier(2);
+    timed(|| {
+        if by_kernel {
+            gpu.launch(c"probe_hand_off", [1, 1], &[ball, side, TURNS, deadline]);
+        } else {
+            gpu.signal(&operations);
+        }
+        gpu.synchronize();
+    })
+}
+
 /// The peer's end.
 pub fn serve(device: usize) {
     let gpu = Gpu::open(device);
@@ -98,7 +125,7 @@ pub fn serve(device: usize) {
                 vec![]
             }
             ("rally", &[fd, by_kernel]) => {
-                crate::probes::rally(&gpu, &Segment::open(fd as i32), 1, by_kernel != 0);
+                rally(&gpu, &Segment::open(fd as i32), 1, by_kernel != 0);
                 vec![]
             }
             _ => panic!("no such order: {order}"),

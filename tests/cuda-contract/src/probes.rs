@@ -3,11 +3,11 @@
 use crate::contract::{Answers, Case};
 use crate::driver::check;
 use crate::gpu::{self, Batch, CHUNK, Gpu, PTX, import, new_stream, wait, write};
-use crate::peer::Peer;
+use crate::peer::{Peer, TURNS, rally, timed};
 use crate::process::Segment;
 use crate::{code, cu};
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// Every probe.
 pub const PROBES: &[Case] = &[
@@ -18,13 +18,6 @@ pub const PROBES: &[Case] = &[
 ];
 
 const BUSY: Duration = Duration::from_millis(200);
-const TURNS: usize = 200;
-
-fn timed(action: impl FnOnce()) -> Duration {
-    let started = Instant::now();
-    action();
-    started.elapsed()
-}
 
 fn median(repeats: usize, mut action: impl FnMut()) -> Duration {
     let mut times: Vec<_> = (0..repeats).map(|_| timed(&mut action)).collect();
@@ -107,22 +100,6 @@ fn copies_beside_a_full_gpu(device: usize, answers: &mut Answers) {
             }
         }
     }
-}
-
-/// Takes turns with another process at raising the segment's first word, and returns the time.
-pub fn rally(gpu: &Gpu, segment: &Segment, side: usize, by_kernel: bool) -> Duration {
-    let (ball, deadline) = (segment.register(), gpu.deadline(Duration::from_secs(3)));
-    let turns = (side..TURNS).step_by(2).flat_map(|turn| [wait(ball, turn), write(ball, turn + 1)]);
-    let operations: Vec<_> = turns.collect();
-    segment.barrier(2);
-    timed(|| {
-        if by_kernel {
-            gpu.launch(c"probe_hand_off", [1, 1], &[ball, side, TURNS, deadline]);
-        } else {
-            gpu.signal(&operations);
-        }
-        gpu.synchronize();
-    })
 }
 
 fn hand_offs(device: usize, answers: &mut Answers) {

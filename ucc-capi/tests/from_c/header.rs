@@ -11,8 +11,16 @@ use syn::{Attribute, Expr, Fields, FnArg, Item, Lit, Meta, ReturnType, Type};
 use crate::support::source;
 
 const TYPE_FILES: [&str; 3] = ["abi/basics", "abi/setup", "abi/collectives"];
-const FUNCTION_FILES: [&str; 8] =
-    ["status", "config", "library", "context", "team", "datatype", "request", "events"];
+const FUNCTION_FILES: [&str; 8] = [
+    "status",
+    "config",
+    "library",
+    "handles/context",
+    "handles/team",
+    "datatype",
+    "handles/request",
+    "handles/events",
+];
 const WIDTH: usize = 100;
 
 /// The header, and the names that it declares.

@@ -63,9 +63,7 @@ impl Arguments {
 
     #[inline(always)]
     fn place(&self) -> usize {
-        let counts = self.counts[0].wrapping_add(self.counts[1].wrapping_mul(3));
-        let mixed = self.kinds ^ (counts as u64).rotate_left(36) ^ (self.root as u64) << 12;
-        (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - PLACES.ilog2())) as usize
+        crate::cache_slot::<PLACES>(self.kinds, self.root as u64, self.counts.map(|it| it as u64))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Allgather and allgatherv. Except in [`direct`], a member's own block is in its place already.
 
 use crate::Collective::{Allgather, Allgatherv};
-use crate::compose::{Blocks, Builder, Call, Case, Group, King, Score};
+use crate::compose::{Blocks, Builder, Call, Case, Group, RecursiveKnomial, Score};
 use crate::{Algorithm, Area, Span};
 
 pub(super) const ALGORITHMS: &[Algorithm] = &[
@@ -90,13 +90,13 @@ pub fn ring(plan: &mut Builder, group: Group, blocks: &Blocks) {
 
 /// Members exchange all they have with `radix - 1` others in each of `log(n)` rounds.
 pub fn knomial(plan: &mut Builder, group: Group, blocks: &Blocks, radix: usize) {
-    let king = King::new(group, radix);
-    if let Some(host) = king.host() {
-        plan.round().send(host, blocks.of(group.me()));
-    } else if let Some(guest) = king.guest() {
-        plan.round().recv(guest, blocks.of(group.me() + 1));
+    let knomial = RecursiveKnomial::new(group, radix);
+    if let Some(proxy) = knomial.proxy() {
+        plan.round().send(proxy, blocks.of(group.me()));
+    } else if let Some(extra) = knomial.extra() {
+        plan.round().recv(extra, blocks.of(group.me() + 1));
     }
-    king.allgather(plan, &|places| blocks.range(king.members(places)));
+    knomial.allgather(plan, &|places| blocks.range(knomial.members(places)));
 }
 
 /// Each member's run of blocks grows `radix` times in each of `log(n)` rounds, whatever `n` is.

@@ -2,7 +2,7 @@
 
 use super::{allgather, reduce_scatter};
 use crate::Collective::Allreduce;
-use crate::compose::{Blocks, Builder, Call, Case, Group, King, Pipeline, Score, Tree};
+use crate::compose::{Blocks, Builder, Call, Case, Group, Pipeline, RecursiveKnomial, Score, Tree};
 use crate::{Algorithm, Area, Span};
 
 pub(super) const ALGORITHMS: &[Algorithm] = &[
@@ -69,7 +69,7 @@ fn one_shot_wins(case: &Case) -> bool {
     case.size() == 1 || case.cheaper_than_a_round(first.saturating_add(others))
 }
 
-/// A ring has no guests, who cost k-ing two more transfers of the vector, but many rounds.
+/// A ring has no extras, who cost k-ing two more transfers of the vector, but many rounds.
 fn ring_wins(case: &Case) -> bool {
     case.suits_a_ring() && !case.size().is_power_of_two()
 }
@@ -89,23 +89,23 @@ pub fn in_fragments(
 
 /// Members exchange whole vectors with `radix - 1` others in each of `log(n)` rounds.
 pub fn knomial(plan: &mut Builder, group: Group, input: Span, output: Span, radix: usize) {
-    let king = King::new(group, radix);
-    if let Some(host) = king.host() {
-        plan.round().send(host, [input]).round().recv(host, [output]);
+    let knomial = RecursiveKnomial::new(group, radix);
+    if let Some(proxy) = knomial.proxy() {
+        plan.round().send(proxy, [input]).round().recv(proxy, [output]);
         return;
     }
-    king.allreduce(plan, input, output);
-    if let Some(guest) = king.guest() {
-        plan.round().send(guest, [output]);
+    knomial.allreduce(plan, input, output);
+    if let Some(extra) = knomial.extra() {
+        plan.round().send(extra, [output]);
     }
 }
 
 /// A member's part shrinks `radix` times in each of `log(n)` rounds, and grows back in as many.
 pub fn sra_knomial(plan: &mut Builder, group: Group, input: Span, output: Span, radix: usize) {
-    let king = King::new(group, radix);
-    let [input, output] = split(plan, [input, output], king.core_size());
-    king.scatter_reduce(plan, &|places| input.range(places), &|places| output.range(places));
-    king.allgather(plan, &|places| output.range(places));
+    let knomial = RecursiveKnomial::new(group, radix);
+    let [input, output] = split(plan, [input, output], knomial.core_size());
+    knomial.scatter_reduce(plan, &|places| input.range(places), &|places| output.range(places));
+    knomial.allgather(plan, &|places| output.range(places));
 }
 
 /// `2(n - 1)` rounds, each of one block between neighbours.

@@ -1,7 +1,7 @@
 //! Barrier.
 
 use crate::Collective::Barrier;
-use crate::compose::{Builder, Group, King, Score};
+use crate::compose::{Builder, Group, RecursiveKnomial, Score};
 use crate::{Algorithm, Span};
 
 pub(super) const ALGORITHMS: &[Algorithm] = &[
@@ -32,11 +32,11 @@ pub fn dissemination(plan: &mut Builder, group: Group, radix: usize) {
 
 /// An allgather of nothing.
 fn knomial(plan: &mut Builder, group: Group, radix: usize) {
-    let king = King::new(group, radix);
-    if let Some(host) = king.host() {
-        plan.round().send(host, [Span::EMPTY]);
-    } else if let Some(guest) = king.guest() {
-        plan.round().recv(guest, [Span::EMPTY]);
+    let knomial = RecursiveKnomial::new(group, radix);
+    if let Some(proxy) = knomial.proxy() {
+        plan.round().send(proxy, [Span::EMPTY]);
+    } else if let Some(extra) = knomial.extra() {
+        plan.round().recv(extra, [Span::EMPTY]);
     }
-    king.allgather(plan, &|_| vec![Span::EMPTY]);
+    knomial.allgather(plan, &|_| vec![Span::EMPTY]);
 }

@@ -1,7 +1,7 @@
 //! Broadcast. No algorithm writes the root's buffer.
 
 use crate::Collective::Bcast;
-use crate::compose::{Blocks, Builder, Call, King, Pipeline, Score, Tree};
+use crate::compose::{Blocks, Builder, Call, Pipeline, RecursiveKnomial, Score, Tree};
 use crate::{Algorithm, Area};
 
 pub(super) const ALGORITHMS: &[Algorithm] = &[
@@ -41,11 +41,11 @@ pub fn down(plan: &mut Builder, call: &Call, trees: &[Tree], pipeline: Pipeline)
 }
 
 fn scatter_allgather(plan: &mut Builder, call: &Call) {
-    let king = King::new(call.rooted_team(), call.radix());
+    let knomial = RecursiveKnomial::new(call.rooted_team(), call.radix());
     let pipeline = call.pipeline_or(call.working_sets(call.size()), 2);
     plan.pipelined(call.block_bytes(), pipeline, |plan, part| {
         let fragment = call.buffer(Area::Dst).slice(part);
-        let blocks = Blocks::split(fragment, king.core_size(), plan.element_bytes());
-        king.scatter_allgather(plan, &|places| blocks.range(places));
+        let blocks = Blocks::split(fragment, knomial.core_size(), plan.element_bytes());
+        knomial.scatter_allgather(plan, &|places| blocks.range(places));
     });
 }

@@ -1,7 +1,7 @@
 //! Reduce.
 
 use crate::Collective::Reduce;
-use crate::compose::{Blocks, Builder, Call, Case, King, Pipeline, Score, Tree};
+use crate::compose::{Blocks, Builder, Call, Case, Pipeline, RecursiveKnomial, Score, Tree};
 use crate::{Algorithm, Area};
 
 pub(super) const ALGORITHMS: &[Algorithm] = &[
@@ -49,7 +49,7 @@ pub fn up(plan: &mut Builder, call: &Call, trees: &[Tree], pipeline: Pipeline) {
 }
 
 fn scatter_reduce_gather(plan: &mut Builder, call: &Call) {
-    let king = King::new(call.rooted_team(), call.radix());
+    let knomial = RecursiveKnomial::new(call.rooted_team(), call.radix());
     let pipeline = call.pipeline_or(call.working_sets(call.size().min(8)), 1);
     plan.pipelined(call.block_bytes(), pipeline, |plan, part| {
         let work = match call.rank == call.shape.root {
@@ -57,8 +57,8 @@ fn scatter_reduce_gather(plan: &mut Builder, call: &Call) {
             false => plan.scratch(part.bytes),
         };
         let [input, work] = [call.buffer(call.input_area()).slice(part), work]
-            .map(|vector| Blocks::split(vector, king.core_size(), plan.element_bytes()));
-        king.scatter_reduce(plan, &|places| input.range(places), &|places| work.range(places));
-        king.gather(plan, &|places| work.range(places));
+            .map(|vector| Blocks::split(vector, knomial.core_size(), plan.element_bytes()));
+        knomial.scatter_reduce(plan, &|places| input.range(places), &|places| work.range(places));
+        knomial.gather(plan, &|places| work.range(places));
     });
 }

@@ -1,7 +1,7 @@
 //! Reduce_scatter and reduce_scatterv. A building block writes no input block but its own.
 
 use crate::Collective::{ReduceScatter, ReduceScatterv};
-use crate::compose::{Blocks, Builder, Call, Group, King, Score};
+use crate::compose::{Blocks, Builder, Call, Group, RecursiveKnomial, Score};
 use crate::{Algorithm, Area, Span};
 
 pub(super) const ALGORITHMS: &[Algorithm] = &[
@@ -74,22 +74,22 @@ pub fn ring(plan: &mut Builder, group: Group, input: &Blocks, output: Span) {
 }
 
 fn knomial(plan: &mut Builder, call: &Call) {
-    let king = King::new(call.team(), call.radix());
+    let knomial = RecursiveKnomial::new(call.team(), call.radix());
     let pipeline = call.pipeline_or(call.working_share(call.size()), 1);
     plan.pipelined(call.block_bytes(), pipeline, |plan, part| {
         let input = call.block_parts(call.input_area(), part);
         let work = input.in_scratch(plan, call.size());
         let output = call.own_block(Area::Dst, Area::Dst, part);
-        king.scatter_reduce(plan, &|places| input.range(king.members(places)), &|places| {
-            work.range(king.members(places))
+        knomial.scatter_reduce(plan, &|places| input.range(knomial.members(places)), &|places| {
+            work.range(knomial.members(places))
         });
-        if let Some(host) = king.host() {
-            plan.round().recv(host, [output]);
+        if let Some(proxy) = knomial.proxy() {
+            plan.round().recv(proxy, [output]);
             return;
         }
         plan.round().copy(work.block(call.rank), output);
-        if let Some(guest) = king.guest() {
-            plan.send(guest, [work.block(guest)]);
+        if let Some(extra) = knomial.extra() {
+            plan.send(extra, [work.block(extra)]);
         }
     });
 }

@@ -5,7 +5,7 @@ mod builder;
 mod call;
 mod case;
 mod group;
-mod king;
+mod knomial;
 mod span;
 mod tree;
 
@@ -14,6 +14,6 @@ pub use builder::{Builder, Pipeline, Term};
 pub use call::Call;
 pub use case::{Case, Score};
 pub use group::Group;
-pub(crate) use king::King;
+pub(crate) use knomial::RecursiveKnomial;
 pub use tree::Tree;
 pub(crate) use tree::knomial_links;

@@ -8,7 +8,7 @@ use super::memory::{Memory, Region};
 use super::symbols::{RankSet, Run, Symbol, Symbols};
 use super::{Fault, Flaw, Report, structure};
 use crate::Collective::{self, *};
-use crate::{Algorithm, Area, BlockTable, Extent, Knobs, Plan, Shape, Topology};
+use crate::{Algorithm, Area, BlockTable, Capacity, Extent, Knobs, Plan, Shape, Topology};
 
 /// One call of a whole team.
 ///
@@ -111,6 +111,13 @@ impl Scenario {
 
         for (rank, outputs) in outputs.iter().enumerate() {
             self.judge(&machine, rank, outputs).map_err(|flaw| flaw.on(rank))?;
+            let capacity = |blocks: &Vec<Extent>| match self.collective.is_vector() {
+                true => Capacity::Blocks(blocks.len()),
+                false => Capacity::Bytes(blocks.iter().map(|block| block.bytes).sum()),
+            };
+            let sides = [&layouts[rank].src, &layouts[rank].dst].map(capacity);
+            let refusal = |span| Malformed.because(format!("{span:?} is out of bounds")).on(rank);
+            plans[rank].check_bounds(sides, rank).map_err(refusal)?;
         }
         let depths = machine.processes.iter().map(|process| process.history.depth);
         Ok(Report { depth: depths.max().unwrap_or(0) })

@@ -1,7 +1,7 @@
 //! The rendezvous messages and their encoding.
 //!
 //! A frame is a type byte, a 32-bit length and a body; numbers are little-endian. Rank 0 sends a
-//! challenge, the guest joins with a proof of the key, and rank 0 answers with its own proof.
+//! challenge, the client joins with a proof of the key, and rank 0 answers with its own proof.
 
 use crate::{Error, ErrorKind};
 
@@ -11,7 +11,7 @@ const HEADER_BYTES: usize = 5;
 const NO_RANK: u32 = u32::MAX;
 
 /// The longest body accepted from a side that has not proved the key.
-pub(super) const STRANGER_LIMIT: usize = 512;
+pub(super) const HANDSHAKE_LIMIT: usize = 512;
 /// The longest body accepted from a rank.
 pub(super) const RANK_LIMIT: usize = u32::MAX as usize;
 
@@ -28,7 +28,7 @@ pub(super) enum Message {
         proof: Proof,
     },
     Welcome(Proof),
-    /// A guest's contribution, or all of them from rank 0.
+    /// A client's contribution, or all of them from rank 0.
     Data(Vec<u8>),
     Failed {
         kind: ErrorKind,
@@ -118,8 +118,8 @@ pub(super) struct Handshake {
 
 #[derive(Clone, Copy)]
 pub(super) enum Side {
-    Host,
-    Guest,
+    Server,
+    Client,
 }
 
 impl Handshake {
@@ -177,11 +177,11 @@ mod tests {
             for (position, byte) in damage {
                 *position.get_mut(&mut frame) = byte;
             }
-            match Message::decode(&frame, STRANGER_LIMIT) {
+            match Message::decode(&frame, HANDSHAKE_LIMIT) {
                 Ok(Some((read, length))) => prop_assert_eq!(read.encode(), &frame[..length]),
                 Ok(None) => {
-                    frame.resize(HEADER_BYTES + STRANGER_LIMIT, 0);
-                    prop_assert_ne!(Message::decode(&frame, STRANGER_LIMIT), Ok(None));
+                    frame.resize(HEADER_BYTES + HANDSHAKE_LIMIT, 0);
+                    prop_assert_ne!(Message::decode(&frame, HANDSHAKE_LIMIT), Ok(None));
                 }
                 Err(Garbage) => {}
             }
@@ -191,11 +191,15 @@ mod tests {
     #[test]
     fn a_proof_holds_for_one_key_side_and_handshake() {
         let handshake = Handshake { challenge: [1; 16], nonce: [2; 16], rank: 1, size: 2 };
-        let proof = handshake.proof(Side::Guest, "key");
-        assert!(handshake.accepts(Side::Guest, "key", &proof));
-        assert!(!handshake.accepts(Side::Guest, "other", &proof));
-        assert!(!handshake.accepts(Side::Host, "key", &proof));
-        assert!(!Handshake { challenge: [3; 16], ..handshake }.accepts(Side::Guest, "key", &proof));
-        assert!(!Handshake { rank: 0, ..handshake }.accepts(Side::Guest, "key", &proof));
+        let proof = handshake.proof(Side::Client, "key");
+        assert!(handshake.accepts(Side::Client, "key", &proof));
+        assert!(!handshake.accepts(Side::Client, "other", &proof));
+        assert!(!handshake.accepts(Side::Server, "key", &proof));
+        assert!(!Handshake { challenge: [3; 16], ..handshake }.accepts(
+            Side::Client,
+            "key",
+            &proof
+        ));
+        assert!(!Handshake { rank: 0, ..handshake }.accepts(Side::Client, "key", &proof));
     }
 }

@@ -4,14 +4,14 @@
 //! meeting and gives an [`Oob`](crate::Oob) for making a context. Ranks that are threads of one
 //! process use [`ThreadOob`].
 
+mod client;
 mod detect;
-mod guest;
-mod host;
 mod link;
 mod message;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod rendezvous;
+mod server;
 mod socket;
 #[cfg(test)]
 mod tests;

@@ -1,8 +1,8 @@
 //! The out-of-band channel among a job's processes.
 
 use super::Job;
-use super::guest::Guest;
-use super::host::Host;
+use super::client::Client;
+use super::server::Server;
 use crate::{Error, Oob, Result};
 use ucc_core::logging;
 
@@ -15,8 +15,8 @@ pub struct Rendezvous {
 
 enum Role {
     Alone,
-    Host(Host),
-    Guest(Guest),
+    Server(Server),
+    Client(Client),
     Failed(Error),
 }
 
@@ -25,8 +25,8 @@ impl Rendezvous {
         logging::emit!(Debug, "meeting the other ranks of {job:?}");
         let role = match (job.rank, job.size) {
             (_, 1) => Role::Alone,
-            (0, _) => Role::Host(Host::admit_all(job)?),
-            _ => Role::Guest(Guest::join(job)?),
+            (0, _) => Role::Server(Server::admit_all(job)?),
+            _ => Role::Client(Client::join(job)?),
         };
         Ok(Self { job: job.clone(), role, result: None })
     }
@@ -35,8 +35,8 @@ impl Rendezvous {
     pub fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>> {
         let result = match &mut self.role {
             Role::Alone => Ok(mine.to_vec()),
-            Role::Host(host) => host.allgather(&self.job, mine),
-            Role::Guest(guest) => guest.allgather(&self.job, mine),
+            Role::Server(server) => server.allgather(&self.job, mine),
+            Role::Client(client) => client.allgather(&self.job, mine),
             Role::Failed(error) => Err(error.clone()),
         };
         result.inspect_err(|error| self.role = Role::Failed(error.clone()))

@@ -680,11 +680,6 @@ void ucc_lib_config_print(ucc_lib_config_h config, FILE *stream, const char *tit
 /* Frees the settings. A library that was made from them has its own copy. */
 void ucc_lib_config_release(ucc_lib_config_h config);
 
-/* Reads the settings again for a context, with the library's prefix and modified values. filename,
- * if that file exists, takes the place of the library's. */
-ucc_status_t ucc_context_config_read(ucc_lib_h lib, const char *filename,
-        ucc_context_config_h *config);
-
 /* Sets a value. With the component "tl/ucp", the name "TUNE" means UCC_TL_UCP_TUNE; with NULL it
  * means UCC_TUNE. An unknown name gives UCC_ERR_NOT_FOUND. */
 ucc_status_t ucc_context_config_modify(ucc_context_config_h config, const char *component,
@@ -696,6 +691,11 @@ void ucc_context_config_print(ucc_context_config_h config, FILE *stream, const c
 
 /* Frees the settings. A context that was made from them has its own copy. */
 void ucc_context_config_release(ucc_context_config_h config);
+
+/* Reads the settings again for a context, with the library's prefix and modified values. filename,
+ * if that file exists, takes the place of the library's. */
+ucc_status_t ucc_context_config_read(ucc_lib_h lib, const char *filename,
+        ucc_context_config_h *config);
 
 /* Gives the release of UCC whose interface this is. */
 void ucc_get_version(unsigned *major, unsigned *minor, unsigned *release);

@@ -9,13 +9,13 @@ use ucc::internals::Renewal;
 use ucc::raw::RawStream;
 use ucc::{Result, raw};
 
+use super::context::Context;
+use super::team::Team;
 use crate::abi::*;
 use crate::arguments::Arguments;
 use crate::callbacks;
-use crate::context::Context;
-use crate::shelf::{Item, Label};
+use crate::request_cache::{CacheKey, Cached};
 use crate::status::{guard, invalid, required};
-use crate::team::Team;
 
 /// The most finalized requests that a thread keeps for reuse.
 const SPARE_REQUESTS: usize = 1024;
@@ -37,20 +37,20 @@ pub struct Request {
     callback: ucc_coll_callback_t,
     /// `None` in the pool.
     raw: Option<raw::Request>,
-    /// What it goes on the shelf with, if it can be renewed.
-    label: Option<Label>,
+    /// `None` if it cannot be cached.
+    key: Option<CacheKey>,
 }
 
 impl Request {
-    /// The request on the shelf that is like this call, renewed for it.
+    /// The cached request with this call's key, given its buffers.
     #[inline(always)]
-    fn renewed(context: &Context, team: &raw::Team, arguments: Arguments) -> Option<Box<Self>> {
-        let (label, renewal) = label_of(context, team, &arguments)?;
-        let mut request = context.shelf.take(&label)?;
-        let Self { raw: Some(raw), label: Some(own), .. } = &mut *request else { return None };
-        if *own != label {
-            context.shelf.put(request);
-            // SAFETY: the C contract. Only idle requests that no stream has seen have labels.
+    fn from_cache(context: &Context, team: &raw::Team, arguments: Arguments) -> Option<Box<Self>> {
+        let (key, renewal) = key_of(context, team, &arguments)?;
+        let mut request = context.cache.take(&key)?;
+        let Self { raw: Some(raw), key: Some(own), .. } = &mut *request else { return None };
+        if *own != key {
+            context.cache.put(request);
+            // SAFETY: the C contract. Only idle requests that no stream has seen have keys.
         } else if unsafe { raw.renew(renewal, || arguments.alltoallv_blocks(team.size())) } {
             return Some(request);
         } else {
@@ -62,10 +62,10 @@ impl Request {
     #[inline(never)]
     fn new(context: &'static Context, team: &raw::Team, arguments: Arguments) -> Result<Box<Self>> {
         let mut raw = arguments.request(team, &context.policy)?;
-        let label = label_of(context, team, &arguments).map(|(label, _)| label);
-        let label = label.filter(|_| raw.prepare_renewal());
+        let key = key_of(context, team, &arguments).map(|(key, _)| key);
+        let key = key.filter(|_| raw.prepare_renewal());
         let (status, callback) = (AtomicI32::new(FINALIZED), arguments.callback());
-        let fresh = Self { status, context, callback, raw: Some(raw), label };
+        let fresh = Self { status, context, callback, raw: Some(raw), key };
         Ok(match SPARE.try_with(|spare| spare.borrow_mut().pop()) {
             Ok(Some(mut spare)) => {
                 *spare = fresh;
@@ -76,10 +76,10 @@ impl Request {
     }
 }
 
-impl Item for Request {
+impl Cached for Request {
     #[inline(always)]
-    fn label(&self) -> &Label {
-        self.label.as_ref().expect("only requests with a label go on the shelf")
+    fn key(&self) -> &CacheKey {
+        self.key.as_ref().expect("only requests with a key are cached")
     }
 
     /// Ends the call of a finalized request, and keeps its memory.
@@ -97,13 +97,13 @@ impl Item for Request {
 }
 
 #[inline(always)]
-fn label_of(
+fn key_of(
     context: &Context,
     team: &raw::Team,
     arguments: &Arguments,
-) -> Option<(Label, Renewal)> {
-    let (likeness, renewal) = arguments.for_renewal(team)?;
-    Some((context.shelf.label(likeness, std::ptr::from_ref(team).addr()), renewal))
+) -> Option<(CacheKey, Renewal)> {
+    let (args, renewal) = arguments.for_cache(team)?;
+    Some((context.cache.key(args, std::ptr::from_ref(team).addr()), renewal))
 }
 
 /// The right to end a request, whose status says that it is in progress.
@@ -173,7 +173,7 @@ impl Started {
             match stream {
                 None => raw::Request::post_with(raw, context, callback),
                 Some(stream) => {
-                    (*request).label = None;
+                    (*request).key = None;
                     raw::Request::post_on_with(raw, context, stream, callback)
                 }
             }
@@ -234,9 +234,9 @@ pub unsafe extern "C" fn ucc_collective_init(
             let arguments =
                 unsafe { Arguments::new(args.as_ptr(), context.policy.serves_open_mpi) };
             let team = team.raw()?;
-            let renewed = Request::renewed(context, team, arguments);
+            let cached = Request::from_cache(context, team, arguments);
             let mut request =
-                match renewed.map_or_else(|| Request::new(context, team, arguments), Ok) {
+                match cached.map_or_else(|| Request::new(context, team, arguments), Ok) {
                     Ok(request) => request,
                     Err(error) => return Ok(context.refuse(NAME, &error)),
                 };
@@ -288,8 +288,8 @@ pub unsafe extern "C" fn ucc_collective_finalize(request: ucc_coll_req_h) -> ucc
         // SAFETY: the C contract; init made the box, and the library is done with an idle request.
         let mut request = unsafe { Box::from_raw(idle(request)?.as_ptr()) };
         let has_succeeded = std::mem::replace(request.status.get_mut(), FINALIZED) == UCC_OK;
-        if has_succeeded && request.label.is_some() {
-            request.context.shelf.put(request)
+        if has_succeeded && request.key.is_some() {
+            request.context.cache.put(request)
         } else {
             request.retire()
         }

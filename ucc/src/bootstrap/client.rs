@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use super::link::{Broken, Link};
-use super::message::{Handshake, Message, RANK_LIMIT, STRANGER_LIMIT, Side};
+use super::message::{HANDSHAKE_LIMIT, Handshake, Message, RANK_LIMIT, Side};
 use super::socket::{self, Socket};
 use super::{Job, left_early};
 use crate::{Error, ErrorKind, Result};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
-pub(super) struct Guest(Link);
+pub(super) struct Client(Link);
 
 enum Rejection {
     /// Rank 0 may not be listening yet.
@@ -18,11 +18,11 @@ enum Rejection {
     Final(Error),
 }
 
-impl Guest {
+impl Client {
     pub(super) fn join(job: &Job) -> Result<Self> {
         let deadline = Instant::now() + job.timeout;
         let mut pause = Duration::from_micros(200);
-        let mut guest = loop {
+        let mut client = loop {
             match knock(job, deadline) {
                 Ok(link) => break Self(link),
                 Err(Rejection::Final(error)) => return Err(error),
@@ -38,8 +38,8 @@ impl Guest {
             }
             pause = LONGEST_PAUSE.min(pause + pause / 4);
         };
-        guest.answer(job)?;
-        Ok(guest)
+        client.answer(job)?;
+        Ok(client)
     }
 
     pub(super) fn allgather(&mut self, job: &Job, mine: &[u8]) -> Result<Vec<u8>> {
@@ -75,20 +75,22 @@ fn knock(job: &Job, deadline: Instant) -> Result<Link, Rejection> {
         }
         _ => Rejection::Retry(error.to_string()),
     };
-    let stranger = || Rejection::Retry("what listens there is not this job's rank 0".into());
+    let wrong_server = || Rejection::Retry("what listens there is not this job's rank 0".into());
     let mut link = Link::new(Socket::connect(job).map_err(retry)?);
-    let Ok(Message::Challenge(challenge)) = link.receive(STRANGER_LIMIT, deadline) else {
-        return Err(stranger());
+    let Ok(Message::Challenge(challenge)) = link.receive(HANDSHAKE_LIMIT, deadline) else {
+        return Err(wrong_server());
     };
     let (rank, size, nonce) = (job.rank as u32, job.size as u32, socket::random().map_err(retry)?);
     let handshake = Handshake { challenge, nonce, rank, size };
-    link.tell(&Message::Join { rank, size, nonce, proof: handshake.proof(Side::Guest, &job.key) });
-    match link.receive(STRANGER_LIMIT, deadline) {
-        Ok(Message::Welcome(proof)) if handshake.accepts(Side::Host, &job.key, &proof) => Ok(link),
+    link.tell(&Message::Join { rank, size, nonce, proof: handshake.proof(Side::Client, &job.key) });
+    match link.receive(HANDSHAKE_LIMIT, deadline) {
+        Ok(Message::Welcome(proof)) if handshake.accepts(Side::Server, &job.key, &proof) => {
+            Ok(link)
+        }
         Ok(Message::Failed { kind, text, .. }) => {
             // The sender has proved nothing, so its text may not steer a terminal.
             Err(Rejection::Final(Error::new(kind, text.replace(char::is_control, " "))))
         }
-        _ => Err(stranger()),
+        _ => Err(wrong_server()),
     }
 }

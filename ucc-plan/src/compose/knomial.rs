@@ -9,13 +9,13 @@ use crate::Span;
 pub(crate) type Parts<'a> = &'a dyn Fn(Range<usize>) -> Vec<Span>;
 
 /// The members whose number is a product of radices form the core, and exchange with those that
-/// differ from them in one digit. Each of the others is the guest of the member before it.
-pub(crate) struct King<'a> {
+/// differ from them in one digit. Each of the others is an extra, whose proxy is the member before it.
+pub(crate) struct RecursiveKnomial<'a> {
     group: Group<'a>,
     core_size: usize,
-    /// This member's place in the core, or its host's.
+    /// This member's place in the core, or its proxy's.
     place: usize,
-    /// From the nearest peers to the farthest. A guest has none.
+    /// From the nearest peers to the farthest. An extra has none.
     steps: Vec<Step>,
 }
 
@@ -50,7 +50,7 @@ impl Step {
 }
 
 /// Radices of at most `radix` whose product is over half of `size`, and `size` itself unless
-/// that takes more rounds than guests do.
+/// that takes more rounds than extras do.
 fn radices(size: usize, radix: usize) -> Vec<usize> {
     let radix = radix.max(2);
     let powers = size.ilog(radix);
@@ -65,7 +65,7 @@ fn radices(size: usize, radix: usize) -> Vec<usize> {
     if rest == 1 && exact.len() <= rounded.len() + 2 { exact } else { rounded }
 }
 
-impl<'a> King<'a> {
+impl<'a> RecursiveKnomial<'a> {
     pub fn new(group: Group<'a>, radix: usize) -> Self {
         let mut core_size = 1;
         let mut steps = Vec::new();
@@ -73,31 +73,31 @@ impl<'a> King<'a> {
             steps.push(Step { stride: core_size, radix });
             core_size *= radix;
         }
-        let (me, guests) = (group.me(), group.size() - core_size);
-        let place = if me < 2 * guests { me / 2 } else { me - guests };
-        let mut king = Self { group, core_size, place, steps };
-        if king.host().is_some() {
-            king.steps.clear();
+        let (me, extras) = (group.me(), group.size() - core_size);
+        let place = if me < 2 * extras { me / 2 } else { me - extras };
+        let mut knomial = Self { group, core_size, place, steps };
+        if knomial.proxy().is_some() {
+            knomial.steps.clear();
         }
-        king
+        knomial
     }
 
     pub fn core_size(&self) -> usize {
         self.core_size
     }
 
-    /// The members at these places of the core, with their guests.
+    /// The members at these places of the core, with their extras.
     pub fn members(&self, places: Range<usize>) -> Range<usize> {
         self.member(places.start)..self.member(places.end)
     }
 
-    /// The team rank that acts for this one, if it is a guest.
-    pub fn host(&self) -> Option<usize> {
+    /// The team rank that acts for this one, if it is an extra.
+    pub fn proxy(&self) -> Option<usize> {
         (self.member(self.place) != self.group.me()).then(|| self.rank(self.place))
     }
 
-    /// The team rank that this one acts for, if it has a guest.
-    pub fn guest(&self) -> Option<usize> {
+    /// The team rank that this one acts for, if it has an extra.
+    pub fn extra(&self) -> Option<usize> {
         let next = self.group.me() + 1;
         (next < self.member(self.place + 1)).then(|| self.group.rank(next))
     }
@@ -110,7 +110,7 @@ impl<'a> King<'a> {
         self.group.rank(self.member(place))
     }
 
-    /// Reduces whole vectors among the core and this member's guest. Peers fold in the same
+    /// Reduces whole vectors among the core and this member's extra. Peers fold in the same
     /// order, so all get the same bits.
     pub fn allreduce(&self, plan: &mut Builder, input: Span, output: Span) {
         // A round cannot overwrite what it sends, so results alternate, ending in the output.
@@ -120,9 +120,9 @@ impl<'a> King<'a> {
             _ => *spare.get_or_insert_with(|| plan.scratch_for(output)),
         };
         let mut sum = input;
-        if self.guest().is_some() || self.steps.is_empty() {
+        if self.extra().is_some() || self.steps.is_empty() {
             sum = target(plan, self.steps.len());
-            plan.round().accumulate(input, self.guest(), sum, self.steps.is_empty());
+            plan.round().accumulate(input, self.extra(), sum, self.steps.is_empty());
         }
         for (step, steps_left) in self.steps.iter().zip((0..self.steps.len()).rev()) {
             let next = Some(target(plan, steps_left)).filter(|&next| next != sum);
@@ -148,10 +148,10 @@ impl<'a> King<'a> {
             }
         };
         let all = 0..self.core_size;
-        if let Some(host) = self.host() {
-            plan.round().send(host, input(all));
-        } else if self.guest().is_some() || self.steps.is_empty() {
-            accumulate(plan.round(), input, all, self.guest().as_slice(), self.steps.is_empty());
+        if let Some(proxy) = self.proxy() {
+            plan.round().send(proxy, input(all));
+        } else if self.extra().is_some() || self.steps.is_empty() {
+            accumulate(plan.round(), input, all, self.extra().as_slice(), self.steps.is_empty());
             input = work;
         }
         for step in self.steps.iter().rev() {
@@ -211,10 +211,10 @@ impl<'a> King<'a> {
                 plan.recv(self.rank(peer), parts(step.part(peer)));
             }
         }
-        if let Some(host) = self.host() {
-            plan.round().recv(host, parts(0..self.core_size));
-        } else if let Some(guest) = self.guest() {
-            plan.round().send(guest, parts(0..self.core_size));
+        if let Some(proxy) = self.proxy() {
+            plan.round().recv(proxy, parts(0..self.core_size));
+        } else if let Some(extra) = self.extra() {
+            plan.round().send(extra, parts(0..self.core_size));
         }
     }
 }

@@ -8,15 +8,15 @@ use parking_lot::Mutex;
 use ucc::internals::logging;
 use ucc::{Error, ErrorKind, Result, internals, raw};
 
+use super::request::Request;
+use super::team::Team;
 use crate::abi::*;
 use crate::config::Settings;
 use crate::library::{Library, note_sync_type};
 use crate::oob::ClientOob;
 use crate::policy::Policy;
-use crate::request::Request;
-use crate::shelf::Shelf;
+use crate::request_cache::RequestCache;
 use crate::status::{behind, guard, invalid, report, required, unsupported};
-use crate::team::Team;
 
 /// OpenSHMEM allocates this much, and takes an empty allocation for a failure.
 const WORK_BUFFER_SIZE: u64 = 8;
@@ -29,7 +29,7 @@ pub struct Context {
     /// Changes only in `ucc_context_destroy`.
     raw: UnsafeCell<Option<raw::Context>>,
     pub teams: Mutex<Vec<NonNull<Team>>>,
-    pub shelf: Shelf<Request>,
+    pub cache: RequestCache<Request>,
     pub policy: Policy,
     kind: ucc_context_type_t,
     address: u64,
@@ -124,7 +124,7 @@ pub unsafe extern "C" fn ucc_context_create(
         let shell: &Context = Box::leak(Box::new(Context {
             raw: Some(raw).into(),
             teams: Mutex::default(),
-            shelf: Shelf::default(),
+            cache: RequestCache::default(),
             policy,
             kind: kind.unwrap_or(UCC_CONTEXT_SHARED),
             address: internals::host::unique_token(),
@@ -186,7 +186,7 @@ pub unsafe extern "C" fn ucc_context_destroy(context: ucc_context_h) -> ucc_stat
         // The client has given up on whatever fails from here on.
         context.policy.aborts_on_error.store(false, Relaxed);
         context.raw()?.wind_down();
-        context.shelf.clear();
+        context.cache.clear();
         for team in std::mem::take(&mut *context.teams.lock()) {
             // SAFETY: a team leaves the list before it is freed, and no other thread uses it now.
             unsafe { Team::orphan(team) };

@@ -6,11 +6,11 @@ use parking_lot::{Condvar, Mutex};
 use ucc::raw::RawStream;
 use ucc::{Error, ErrorKind, Result};
 
+use super::context::Context;
+use super::request::Started;
+use super::team::Team;
 use crate::abi::*;
-use crate::context::Context;
-use crate::request::Started;
 use crate::status::{behind, guard, hand_out, invalid, required, take_back, unsupported};
-use crate::team::Team;
 
 struct ExecutionEngine {
     context: &'static Context,

@@ -5,35 +5,35 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::link::{Broken, Link};
-use super::message::{Handshake, Message, Nonce, RANK_LIMIT, STRANGER_LIMIT, Side};
+use super::message::{HANDSHAKE_LIMIT, Handshake, Message, Nonce, RANK_LIMIT, Side};
 use super::socket::{self, Listener};
 use super::{Job, concatenate, left_early};
 use crate::{Error, ErrorKind, Result};
 use ucc_core::logging;
 
 /// Unproved connections kept beyond one for each rank. Past that, the oldest is dropped.
-const SPARE_STRANGERS: usize = 64;
+const SPARE_CONNECTIONS: usize = 64;
 /// A child between `fork` and `exec` holds the previous meeting's socket for a moment.
 const BIND_PATIENCE: Duration = Duration::from_secs(1);
 
-pub(super) struct Host {
+pub(super) struct Server {
     /// By rank, so the first is always empty.
-    guests: Vec<Option<Link>>,
+    clients: Vec<Option<Link>>,
 }
 
-struct Stranger {
+struct PendingConnection {
     since: Instant,
     link: Link,
     challenge: Nonce,
 }
 
-impl Host {
+impl Server {
     pub(super) fn admit_all(job: &Job) -> Result<Self> {
-        let mut host = Self { guests: (0..job.size).map(|_| None).collect() };
-        // The listener is closed before any guest is let go, so none can take it for the next one.
-        host.admit(job).inspect_err(|error| host.fail(error))?;
-        host.broadcast(job, Vec::new()).inspect_err(|error| host.fail(error))?;
-        Ok(host)
+        let mut server = Self { clients: (0..job.size).map(|_| None).collect() };
+        // The listener is closed before any client is let go, so none can take it for the next one.
+        server.admit(job).inspect_err(|error| server.fail(error))?;
+        server.broadcast(job, Vec::new()).inspect_err(|error| server.fail(error))?;
+        Ok(server)
     }
 
     pub(super) fn allgather(&mut self, job: &Job, mine: &[u8]) -> Result<Vec<u8>> {
@@ -44,26 +44,26 @@ impl Host {
 
     fn admit(&mut self, job: &Job) -> Result<()> {
         let deadline = Instant::now() + job.timeout;
-        socket::make_room_for(job.size + SPARE_STRANGERS);
+        socket::make_room_for(job.size + SPARE_CONNECTIONS);
         let listener = listen(job)?;
-        let mut strangers = VecDeque::new();
+        let mut pending = VecDeque::new();
         let mut last_refusal = String::new();
         loop {
-            let missing: Vec<_> = (1..job.size).filter(|&n| self.guests[n].is_none()).collect();
+            let missing: Vec<_> = (1..job.size).filter(|&n| self.clients[n].is_none()).collect();
             if missing.is_empty() {
                 return Ok(());
             }
-            let links = strangers.iter().map(|stranger: &Stranger| &stranger.link);
-            let sockets = links.chain(self.guests.iter().flatten()).map(Link::readable);
+            let links = pending.iter().map(|connection: &PendingConnection| &connection.link);
+            let sockets = links.chain(self.clients.iter().flatten()).map(Link::readable);
             if !socket::wait(sockets.chain([(listener.fd(), libc::POLLIN)]), deadline) {
                 let what = format!("did not join the job {}", job.place);
                 return Err(late(job, &missing, &what, &last_refusal));
             }
-            for mut stranger in std::mem::take(&mut strangers) {
-                match stranger.link.try_receive(STRANGER_LIMIT) {
-                    Ok(None) => strangers.push_back(stranger),
+            for mut connection in std::mem::take(&mut pending) {
+                match connection.link.try_receive(HANDSHAKE_LIMIT) {
+                    Ok(None) => pending.push_back(connection),
                     Ok(Some(message)) => {
-                        if let Err(refusal) = self.consider(job, stranger, message) {
+                        if let Err(refusal) = self.consider(job, connection, message) {
                             logging::emit!(Warn, "{refusal}");
                             last_refusal = format!("; {refusal}");
                         }
@@ -71,30 +71,35 @@ impl Host {
                     Err(_) => logging::emit!(Debug, "dropped a stray connection to the rendezvous"),
                 }
             }
-            accept(&listener, &mut strangers, missing.len() + SPARE_STRANGERS)?;
-            for (rank, guest) in self.guests.iter_mut().enumerate() {
-                if guest.as_mut().is_some_and(|link| link.try_receive(0) != Ok(None)) {
+            accept(&listener, &mut pending, missing.len() + SPARE_CONNECTIONS)?;
+            for (rank, client) in self.clients.iter_mut().enumerate() {
+                if client.as_mut().is_some_and(|link| link.try_receive(0) != Ok(None)) {
                     return Err(left_early(rank));
                 }
             }
         }
     }
 
-    /// Admits a stranger, or tells it why not.
-    fn consider(&mut self, job: &Job, stranger: Stranger, message: Message) -> Result<()> {
-        let Stranger { link, challenge, .. } = stranger;
+    /// Admits a pending connection as a rank, or tells it why not.
+    fn consider(
+        &mut self,
+        job: &Job,
+        connection: PendingConnection,
+        message: Message,
+    ) -> Result<()> {
+        let PendingConnection { link, challenge, .. } = connection;
         let Message::Join { rank, size, nonce, proof } = message else { return Ok(()) };
         let handshake = Handshake { challenge, nonce, rank, size };
         let (rank, size) = (rank as usize, size as usize);
-        let reason = if !handshake.accepts(Side::Guest, &job.key, &proof) {
+        let reason = if !handshake.accepts(Side::Client, &job.key, &proof) {
             "its job key (UCC_JOB_KEY) differs from rank 0's".to_owned()
         } else if size != job.size || rank >= size {
             format!("it expects {size} ranks, and rank 0 expects {}", job.size)
-        } else if rank == 0 || self.guests[rank].is_some() {
+        } else if rank == 0 || self.clients[rank].is_some() {
             "another process already has that rank".to_owned()
         } else {
-            link.tell(&Message::Welcome(handshake.proof(Side::Host, &job.key)));
-            self.guests[rank] = Some(link);
+            link.tell(&Message::Welcome(handshake.proof(Side::Server, &job.key)));
+            self.clients[rank] = Some(link);
             return Ok(());
         };
         let refusal = format!("a process was refused as rank {rank}: {reason}");
@@ -109,7 +114,7 @@ impl Host {
         let mut missing: Vec<_> = (1..job.size).collect();
         loop {
             for rank in std::mem::take(&mut missing) {
-                match self.guests[rank].as_mut().map(|link| link.try_receive(RANK_LIMIT)) {
+                match self.clients[rank].as_mut().map(|link| link.try_receive(RANK_LIMIT)) {
                     Some(Ok(Some(Message::Data(part)))) => parts[rank] = part,
                     Some(Ok(None)) => missing.push(rank),
                     _ => return Err(left_early(rank)),
@@ -118,7 +123,7 @@ impl Host {
             if missing.is_empty() {
                 return concatenate(&parts);
             }
-            let awaited = missing.iter().flat_map(|&rank| &self.guests[rank]);
+            let awaited = missing.iter().flat_map(|&rank| &self.clients[rank]);
             if !socket::wait(awaited.map(Link::readable), deadline) {
                 return Err(late(job, &missing, "did not answer during set-up", ""));
             }
@@ -127,8 +132,8 @@ impl Host {
 
     fn broadcast(&self, job: &Job, bytes: Vec<u8>) -> Result<()> {
         let (frame, deadline) = (Message::Data(bytes).encode(), Instant::now() + job.timeout);
-        for (rank, link) in self.guests.iter().enumerate() {
-            // A guest that has gone is named by the next exchange, on every rank alike.
+        for (rank, link) in self.clients.iter().enumerate() {
+            // A client that has gone is named by the next exchange, on every rank alike.
             if link.as_ref().is_some_and(|link| link.send(&frame, deadline) == Err(Broken::Silent))
             {
                 return Err(late(job, &[rank], "did not answer during set-up", ""));
@@ -139,7 +144,7 @@ impl Host {
 
     fn fail(&self, error: &Error) {
         let message = Message::failed(error);
-        self.guests.iter().flatten().for_each(|link| link.tell(&message));
+        self.clients.iter().flatten().for_each(|link| link.tell(&message));
     }
 }
 
@@ -167,22 +172,26 @@ fn listen(job: &Job) -> Result<Listener> {
 }
 
 /// Challenges new connections, few enough at a time that each is heard before it can be dropped.
-fn accept(listener: &Listener, strangers: &mut VecDeque<Stranger>, limit: usize) -> Result<()> {
+fn accept(
+    listener: &Listener,
+    pending: &mut VecDeque<PendingConnection>,
+    limit: usize,
+) -> Result<()> {
     for _ in 0..limit / 2 {
         match listener.accept().and_then(|socket| Ok((Link::new(socket), socket::random()?))) {
             Ok((link, challenge)) => {
                 link.tell(&Message::Challenge(challenge));
-                strangers.push_back(Stranger { link, challenge, since: Instant::now() });
-                strangers.drain(..strangers.len().saturating_sub(limit));
+                pending.push_back(PendingConnection { link, challenge, since: Instant::now() });
+                pending.drain(..pending.len().saturating_sub(limit));
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
             Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                 let problem = format!("rank 0 needs a descriptor for each rank: {error}");
                 let oldest =
-                    strangers.front().ok_or_else(|| Error::new(ErrorKind::NoResource, problem))?;
+                    pending.front().ok_or_else(|| Error::new(ErrorKind::NoResource, problem))?;
                 // A rank answers at once. Dropping it would only make it come again, for ever.
                 if oldest.since.elapsed() > Duration::from_secs(1) {
-                    strangers.pop_front();
+                    pending.pop_front();
                 }
                 return Ok(());
             }

@@ -7,8 +7,8 @@ use std::task::Poll;
 use ucc::bootstrap::ThreadOob;
 use ucc::{Error, Oob, Result, raw};
 
+use super::context::{self, Context};
 use crate::abi::*;
-use crate::context::{self, Context};
 use crate::library::note_sync_type;
 use crate::members::{self, Vote};
 use crate::oob::ClientOob;
@@ -233,7 +233,7 @@ pub unsafe extern "C" fn ucc_team_get_attr(
         unsafe {
             fill!(attr,
                 UCC_TEAM_ATTR_FIELD_POST_ORDERING => ordering = UCC_COLLECTIVE_INIT_ORDERED,
-                UCC_TEAM_ATTR_FIELD_OUTSTANDING_CALLS => outstanding_colls = (raw::MAX_REQUESTS - crate::shelf::PLACES) as u64,
+                UCC_TEAM_ATTR_FIELD_OUTSTANDING_CALLS => outstanding_colls = (raw::MAX_REQUESTS - crate::request_cache::SLOTS) as u64,
                 UCC_TEAM_ATTR_FIELD_EP => ep = rank,
                 UCC_TEAM_ATTR_FIELD_EP_RANGE => ep_range = UCC_COLLECTIVE_EP_RANGE_CONTIG,
                 UCC_TEAM_ATTR_FIELD_SYNC_TYPE => sync_type = UCC_NO_SYNC_COLLECTIVES,
@@ -257,7 +257,7 @@ pub unsafe extern "C" fn ucc_team_destroy(team: ucc_team_h) -> ucc_status_t {
         let Team { state, context, .. } = *unsafe { Box::from_raw(pointer.as_ptr()) };
         context.teams.lock().retain(|other| *other != pointer);
         let State::Ready(raw) = state else { return Ok(UCC_OK) };
-        context.shelf.clear();
+        context.cache.clear();
         // A failure that is known already must not make the clean-up after it fail too.
         let healthy = Arc::into_inner(raw).filter(|raw| raw.failure().is_none());
         match healthy.map(raw::Team::close) {
