@@ -56,6 +56,11 @@ impl Way {
         WAYS[self.index()].2
     }
 
+    /// The way that fills cells alike, and leaves the result in the cache.
+    pub(crate) fn with_cached_drain(self) -> Self {
+        Self::all().skip(1).find(|way| way.fill() == self.fill()).unwrap_or(self)
+    }
+
     pub(crate) fn is_available(self) -> bool {
         self.fill().is_available() && self.drain().is_available()
     }

@@ -321,11 +321,15 @@ impl Tuner {
     fn new_chooser(&self, class: Class) -> Box<Chooser> {
         let is_possible = |way| self.can_read || way != Way::SINGLE_COPY;
         let ways = WaySet::of(|way| self.allowed.contains(way) && is_possible(way));
-        let ways = ways.candidates(class.role(), class.bytes()).map(|way| way.0);
         // The next smaller sizes of the same role have had far more messages to learn from.
         let smaller = &self.classes[class.index() - class.index() % CLASSES..class.index()];
         let like = smaller.iter().rev().take(LIKE_CLASSES).find_map(|it| it.chooser.as_deref());
-        Box::new(Chooser::new(ways, Sampling::for_bytes(class.bytes()), like))
+        let ways = ways.candidates(class.role(), class.bytes()).map(|way| {
+            let known =
+                like.and_then(|like| like.ratio(way.0).or(like.ratio(way.with_cached_drain().0)));
+            (way.0, known.unwrap_or(1.0) * way.drain().expected_cost(class.bytes()))
+        });
+        Box::new(Chooser::new(ways, Sampling::for_bytes(class.bytes())))
     }
 }
 

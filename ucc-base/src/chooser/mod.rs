@@ -12,18 +12,20 @@ const CHANGE_BUDGET: f32 = 0.004;
 const CHANGE_SAVINGS: f32 = 24.0;
 /// A cost that has moved by one of these factors shows that the input or the placement has changed.
 /// It falls a little anyway as the caches warm.
-const RISE: f32 = 1.25;
+const RISE: f32 = 1.35;
 const FALL: f32 = 1.6;
 /// A way takes over only if it costs at most this share of the present one.
-const WINS: f32 = 0.97;
+const WINS: f32 = 0.96;
 /// A trial ends early if its first two samples both cost this many times the best.
 const HOPELESS: f32 = 1.5;
 /// A trial counts as losing at least this share, since timing and switching are not free.
 const LEAST_LOSS: f32 = 0.08;
 /// How many times sooner a way is tried again after each of its first trials, for which the caches
 /// may have been cold.
-const EARLY_RETRIALS: [f32; 2] = [16.0, 4.0];
-/// The uses before the first trial of a way that was hopeless for a like job.
+const EARLY_RETRIALS: [f32; 2] = [8.0, 2.0];
+/// The first uses of a job find its buffers cold, so these samples count for nothing.
+const COLD_SAMPLES: u8 = 2;
+/// The uses before the first trial of a way that is expected to lose.
 const DEFERRAL: f32 = 64.0;
 const MOST_SAMPLES: usize = 7;
 
@@ -34,6 +36,8 @@ pub struct Sampling {
     pub interval: u8,
     /// How many samples make one estimate.
     samples: u8,
+    /// The expected cost, in percent of the least, above which a way's first trial is put off.
+    deferred_from: u8,
 }
 
 impl Sampling {
@@ -46,7 +50,7 @@ impl Sampling {
             0x8001..=0x8_0000 => (8, 3),
             _ => (8, 1),
         };
-        Self { interval, samples }
+        Self { interval, samples, deferred_from: if bytes > 1 << 20 { 120 } else { 150 } }
     }
 }
 
@@ -54,7 +58,7 @@ impl Sampling {
 struct Candidate {
     way: u8,
     trials: u8,
-    /// Its cost over that of the best way at its last trial, or for a like job before its first.
+    /// Its cost over that of the best way at its last trial, or what was expected before its first.
     ratio: f32,
     /// The uses of the best way that must pass before the next trial.
     wait: f32,
@@ -74,28 +78,27 @@ pub struct Chooser {
     earlier_cost: f32,
     settled_cost: f32,
     change_savings: f32,
+    cold_samples: u8,
     /// The first sample after a switch, which finds the caches as another way left them.
     warm_up: Option<f32>,
     samples: Vec<f32>,
 }
 
 impl Chooser {
-    /// Chooses among `ways`, of which there is at least one. They are tried in this order, unless
-    /// the chooser of a `like` job suggests a better one.
-    pub fn new(
-        ways: impl IntoIterator<Item = u8>,
-        sampling: Sampling,
-        like: Option<&Self>,
-    ) -> Self {
-        let candidate = |way| {
-            let known = like.and_then(|like| like.candidates.iter().find(|it| it.way == way));
-            let ratio = known.map_or(1.0, |known| known.ratio);
-            let wait = if ratio > HOPELESS { DEFERRAL } else { 0.0 };
-            Candidate { way, trials: 0, ratio, wait, follows_change: false }
-        };
+    /// Chooses among `ways`, of which there is at least one. Each comes with the cost that is
+    /// expected of it, in any unit, which sets the order of the first trials.
+    pub fn new(ways: impl IntoIterator<Item = (u8, f32)>, sampling: Sampling) -> Self {
+        let candidate =
+            |(way, ratio)| Candidate { way, trials: 0, ratio, wait: 0.0, follows_change: false };
         let mut candidates = Vec::from_iter(ways.into_iter().map(candidate));
         candidates.sort_by(|a, b| a.ratio.total_cmp(&b.ratio));
-        assert!(!candidates.is_empty());
+        let least = candidates[0].ratio;
+        for candidate in &mut candidates {
+            candidate.ratio /= least;
+            if 100.0 * candidate.ratio > sampling.deferred_from.into() {
+                candidate.wait = DEFERRAL;
+            }
+        }
         Self {
             candidates,
             sampling,
@@ -105,6 +108,7 @@ impl Chooser {
             earlier_cost: f32::INFINITY,
             settled_cost: f32::INFINITY,
             change_savings: CHANGE_SAVINGS,
+            cold_samples: COLD_SAMPLES,
             warm_up: None,
             samples: Vec::with_capacity(MOST_SAMPLES),
         }
@@ -114,6 +118,11 @@ impl Chooser {
     #[inline]
     pub fn way(&self) -> u8 {
         self.candidates[self.on_trial.unwrap_or(self.best)].way
+    }
+
+    /// What a way costs beside the best, which is a guess at its cost in a like job.
+    pub fn ratio(&self, way: u8) -> Option<f32> {
+        self.candidates.iter().find(|it| it.way == way).map(|it| it.ratio)
     }
 
     /// Whether every use should be timed, and not one in [`Sampling::interval`].
@@ -130,6 +139,9 @@ impl Chooser {
                 self.charge(index, 1.0, cost);
             }
             return;
+        }
+        if self.cold_samples > 0 {
+            return self.cold_samples -= 1;
         }
         let Some(warm_up) = self.warm_up else { return self.warm_up = Some(cost) };
         self.samples.push(cost);
@@ -193,7 +205,8 @@ impl Chooser {
     fn note_best(&mut self, uses: f32, cost: f32) {
         self.earlier_cost = std::mem::replace(&mut self.cost, cost);
         self.change_savings = CHANGE_SAVINGS.min(self.change_savings + uses * CHANGE_BUDGET);
-        let has_changed = cost > RISE * self.settled_cost || FALL * cost < self.settled_cost;
+        let (low, high) = (cost.min(self.earlier_cost), cost.max(self.earlier_cost));
+        let has_changed = low > RISE * self.settled_cost || FALL * high < self.settled_cost;
         let tries_all = has_changed && self.change_savings > 0.0;
         if tries_all {
             self.settled_cost = cost;

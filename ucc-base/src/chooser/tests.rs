@@ -34,7 +34,8 @@ struct Job {
 
 impl Job {
     fn new(ways: usize, bytes: usize) -> Self {
-        let chooser = Chooser::new(0..ways as u8, Sampling::for_bytes(bytes), None);
+        let chooser =
+            Chooser::new((0..ways as u8).map(|way| (way, 1.0)), Sampling::for_bytes(bytes));
         Self { chooser, uses: 0, last_way: 0 }
     }
 
@@ -106,7 +107,7 @@ fn a_change_in_the_cost_of_the_chosen_way_is_answered_at_once() {
     let (near, far) = ([12., 10.5, 11., 15.5], [16., 23., 24., 12.4]);
     let mut job = Job::new(4, 64 << 10);
     job.run(&near, 50_000);
-    job.run(&far, 80);
+    job.run(&far, 100);
     assert!(job.run(&far, 1000) < 1.03);
 }
 
@@ -121,11 +122,14 @@ fn costs_that_never_stop_changing_do_not_keep_it_trying() {
 
 #[test]
 fn a_like_job_spares_the_first_uses_its_hopeless_ways() {
-    let (small, large) = (&ZEN_3[2].1[1], &ZEN_3[3].1[1]);
+    let (small, large) = (&ZEN_3[2].1[0], &ZEN_3[3].1[0]);
     let mut like = Job::new(4, 256 << 10);
     like.run(small, 1000);
     let mut job = Job::new(4, 8 << 20);
-    job.chooser = Chooser::new(0..4, job.chooser.sampling, Some(&like.chooser));
+    job.chooser = Chooser::new(
+        (0..4).map(|way| (way, like.chooser.ratio(way).unwrap())),
+        job.chooser.sampling,
+    );
     let ways = Vec::from_iter((0..400).map(|_| (job.chooser.way(), job.run(large, 1)).0));
     assert!(ways[..60].iter().all(|way| [0, 3].contains(way)), "{ways:?}");
     assert!(ways.contains(&1) && ways.contains(&2));
@@ -134,7 +138,7 @@ fn a_like_job_spares_the_first_uses_its_hopeless_ways() {
 #[test]
 fn a_single_way_is_never_on_trial_again() {
     let mut job = Job::new(1, 64 << 10);
-    job.run(&[5.0], 4);
+    job.run(&[5.0], 6);
     for cost in [5.0, 50.0, 0.0] {
         job.run(&[cost], 100);
         assert!(!job.chooser.is_on_trial());

@@ -77,8 +77,11 @@ fn choose(classes: &mut Vec<Option<SizeClass>>, bytes: usize) -> (Method, Option
             method.is_available()
                 && (method != Method::Streaming || bytes > STREAMED_RESULT_MIN_BYTES)
         };
-        let methods = Method::ALL.into_iter().filter(suits).map(|method| method as u8);
-        SizeClass { chooser: Chooser::new(methods, sampling, like), copies: 0 }
+        let methods = Method::ALL.into_iter().filter(suits).map(|method| {
+            let known = like.and_then(|like| like.ratio(method as u8));
+            (method as u8, known.unwrap_or(1.0) * method.expected_cost(bytes))
+        });
+        SizeClass { chooser: Chooser::new(methods, sampling), copies: 0 }
     });
     class.copies = class.copies.wrapping_add(1);
     let is_timed = class.chooser.is_on_trial() || class.copies & (sampling.interval - 1) == 0;

@@ -14,7 +14,7 @@ pub use copier::Copier;
 /// Below this, `memcpy` is a few vector moves and cannot be beaten, so the method is ignored.
 pub const METHOD_MIN_BYTES: usize = 1024;
 /// A result up to this size stays in the cache for its reader, even if streaming it is faster.
-pub const STREAMED_RESULT_MIN_BYTES: usize = 512 << 10;
+pub const STREAMED_RESULT_MIN_BYTES: usize = 1 << 20;
 /// The bytes of a cache line.
 pub const LINE: usize = 64;
 /// The span within which the processor compares addresses.
@@ -53,6 +53,12 @@ impl Method {
             #[cfg(not(target_arch = "x86_64"))]
             _ => false,
         }
+    }
+
+    /// A guess at the cost of writing a block of a result by it, beside that of a cached method. It
+    /// only sets the order of the first trials.
+    pub fn expected_cost(self, bytes: usize) -> f32 {
+        if self == Self::Streaming && Self::for_block(bytes) == self { 0.8 } else { 1.0 }
     }
 
     /// The method for a block of a result where nothing is measured.
