@@ -78,6 +78,8 @@ pub struct Chooser {
     earlier_cost: f32,
     settled_cost: f32,
     change_savings: f32,
+    /// Whether the best way's estimate comes from outside a trial.
+    is_settled: bool,
     cold_samples: u8,
     /// The first sample after a switch, which finds the caches as another way left them.
     warm_up: Option<f32>,
@@ -108,6 +110,7 @@ impl Chooser {
             earlier_cost: f32::INFINITY,
             settled_cost: f32::INFINITY,
             change_savings: CHANGE_SAVINGS,
+            is_settled: false,
             cold_samples: COLD_SAMPLES,
             warm_up: None,
             samples: Vec::with_capacity(MOST_SAMPLES),
@@ -167,26 +170,26 @@ impl Chooser {
     }
 
     fn end_trial(&mut self, index: usize, uses: f32, cost: f32) {
-        let (mut loser, mut loser_cost) = (index, cost);
-        self.candidates[index].trials = self.candidates[index].trials.saturating_add(1);
-        if cost < WINS * self.cost {
-            if index != self.best {
-                let gain = self.cost / cost;
-                let tried = self.candidates.iter_mut().filter(|it| it.trials > 0);
-                tried.for_each(|it| it.ratio *= gain);
+        let candidate = &mut self.candidates[index];
+        (candidate.trials, candidate.wait) = (candidate.trials.saturating_add(1), 0.0);
+        // The way back finds the caches cold too.
+        let uses = uses + 1.0;
+        if cost >= WINS * self.cost {
+            candidate.ratio = cost / self.cost;
+            return self.charge(index, uses, cost);
+        }
+        let (loser, loser_cost) = (std::mem::replace(&mut self.best, index), self.cost);
+        (self.cost, self.earlier_cost, self.settled_cost) = (cost, cost, cost);
+        if loser != index {
+            let tried = self.candidates.iter_mut().filter(|it| it.trials > 0);
+            tried.for_each(|it| it.ratio *= loser_cost / cost);
+            (self.candidates[loser].trials, self.candidates[loser].wait) = (1, 0.0);
+            // An estimate from before the trials may be out of date, so that way is tried at once.
+            if !std::mem::take(&mut self.is_settled) {
+                self.charge(loser, uses, loser_cost);
             }
-            // It may have lost to a disturbance, so it is judged by its better estimate.
-            (loser, loser_cost) = (self.best, self.cost.min(self.earlier_cost));
-            self.earlier_cost = cost;
-            (self.best, self.cost, self.settled_cost) = (index, cost, cost);
-            self.candidates[loser].trials = 1;
         }
-        self.candidates[loser].wait = 0.0;
-        self.candidates[index].ratio = cost / self.cost;
-        if loser != self.best {
-            // The way back finds the caches cold too.
-            self.charge(loser, uses + 1.0, loser_cost);
-        }
+        self.candidates[index].ratio = 1.0;
     }
 
     /// Delays a way's next trial until the budget covers what these uses of it have lost.
@@ -203,7 +206,7 @@ impl Chooser {
     }
 
     fn note_best(&mut self, uses: f32, cost: f32) {
-        self.earlier_cost = std::mem::replace(&mut self.cost, cost);
+        (self.earlier_cost, self.cost, self.is_settled) = (self.cost, cost, true);
         self.change_savings = CHANGE_SAVINGS.min(self.change_savings + uses * CHANGE_BUDGET);
         let (low, high) = (cost.min(self.earlier_cost), cost.max(self.earlier_cost));
         let has_changed = low > RISE * self.settled_cost || FALL * high < self.settled_cost;
