@@ -309,7 +309,7 @@ impl Tuner {
             return;
         }
         let known = self.state(class).chooser.take();
-        let mut chooser = known.unwrap_or_else(|| self.new_chooser(class));
+        let mut chooser = known.unwrap_or_else(|| self.new_chooser(label));
         chooser.record(label.way.0, label.time_of(sample).as_secs_f32() / sample.bytes as f32);
         let advice = (chooser.way() + 1) | if chooser.is_on_trial() { ON_TRIAL } else { 0 };
         let state = self.state(class);
@@ -318,7 +318,8 @@ impl Tuner {
     }
 
     #[cold]
-    fn new_chooser(&self, class: Class) -> Box<Chooser> {
+    fn new_chooser(&self, label: Label) -> Box<Chooser> {
+        let class = label.class;
         let is_possible = |way| self.can_read || way != Way::SINGLE_COPY;
         let ways = WaySet::of(|way| self.allowed.contains(way) && is_possible(way));
         // The next smaller sizes of the same role have had far more messages to learn from.
@@ -329,7 +330,10 @@ impl Tuner {
                 like.and_then(|like| like.ratio(way.0).or(like.ratio(way.with_cached_drain().0)));
             (way.0, known.unwrap_or(1.0) * way.drain().expected_cost(class.bytes()))
         });
-        Box::new(Chooser::new(ways, Sampling::for_bytes(class.bytes())))
+        // Where ranks outnumber cores, a slow pair also takes time from those that share its core.
+        let sharers =
+            label.messages.saturating_mul(if label.has(Label::OVERSUBSCRIBED) { 2 } else { 1 });
+        Box::new(Chooser::new(ways, Sampling::for_bytes(class.bytes()).shared_by(sharers)))
     }
 }
 

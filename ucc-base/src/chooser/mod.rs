@@ -38,6 +38,8 @@ pub struct Sampling {
     samples: u8,
     /// The expected cost, in percent of the least, above which a way's first trial is put off.
     deferred_from: u8,
+    /// How many choosers share the budgets.
+    sharers: u8,
 }
 
 impl Sampling {
@@ -50,7 +52,17 @@ impl Sampling {
             0x8001..=0x8_0000 => (8, 3),
             _ => (8, 1),
         };
-        Self { interval, samples, deferred_from: if bytes > 1 << 20 { 120 } else { 150 } }
+        Self {
+            interval,
+            samples,
+            deferred_from: if bytes > 1 << 20 { 120 } else { 150 },
+            sharers: 1,
+        }
+    }
+
+    /// For one of several jobs that end together, so that a trial in any of them delays them all.
+    pub fn shared_by(self, sharers: u8) -> Self {
+        Self { sharers: sharers.max(1), ..self }
     }
 }
 
@@ -98,7 +110,7 @@ impl Chooser {
         for candidate in &mut candidates {
             candidate.ratio /= least;
             if 100.0 * candidate.ratio > sampling.deferred_from.into() {
-                candidate.wait = DEFERRAL;
+                candidate.wait = DEFERRAL * f32::from(sampling.sharers);
             }
         }
         Self {
@@ -196,6 +208,7 @@ impl Chooser {
     fn charge(&mut self, index: usize, uses: f32, cost: f32) {
         // The upper bound keeps one use that was off its core from barring a way for ever.
         let loss = uses * (cost / self.cost - 1.0).max(LEAST_LOSS).min(4.0);
+        let loss = loss * f32::from(self.sampling.sharers);
         let share = TRIAL_BUDGET / (self.candidates.len() - 1) as f32;
         let candidate = &mut self.candidates[index];
         let sooner = EARLY_RETRIALS.get(usize::from(candidate.trials.saturating_sub(1)));
