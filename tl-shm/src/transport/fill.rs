@@ -81,8 +81,10 @@ impl Shm {
         // SAFETY: the cell is free, and of the piece's class.
         unsafe { copy(piece.as_ptr(), self.own.cell_at(offset), piece.len(), label.way.fill()) };
         let nanoseconds = start.map_or(0, |start| {
-            // The last stores may still wait for their lines.
-            fence(SeqCst);
+            // The last stores may still wait for their lines, and no other work hides that.
+            if label.is_alone() {
+                fence(SeqCst);
+            }
             start.elapsed().as_nanos().try_into().unwrap_or(u32::MAX)
         });
         let filled = Filled { cell, nanoseconds };

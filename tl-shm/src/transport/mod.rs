@@ -192,7 +192,16 @@ impl Transport for Shm {
         let peer = peer_in(&mut self.peers, id);
         let label = match payload.len() {
             ..=INLINE_BYTES => Label::fixed(Way::VECTOR),
-            bytes => peer.choose(&self.own, self.token, bytes, SendPattern::default()),
+            bytes => {
+                // The inline path says nothing of its round, which is likely to serve every peer.
+                let messages = self.readers.len().try_into().unwrap_or(u8::MAX);
+                peer.choose(
+                    &self.own,
+                    self.token,
+                    bytes,
+                    SendPattern { messages, ..SendPattern::default() },
+                )
+            }
         };
         self.send_as(id, header, payload, version, label.into())
     }

@@ -118,6 +118,11 @@ impl Label {
         self.has(Self::TIMED)
     }
 
+    /// Whether the sender has no other message to go on with.
+    pub fn is_alone(self) -> bool {
+        self.messages <= 1 && !self.has(Self::OVERSUBSCRIBED)
+    }
+
     /// How long a message took, from the times of its parts.
     fn time_of(self, sample: &Sample) -> Duration {
         let Sample { fill, drain, cells, .. } = *sample;
@@ -170,8 +175,26 @@ pub struct Boards<'a> {
 #[derive(Default)]
 struct ClassState {
     sends: u8,
+    /// The advice as it was last read.
+    advice: u8,
     unanswered_sends: u8,
     chooser: Option<Box<Chooser>>,
+}
+
+impl ClassState {
+    #[inline]
+    fn read_advice(&mut self, boards: Boards, class: Class, leads: bool, is_sampled: bool) {
+        self.advice = if leads { boards.own.get(class.index()) } else { 0 };
+        if self.advice == 0 {
+            self.advice = boards.theirs.get(class.index());
+        } else if is_sampled || self.advice & ON_TRIAL != 0 {
+            self.unanswered_sends += 1;
+            if self.unanswered_sends == UNANSWERED_SENDS {
+                self.unanswered_sends = 0;
+                boards.own.set(class.index(), 0);
+            }
+        }
+    }
 }
 
 /// One side of a pair.
@@ -221,17 +244,13 @@ impl Tuner {
         let state = self.state(class);
         state.sends = state.sends.wrapping_add(1);
         let is_sampled = state.sends & (Sampling::for_bytes(bytes).interval - 1) == 0;
-        let mut advice = if leads { boards.own.get(class.index()) } else { 0 };
-        if advice != 0 && (is_sampled || advice & ON_TRIAL != 0) {
-            state.unanswered_sends += 1;
-            if state.unanswered_sends == UNANSWERED_SENDS {
-                state.unanswered_sends = 0;
-                boards.own.set(class.index(), 0);
-            }
+        // A short message cannot afford a look at shared memory, and settled advice changes only
+        // after a sample.
+        let is_settled = state.advice != 0 && state.advice & ON_TRIAL == 0;
+        if bytes > cells::SMALL_BYTES || !is_settled || state.sends % 16 == 4 {
+            state.read_advice(boards, class, leads, is_sampled);
         }
-        if advice == 0 {
-            advice = boards.theirs.get(class.index());
-        }
+        let advice = state.advice;
         let way = match advice {
             0 => self.first_way(class),
             _ => Way((advice & !ON_TRIAL).wrapping_sub(1)),
@@ -285,8 +304,7 @@ impl Tuner {
         let Some(start) = self.start.take() else { return };
         let end = Instant::now();
         let sample = Sample { drain: end - start, bytes, ..Sample::default() };
-        let is_alone = label.messages == 1 && !label.has(Label::OVERSUBSCRIBED);
-        if awaits_answer && is_alone && label.class.is_two_way() {
+        if awaits_answer && label.is_alone() && label.class.is_two_way() {
             self.unanswered_read = Some((label, sample, end));
         } else {
             self.record(boards, label, &sample);
