@@ -6,9 +6,6 @@ use ucc_proto::transport::Role;
 
 use crate::cells;
 
-/// Up to here, cells are tried before the single copy.
-const CELLS_FIRST_BYTES: usize = 128 << 10;
-
 /// The name of each way, with the methods that fill and drain its cells. The single copy uses them
 /// only where it cannot run.
 const WAYS: [(&str, Method, Method); 8] = [
@@ -111,12 +108,10 @@ impl WaySet {
         self.0.is_power_of_two().then(|| Way(self.0.trailing_zeros() as u8))
     }
 
-    /// The ways worth trying for a message, with the likeliest first. There is at least one.
+    /// The ways worth trying for a message. There is at least one.
     pub fn candidates(self, role: Role, bytes: usize) -> impl Iterator<Item = Way> {
         let suitable = Self::of(|way| self.contains(way) && way.suits(role, bytes));
         let ways = if suitable.0 == 0 { Self::of(|way| way == Way::VECTOR) } else { suitable };
-        let cells_first = usize::from(bytes <= CELLS_FIRST_BYTES);
-        let order = Way::all().skip(cells_first).chain(Way::all().take(cells_first));
-        order.filter(move |&way| ways.contains(way))
+        Way::all().filter(move |&way| ways.contains(way))
     }
 }

@@ -123,6 +123,19 @@ impl Label {
         self.messages <= 1 && !self.has(Self::OVERSUBSCRIBED)
     }
 
+    /// A guess at a way's cost beside the others', which only sets the order of the first trials.
+    fn expected_cost(self, way: Way) -> f32 {
+        let bytes = self.class.bytes();
+        // Cells then cost two copies on one core, and page faults in every pair.
+        let is_serial = self.has(Self::OVERSUBSCRIBED) && self.class.role() == Role::Exchange;
+        match way {
+            Way::SINGLE_COPY if is_serial && bytes >= 64 << 10 => 0.6,
+            Way::SINGLE_COPY if bytes > 128 << 10 => 0.9,
+            Way::SINGLE_COPY => 1.1,
+            _ => way.drain().expected_cost(bytes),
+        }
+    }
+
     /// How long a message took, from the times of its parts.
     fn time_of(self, sample: &Sample) -> Duration {
         let Sample { fill, drain, cells, .. } = *sample;
@@ -251,21 +264,20 @@ impl Tuner {
             state.read_advice(boards, class, leads, is_sampled);
         }
         let advice = state.advice;
-        let way = match advice {
-            0 => self.first_way(class),
-            _ => Way((advice & !ON_TRIAL).wrapping_sub(1)),
-        };
-        let way = if self.allowed.contains(way) { way } else { self.first_way(class) };
-        Label { way, class, flags: 0, messages: pattern.messages }
+        let way = Way((advice & !ON_TRIAL).wrapping_sub(1));
+        let label = Label { way, class, flags: 0, messages: pattern.messages }
             .with(Label::TIMED, is_sampled || advice == 0 || advice & ON_TRIAL != 0)
             .with(Label::OVERLAPS, pattern.only_sends && !pattern.is_oversubscribed)
             .with(Label::OVERSUBSCRIBED, pattern.is_oversubscribed)
-            .with(Label::SHARED, pattern.is_shared)
+            .with(Label::SHARED, pattern.is_shared);
+        if advice != 0 && self.allowed.contains(way) { label } else { self.with_first_way(label) }
     }
 
     #[cold]
-    fn first_way(&self, class: Class) -> Way {
-        self.allowed.candidates(class.role(), class.bytes()).next().unwrap_or(Way::VECTOR)
+    fn with_first_way(&self, label: Label) -> Label {
+        let ways = self.allowed.candidates(label.class.role(), label.class.bytes());
+        let way = ways.min_by(|&a, &b| label.expected_cost(a).total_cmp(&label.expected_cost(b)));
+        Label { way: way.unwrap_or(Way::VECTOR), ..label }
     }
 
     /// Starts the clock for a drain or a read.
@@ -346,7 +358,7 @@ impl Tuner {
         let ways = ways.candidates(class.role(), class.bytes()).map(|way| {
             let known =
                 like.and_then(|like| like.ratio(way.0).or(like.ratio(way.with_cached_drain().0)));
-            (way.0, known.unwrap_or(1.0) * way.drain().expected_cost(class.bytes()))
+            (way.0, known.unwrap_or(1.0) * label.expected_cost(way))
         });
         // Where ranks outnumber cores, a slow pair also takes time from those that share its core.
         let sharers =

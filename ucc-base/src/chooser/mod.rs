@@ -16,6 +16,8 @@ const RISE: f32 = 1.35;
 const FALL: f32 = 1.6;
 /// A way takes over only if it costs at most this share of the present one.
 const WINS: f32 = 0.96;
+/// A trial's samples count once they no longer fall to this share of the one before.
+const WARMING: f32 = 0.9;
 /// A trial ends early if its first two samples both cost this many times the best.
 const HOPELESS: f32 = 1.5;
 /// A trial counts as losing at least this share, since timing and switching are not free.
@@ -159,6 +161,10 @@ impl Chooser {
             return self.cold_samples -= 1;
         }
         let Some(warm_up) = self.warm_up else { return self.warm_up = Some(cost) };
+        let is_warming = self.samples.is_empty() && cost < WARMING * warm_up;
+        if self.on_trial.is_some() && is_warming && cost < HOPELESS * self.cost {
+            return self.warm_up = Some(cost);
+        }
         self.samples.push(cost);
         let is_hopeless = self.on_trial.is_some()
             && self.samples.len() == 1
