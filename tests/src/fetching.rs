@@ -19,8 +19,7 @@ pub fn fetching_transport(
         let packets = crate::datagram::open(|_| {})?;
         Ok(Box::new(Fetching { packets, copy, fails_every, tries: 0, pieces: HashMap::new() }) as _)
     };
-    // SAFETY: a piece that is reported as fetched has been copied.
-    unsafe { TransportEntry::built_in("fetching", Reach::Network, open) }
+    TransportEntry::built_in("fetching", Reach::Network, open)
 }
 
 struct Fetching {
@@ -29,7 +28,7 @@ struct Fetching {
     fails_every: usize,
     tries: usize,
     /// For each piece under way: where it goes, its size, and whether it has been polled.
-    pieces: HashMap<(Offer, usize), (usize, usize, bool)>,
+    pieces: HashMap<(RemoteKey, usize), (usize, usize, bool)>,
 }
 
 impl Transport for Fetching {
@@ -62,47 +61,74 @@ impl Transport for Fetching {
     fn progress(&mut self, events: &mut Vec<Event>) -> bool {
         self.packets.progress(events)
     }
+}
 
+// SAFETY: a piece that is reported as fetched has been copied.
+unsafe impl Link for Fetching {
     fn protocol(&mut self, _: PeerId, _: *const u8, bytes: usize, _: SendPattern) -> Protocol {
         Protocol::rendezvous_if(bytes > PIECE_BYTES)
     }
 
-    fn offer(&mut self, _: PeerId, data: *const u8, bytes: usize, _: Choice) -> Option<Offer> {
-        static OFFERS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
-        let number = OFFERS.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+    unsafe fn expose(
+        &mut self,
+        _: PeerId,
+        data: *const u8,
+        bytes: usize,
+        _: Choice,
+    ) -> Option<RemoteKey> {
+        static KEYS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
+        let number = KEYS.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         (bytes > PIECE_BYTES).then_some([data as u64, number, 0, 0])
+    }
+
+    unsafe fn expose_device(
+        &mut self,
+        id: PeerId,
+        data: *const u8,
+        bytes: usize,
+    ) -> Option<RemoteKey> {
+        // SAFETY: the caller's contract.
+        unsafe { self.expose(id, data, bytes, 0) }
+            .map(|[address, number, ..]| [address, number, 1, 0])
     }
 
     fn reaches_devices(&self) -> bool {
         true
     }
 
-    fn access(&mut self, _: PeerId, _: &Offer, _: usize) -> Access {
-        Access::Fetch { piece_bytes: PIECE_BYTES }
+    fn access(&mut self, _: PeerId, key: &RemoteKey, _: usize) -> Access {
+        Access::Get(Pieces { bytes: PIECE_BYTES, are_on_device: key[2] == 1 })
     }
 
-    unsafe fn fetch(&mut self, _: PeerId, offer: &Offer, piece: usize, to: *mut u8, bytes: usize) {
-        self.pieces.insert((*offer, piece), (to as usize, bytes, false));
+    unsafe fn start_get(
+        &mut self,
+        _: PeerId,
+        key: &RemoteKey,
+        piece: usize,
+        (to, bytes): (*mut u8, usize),
+        _: bool,
+    ) {
+        self.pieces.insert((*key, piece), (to as usize, bytes, false));
     }
 
-    fn poll_fetch(&mut self, _: PeerId, offer: &Offer, piece: usize) -> Poll<bool> {
-        let (to, bytes, was_polled) = self.pieces.remove(&(*offer, piece)).expect("it was started");
+    fn poll_get(&mut self, _: PeerId, key: &RemoteKey, piece: usize, _: Caller) -> Poll<bool> {
+        let (to, bytes, was_polled) = self.pieces.remove(&(*key, piece)).expect("it was started");
         if !was_polled {
-            self.pieces.insert((*offer, piece), (to, bytes, true));
+            self.pieces.insert((*key, piece), (to, bytes, true));
             return Poll::Pending;
         }
         self.tries += 1;
         let fails = self.tries.is_multiple_of(self.fails_every);
         if !fails {
-            let from = offer[0] as usize + piece * PIECE_BYTES;
-            // SAFETY: the contract of `fetch`, and no test withdraws an offer that is being read.
+            let from = key[0] as usize + piece * PIECE_BYTES;
+            // SAFETY: the contract of `start_get`, and no test revokes a key that is being read.
             unsafe { (self.copy)(to as *mut u8, from as *const u8, bytes) };
         }
         Poll::Ready(!fails)
     }
 
-    fn cancel_fetch(&mut self, _: PeerId, offer: &Offer) {
-        self.pieces.retain(|(of, _), _| of != offer);
+    fn cancel_get(&mut self, _: PeerId, key: &RemoteKey) {
+        self.pieces.retain(|(of, _), _| of != key);
     }
 }
 

@@ -12,7 +12,6 @@
 
 mod arrivals;
 mod cells;
-mod mapping;
 mod peer;
 mod process;
 mod ring;
@@ -33,6 +32,5 @@ pub use way::Way;
 /// The transport, as a context registers it.
 pub fn entry() -> TransportEntry {
     let open = |config: &_| Ok(Box::new(transport::Shm::open(config)?) as _);
-    // SAFETY: `Shm` keeps the contracts of its methods.
-    unsafe { TransportEntry::built_in("shm", Reach::Node, open) }
+    TransportEntry::built_in("shm", Reach::Node, open)
 }

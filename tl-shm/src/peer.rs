@@ -14,7 +14,7 @@ use crate::shared_memory::Imports;
 use crate::tuner::{Boards, Label, Tuner};
 use crate::way::Way;
 
-/// A cell that the core is draining.
+/// A cell that the endpoint is draining.
 #[derive(Clone, Copy)]
 pub struct OpenCell {
     label: Label,
@@ -77,8 +77,8 @@ pub struct Peer {
     pub mapped_cells: CellSet,
     pub process: Process,
     pub is_readable: bool,
-    /// The offers to it that hold a lease.
-    pub offers: usize,
+    /// The rendezvous sends to it that hold a lease.
+    pub exposed: usize,
     pub tuner: Tuner,
     pub open_cell: Option<OpenCell>,
     pub imports: Imports,
@@ -110,7 +110,7 @@ impl Peer {
             mapped_cells: CellSet::default(),
             process,
             is_readable,
-            offers: 0,
+            exposed: 0,
             tuner,
             open_cell: None,
             imports: Imports::default(),
@@ -216,15 +216,15 @@ impl Peer {
 
     /// Accounts for a single copy that has been timed.
     pub fn note_read(&mut self, own: &Segment, label: Label, bytes: usize) {
-        let awaits_answer = self.offers > 0;
+        let awaits_answer = self.exposed > 0;
         if let Some((tuner, boards)) = self.tuner_with_boards(own) {
             tuner.note_read(boards, label, bytes, awaits_answer);
         }
     }
 
-    /// Accounts for an offer to the peer that has ended.
-    pub fn note_withdrawal(&mut self, own: &Segment) {
-        self.offers -= 1;
+    /// Accounts for a rendezvous with the peer that has ended.
+    pub fn note_unexposed(&mut self, own: &Segment) {
+        self.exposed -= 1;
         if let Some((tuner, boards)) = self.tuner_with_boards(own) {
             tuner.note_answer(boards);
         }

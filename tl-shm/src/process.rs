@@ -42,7 +42,7 @@ impl Process {
         }
     }
 
-    /// Copies from the process's memory, by way of `bounce` where that is faster.
+    /// Copies from the process's memory, by way of `bounce_buffer` where that is faster.
     ///
     /// # Safety
     /// `to` is writable for `bytes`.
@@ -51,12 +51,12 @@ impl Process {
         address: usize,
         to: *mut u8,
         bytes: usize,
-        bounce: &mut Vec<u8>,
+        bounce_buffer: &mut Vec<u8>,
     ) -> io::Result<()> {
         // SAFETY: the caller's contract.
         unsafe {
             if bytes >= PAGE && string_move_stalls(address, to.addr()) {
-                self.read_by_bounce(address, to, bytes, bounce)
+                self.read_by_bounce(address, to, bytes, bounce_buffer)
             } else {
                 self.read_directly(address, to, bytes)
             }
@@ -68,11 +68,11 @@ impl Process {
         address: usize,
         to: *mut u8,
         bytes: usize,
-        bounce: &mut Vec<u8>,
+        bounce_buffer: &mut Vec<u8>,
     ) -> io::Result<()> {
-        bounce.resize(BOUNCE_BYTES + PAGE, 0);
-        let start = address.wrapping_sub(bounce.as_ptr().addr()) % PAGE;
-        let stop = bounce[start..].as_mut_ptr();
+        bounce_buffer.resize(BOUNCE_BYTES + PAGE, 0);
+        let start = address.wrapping_sub(bounce_buffer.as_ptr().addr()) % PAGE;
+        let stop = bounce_buffer[start..].as_mut_ptr();
         for done in (0..bytes).step_by(BOUNCE_BYTES) {
             let length = BOUNCE_BYTES.min(bytes - done);
             // SAFETY: the buffer has room for a piece from `start` on, which ends within `bytes`.

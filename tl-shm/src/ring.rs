@@ -170,7 +170,7 @@ impl Ring {
     /// Starts to take a free slot's lines back from the reader's cache. Between chiplets that takes
     /// as long as the packet's own way, and it can pass while the next call is being made.
     #[inline(always)]
-    pub fn claim(&self, number: u32, inline_bytes: usize) {
+    pub fn prefetch_for_write(&self, number: u32, inline_bytes: usize) {
         prefetch_for_writing(std::ptr::from_ref(self.slot(number)).cast());
         self.further_lines(number, inline_bytes).for_each(prefetch_for_writing);
     }

@@ -10,21 +10,21 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::RwLock;
+use ucc_base::memfd::{self, Mapping};
 use ucc_proto::transport::Doorbell;
 
 use crate::cells;
-use crate::mapping::{self, Mapping};
 use crate::ring::{Payload, Ring};
 use crate::signals::{Alerts, Leases};
 
 /// The most contexts on its node that one context can talk to.
 pub const MAX_PEERS: usize = 1024;
-/// The most offers that can be read directly at one time. Further ones go as packets.
+/// The most messages that can be read directly at one time. Further ones go as packets.
 pub const LEASES: usize = 512;
 
 /// What peers read often and anyone writes seldom, so it stays in their caches.
 #[repr(C, align(4096))]
-pub struct Front {
+pub struct SegmentHeader {
     pub token: AtomicU64,
     pub is_closed: AtomicU32,
     is_sleeping: AtomicU32,
@@ -36,7 +36,7 @@ pub struct Front {
 /// All zeros is a valid value. Most of it is never touched, and takes no memory.
 #[repr(C)]
 struct Layout {
-    front: Front,
+    header: SegmentHeader,
     /// Whether each ring has had a packet. Its reader leaves it alone until then, so that a pair
     /// that never talks takes no memory.
     is_used: [AtomicBool; MAX_PEERS],
@@ -69,9 +69,9 @@ impl Segment {
     }
 
     pub fn create(token: u64) -> io::Result<(Self, File)> {
-        let file = mapping::create_file(c"ucc-shm", SEGMENT_BYTES)?;
+        let file = memfd::create(c"ucc-shm", SEGMENT_BYTES)?;
         let segment = Self::new(Arc::new(Mapping::new(&file)?));
-        segment.front().token.store(token, Release);
+        segment.header().token.store(token, Release);
         let mut segments = OWN_SEGMENTS.write();
         segments.retain(|_, mapping| mapping.strong_count() > 0);
         segments.insert(token, Arc::downgrade(&segment.mapping));
@@ -82,10 +82,10 @@ impl Segment {
         if let Some(mapping) = OWN_SEGMENTS.read().get(&token).and_then(Weak::upgrade) {
             return Ok(Self::new(mapping));
         }
-        let file = mapping::open_file_of(pid, fd)?;
+        let file = memfd::open(pid, fd, c"ucc-shm")?;
         let segment = Self::new(Arc::new(Mapping::new(&file)?));
         segment.mapping.prefault(0, offset_of!(Layout, readers) + 1);
-        if segment.mapping.bytes() != SEGMENT_BYTES || segment.front().token.load(Acquire) != token
+        if segment.mapping.bytes() != SEGMENT_BYTES || segment.header().token.load(Acquire) != token
         {
             return Err(io::Error::other("the process with that number is another one"));
         }
@@ -99,8 +99,8 @@ impl Segment {
     }
 
     #[inline(always)]
-    pub fn front(&self) -> &Front {
-        &self.layout().front
+    pub fn header(&self) -> &SegmentHeader {
+        &self.layout().header
     }
 
     #[inline(always)]
@@ -165,7 +165,7 @@ impl Segment {
 
     /// Asks the owner to read from the peer that it has assigned this ring to.
     pub fn alert(&self, ring: usize) {
-        self.front().alerts.raise(ring);
+        self.header().alerts.raise(ring);
         self.wake();
     }
 
@@ -173,7 +173,7 @@ impl Segment {
     /// short sleep. A fence would cost every packet a cache miss.
     #[inline(always)]
     pub fn wake(&self) {
-        let word = &self.front().is_sleeping;
+        let word = &self.header().is_sleeping;
         if word.load(Relaxed) != 0 {
             word.store(0, Relaxed);
             futex(word, libc::FUTEX_WAKE, i32::MAX, None);
@@ -183,7 +183,7 @@ impl Segment {
 
 impl Doorbell for Segment {
     fn sleep(&self, timeout: Duration) {
-        let word = &self.front().is_sleeping;
+        let word = &self.header().is_sleeping;
         word.store(1, Relaxed);
         let timeout = libc::timespec {
             tv_sec: timeout.as_secs() as _,

@@ -8,9 +8,8 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::RwLock;
+use ucc_base::memfd::{self, Mapping};
 use ucc_base::{Error, ErrorKind, Result};
-
-use crate::mapping::{self, Mapping};
 
 /// The most buffers of one peer that stay mapped.
 const IMPORTS_PER_PEER: usize = 64;
@@ -57,7 +56,7 @@ impl SharedMemory {
         if bytes > installed as usize {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
-        let file = mapping::create_file(c"ucc-buffer", bytes)?;
+        let file = memfd::create(c"ucc-buffer", bytes)?;
         let mapping = Mapping::new(&file)?;
         let location =
             Location { inode: file.metadata()?.ino(), fd: file.as_raw_fd() as u32, offset: 0 };
@@ -108,7 +107,7 @@ impl Imports {
         match self.0.iter().rposition(|(inode, _)| *inode == location.inode) {
             Some(index) => self.0[index..].rotate_left(1),
             None => {
-                let file = mapping::open_file_of(pid, location.fd).ok()?;
+                let file = memfd::open(pid, location.fd, c"ucc-buffer").ok()?;
                 file.metadata().ok().filter(|metadata| metadata.ino() == location.inode)?;
                 if self.0.len() == IMPORTS_PER_PEER {
                     self.0.remove(0);

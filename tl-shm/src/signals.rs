@@ -31,7 +31,7 @@ impl<const WORDS: usize> Alerts<WORDS> {
     }
 }
 
-/// A word for each lease: a number that changes when an offer that holds it is revoked, above a bit
+/// A word for each lease: a number that changes when a message that holds it is revoked, above a bit
 /// that says that its receiver has begun to read.
 #[repr(transparent)]
 pub struct Leases<const COUNT: usize>([AtomicU32; COUNT]);
@@ -53,7 +53,7 @@ impl<const COUNT: usize> Leases<COUNT> {
         number_in(self.0[usize::from(lease)].load(Relaxed))
     }
 
-    /// Afterwards the owner may write to the offer's buffer.
+    /// Afterwards the owner may write to the message's buffer.
     #[inline]
     pub fn revoke(&self, lease: u16) {
         _ = self.0[usize::from(lease)].fetch_update(Relaxed, Relaxed, |word| Some(revoked(word)));
@@ -68,7 +68,7 @@ impl<const COUNT: usize> Leases<COUNT> {
         self.0.get(usize::from(lease)).is_none_or(|word| number_in(word.load(Relaxed)) != number)
     }
 
-    /// The receiver's move. Of this and [`recall`](Self::recall), only the first succeeds.
+    /// For the receiver. Of this and [`recall`](Self::recall), only the first succeeds.
     #[inline]
     pub fn claim(&self, lease: u16, number: u16) -> bool {
         let claim = |word| (number_in(word) == number).then_some(word | CLAIMED);
@@ -76,13 +76,13 @@ impl<const COUNT: usize> Leases<COUNT> {
         word.is_some_and(|word| word.fetch_update(Relaxed, Relaxed, claim).is_ok())
     }
 
-    /// The owner's move: revokes an offer that its receiver has not claimed.
+    /// For the owner: revokes a lease that its receiver has not claimed.
     pub fn recall(&self, lease: u16) -> bool {
         let recall = |word| (word & CLAIMED == 0).then(|| revoked(word));
         self.0[usize::from(lease)].fetch_update(Relaxed, Relaxed, recall).is_ok()
     }
 
-    /// Makes a lease ready for its next offer, once the receiver has answered the last.
+    /// Makes a lease ready for its next message, once the receiver has answered the last.
     #[inline]
     pub fn unclaim(&self, lease: u16) {
         let word = &self.0[usize::from(lease)];

@@ -5,13 +5,13 @@ use ucc_base::{Error, ErrorKind, Result};
 /// It stands before the address of the context's worker.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, packed)]
-pub(crate) struct Card {
+pub(crate) struct AddressHeader {
     pub key: u64,
     /// UCX's major, minor and release.
     pub version: [u32; 3],
 }
 
-impl Card {
+impl AddressHeader {
     pub fn with_address(&self, worker: &[u8]) -> Vec<u8> {
         [bytemuck::bytes_of(self), worker].concat()
     }
@@ -20,8 +20,9 @@ impl Card {
     pub fn admit<'a>(&self, address: &'a [u8]) -> Result<(u64, &'a [u8])> {
         let refusal = |cause| Error::new(ErrorKind::Transport, cause);
         let parts = address.split_at_checked(size_of::<Self>()).filter(|it| !it.1.is_empty());
-        let (card, worker) = parts.ok_or_else(|| refusal("its UCX address is cut short".into()))?;
-        let Self { key, version: theirs } = *bytemuck::from_bytes(card);
+        let (header, worker) =
+            parts.ok_or_else(|| refusal("its UCX address is cut short".into()))?;
+        let Self { key, version: theirs } = *bytemuck::from_bytes(header);
         let ours = self.version;
         // UCX aborts the process on a message of another release that it does not expect.
         if theirs[..2] != ours[..2] {
@@ -41,11 +42,11 @@ mod tests {
 
     #[test]
     fn only_a_whole_address_of_the_same_release_is_admitted() {
-        let ours = Card { key: 1, version: [1, 22, 0] };
-        let patched = Card { key: 2, version: [1, 22, 3] }.with_address(b"x");
+        let ours = AddressHeader { key: 1, version: [1, 22, 0] };
+        let patched = AddressHeader { key: 2, version: [1, 22, 3] }.with_address(b"x");
         assert_eq!(ours.admit(&patched).unwrap(), (2, &b"x"[..]));
         assert!((0..patched.len()).all(|length| ours.admit(&patched[..length]).is_err()));
-        let older = Card { key: 2, version: [1, 13, 1] }.with_address(b"x");
+        let older = AddressHeader { key: 2, version: [1, 13, 1] }.with_address(b"x");
         let error = ours.admit(&older).unwrap_err().to_string();
         assert!(error.contains("1.22 and 1.13"), "{error}");
     }

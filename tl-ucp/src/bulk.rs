@@ -1,20 +1,21 @@
 //! Large messages, which UCX moves from the sender's buffer into the receiver's.
 //!
-//! The sender starts a tagged send for each piece and offers the first tag. The receiver posts a
-//! receive for each piece when it has room. To stop a transfer, either side closes the bulk
-//! endpoint. Transfers of other teams on it fail too, and the core repeats them as packets.
+//! The sender starts a tagged send for each piece and puts the first tag in its RTS. The receiver
+//! posts a receive for each piece when it has room. To stop a transfer, either side closes the bulk
+//! endpoint. Transfers of other teams on it fail too, and the protocol repeats them as packets.
 //!
 //! UCX crashes, at either end, if an endpoint is closed while it is being connected. So none is used
 //! before it is connected, and a closed one has no successor: only generation 0 has transfers.
 
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ucc_proto::transport::Offer;
+use rustc_hash::FxHashMap;
+use ucc_proto::transport::{Pieces, RemoteKey};
 
 use crate::packet::BULK_TAG;
-use crate::peer::Peer;
-use crate::tuning::RENDEZVOUS_BYTES;
 use crate::ucx::{Endpoint, Place, Request, Worker};
 
 /// A reduction needs room for two pieces, and each piece costs a handshake.
@@ -23,19 +24,25 @@ const MOST_PIECES: usize = 256;
 /// A closed endpoint's requests end after a few rounds of local progress.
 const STOP_TIME: Duration = Duration::from_secs(1);
 
-/// What an [`Offer`] of this transport holds.
+/// What a [`RemoteKey`] of this transport holds.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(crate) struct Terms {
-    pub first_tag: u64,
-    pub peer: u64,
-    generation: u64,
+pub(crate) struct RndvDescriptor {
+    first_tag: u64,
     bytes: u64,
+    /// How many pieces the sender has started. If that is not all, the receiver asks for packets.
+    started: u64,
+    generation: u32,
+    is_on_device: u32,
 }
 
-impl Terms {
-    pub fn of(offer: &Offer) -> Self {
-        bytemuck::cast(*offer)
+impl RndvDescriptor {
+    pub fn of(key: &RemoteKey) -> Self {
+        bytemuck::cast(*key)
+    }
+
+    fn tags(&self) -> impl Iterator<Item = u64> {
+        (0..self.started as usize).map(|piece| self.tag(piece))
     }
 
     pub fn tag(&self, piece: usize) -> u64 {
@@ -44,17 +51,25 @@ impl Terms {
 }
 
 /// The size of all pieces but the last, which is not so small that UCX would send it eagerly.
-pub(crate) fn piece_bytes(bytes: usize) -> usize {
+fn piece_bytes(bytes: usize) -> usize {
     let pieces = bytes.div_ceil(PIECE_BYTES).clamp(1, MOST_PIECES);
     bytes.div_ceil(pieces).next_multiple_of(4096)
 }
 
+/// Counts the transfers that involve device memory, for which UCX's progress may call the driver.
+#[derive(Clone, Default)]
+pub(crate) struct DeviceTransfers(Arc<()>);
+
+impl DeviceTransfers {
+    pub fn are_in_flight(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+}
+
 struct Piece {
-    tag: u64,
-    /// For a send, the first tag of its message.
-    message: Option<u64>,
     bytes: usize,
     request: Request,
+    _device: Option<DeviceTransfers>,
 }
 
 /// The transfers with one peer.
@@ -65,7 +80,9 @@ pub(crate) struct Bulk {
     is_connected: bool,
     /// A flush, which ends when the endpoint is connected.
     connecting: Option<Request>,
-    pieces: Vec<Piece>,
+    /// Both by tag.
+    sends: FxHashMap<u64, Piece>,
+    receives: FxHashMap<u64, Piece>,
 }
 
 impl Bulk {
@@ -90,40 +107,33 @@ impl Bulk {
         self.is_connected
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.pieces.is_empty()
-    }
-
     /// Whether a part of the message is still being sent.
-    pub fn is_sending(&self, worker: &Worker, terms: &Terms) -> bool {
-        let mut pieces = self.pieces.iter().filter(|piece| piece.message == Some(terms.first_tag));
+    pub fn is_sending(&self, worker: &Worker, rndv: &RndvDescriptor) -> bool {
+        let mut pieces = rndv.tags().filter_map(|tag| self.sends.get(&tag));
         pieces.any(|piece| worker.test(&piece.request).is_pending())
     }
 
-    pub fn forget_send(&mut self, worker: &Worker, terms: &Terms) {
-        let pieces = self.pieces.extract_if(.., |piece| piece.message == Some(terms.first_tag));
+    pub fn forget_send(&mut self, worker: &Worker, rndv: &RndvDescriptor) {
+        let pieces = rndv.tags().filter_map(|tag| self.sends.remove(&tag));
         pieces.for_each(|piece| worker.release(piece.request));
     }
 
     /// Whether the piece has come whole. Once that is known, the piece is forgotten.
     pub fn test_receive(&mut self, worker: &Worker, tag: u64) -> Poll<bool> {
-        let is_it = |piece: &Piece| piece.tag == tag && piece.message.is_none();
-        let Some(index) = self.pieces.iter().position(is_it) else { return Poll::Ready(false) };
-        worker.test_receive(&self.pieces[index].request).map(|outcome| {
-            let piece = self.pieces.swap_remove(index);
+        let Entry::Occupied(entry) = self.receives.entry(tag) else { return Poll::Ready(false) };
+        worker.test_receive(&entry.get().request).map(|outcome| {
+            let piece = entry.remove();
             worker.release(piece.request);
             outcome.is_ok_and(|(_, bytes)| bytes == piece.bytes)
         })
     }
 
-    pub fn is_current(&self, terms: &Terms) -> bool {
-        terms.generation == u64::from(self.generation)
+    pub fn is_current(&self, rndv: &RndvDescriptor) -> bool {
+        rndv.generation == self.generation
     }
 
     pub fn close(&mut self, worker: &Worker) {
-        for piece in self.pieces.iter().filter(|piece| piece.message.is_none()) {
-            worker.cancel(&piece.request);
-        }
+        self.receives.values().for_each(|piece| worker.cancel(&piece.request));
         if let Some(endpoint) = self.endpoint.take() {
             worker.close(endpoint);
         }
@@ -131,13 +141,15 @@ impl Bulk {
 
     /// Ends every transfer, and says whether UCX has let go of all their buffers.
     pub fn stop(&mut self, worker: &Worker) -> bool {
-        if !self.is_idle() || self.has_failed(worker) {
+        if self.sends.len() + self.receives.len() > 0 || self.has_failed(worker) {
             self.close(worker);
         }
         let start = Instant::now();
-        while self.pieces.iter().any(|piece| worker.test(&piece.request).is_pending()) {
-            if !worker.progress() && start.elapsed() > STOP_TIME {
-                return false;
+        for piece in self.sends.values().chain(self.receives.values()) {
+            while worker.test(&piece.request).is_pending() {
+                if !worker.progress() && start.elapsed() > STOP_TIME {
+                    return false;
+                }
             }
         }
         self.abandon(worker);
@@ -145,84 +157,79 @@ impl Bulk {
     }
 
     pub fn abandon(&mut self, worker: &Worker) {
-        self.pieces.drain(..).for_each(|piece| worker.release(piece.request));
+        let pieces = self.sends.drain().chain(self.receives.drain());
+        pieces.for_each(|(_, piece)| worker.release(piece.request));
         self.connecting.take().into_iter().for_each(|flush| worker.release(flush));
     }
-}
 
-impl Peer {
-    fn open_bulk(&mut self, worker: &Worker) -> Option<()> {
-        (self.bulk.generation == 0 && self.reach(worker)).then_some(())?;
-        if self.bulk.endpoint.is_none() {
-            self.bulk.endpoint = Some(self.new_endpoint(worker).ok()?);
+    /// Makes the endpoint if there is none yet, and says whether transfers may start.
+    pub fn open(&mut self, connect: impl FnOnce() -> Option<Endpoint>) -> bool {
+        if self.generation == 0 && self.endpoint.is_none() {
+            self.endpoint = connect();
         }
-        Some(())
+        self.generation == 0 && self.endpoint.is_some()
     }
 
     /// Starts to send a message, under tags from `next_tag` on.
     ///
     /// # Safety
     /// The bytes stay as they are until the receiver has them, or the transfers are stopped.
-    pub unsafe fn offer(
+    pub unsafe fn send(
         &mut self,
         worker: &Worker,
-        (id, next_tag): (usize, &mut u64),
-        (data, bytes, place): (*const u8, usize, Place),
-    ) -> Option<Offer> {
-        (bytes >= RENDEZVOUS_BYTES).then(|| self.open_bulk(worker))??;
-        self.bulk.is_ready(worker).then_some(())?;
-        let terms = Terms {
+        next_tag: &mut u64,
+        (data, bytes): (*const u8, usize),
+        device: Option<&DeviceTransfers>,
+    ) -> Option<RemoteKey> {
+        self.is_ready(worker).then_some(())?;
+        let (endpoint, step) = (self.endpoint.as_ref()?, piece_bytes(bytes));
+        let mut rndv = RndvDescriptor {
             first_tag: *next_tag,
-            peer: id as u64,
-            generation: self.bulk.generation.into(),
             bytes: bytes as u64,
+            started: 0,
+            generation: self.generation,
+            is_on_device: device.is_some().into(),
         };
-        let (endpoint, step) = (self.bulk.endpoint.as_ref()?, piece_bytes(bytes));
-        for (index, offset) in (0..bytes).step_by(step).enumerate() {
-            let (tag, bytes) = (terms.tag(index), step.min(bytes - offset));
+        for offset in (0..bytes).step_by(step) {
+            let (tag, bytes) = (rndv.tag(rndv.started as usize), step.min(bytes - offset));
+            let piece = (data.wrapping_add(offset), bytes, Place::of(device.is_some()));
             *next_tag = next_tag.wrapping_add(1);
             // SAFETY: the caller's contract.
-            match unsafe { worker.send(endpoint, tag, (data.wrapping_add(offset), bytes, place)) } {
-                Ok(Some(request)) => {
-                    self.bulk.pieces.push(Piece {
-                        tag,
-                        message: Some(terms.first_tag),
-                        bytes,
-                        request,
-                    });
-                }
-                Ok(None) => {}
-                // The receiver refuses such terms, and asks for packets.
-                Err(_) => return Some(bytemuck::cast(Terms { bytes: 0, ..terms })),
-            }
+            let Ok(request) = (unsafe { worker.send(endpoint, tag, piece) }) else { break };
+            self.sends.extend(
+                request.map(|request| (tag, Piece { bytes, request, _device: device.cloned() })),
+            );
+            rndv.started += 1;
         }
-        Some(bytemuck::cast(terms))
+        Some(bytemuck::cast(rndv))
     }
 
-    /// Whether a message of this length can be fetched on these terms.
-    pub fn can_fetch(&mut self, worker: &Worker, terms: &Terms, bytes: usize) -> bool {
-        terms.bytes == bytes as u64
-            && self.bulk.is_current(terms)
-            && self.open_bulk(worker).is_some()
+    /// The pieces of a message of this length, if its sender has started them all.
+    pub fn pieces(&self, rndv: &RndvDescriptor, bytes: usize) -> Option<Pieces> {
+        let pieces = Pieces { bytes: piece_bytes(bytes), are_on_device: rndv.is_on_device != 0 };
+        let is_whole = rndv.bytes == bytes as u64
+            && rndv.started == rndv.bytes.div_ceil(pieces.bytes.max(1) as u64);
+        (is_whole && self.is_current(rndv)).then_some(pieces)
     }
 
     /// Starts to receive a piece. If that fails, so does its test.
     ///
     /// # Safety
     /// The bytes are UCX's to write until the piece is tested done, or the transfers are stopped.
-    pub unsafe fn fetch(
+    pub unsafe fn receive(
         &mut self,
         worker: &Worker,
-        terms: &Terms,
-        piece: usize,
+        (rndv, piece): (&RndvDescriptor, usize),
         to: (*mut u8, usize, Place),
+        device: &DeviceTransfers,
     ) {
-        let tag = terms.tag(piece);
-        if self.bulk.is_current(terms) && self.bulk.endpoint.is_some() {
+        let tag = rndv.tag(piece);
+        if self.is_current(rndv) && self.endpoint.is_some()
             // SAFETY: the caller's contract.
-            if let Ok(request) = unsafe { worker.receive((tag, u64::MAX), to) } {
-                self.bulk.pieces.push(Piece { tag, message: None, bytes: to.1, request });
-            }
+            && let Ok(request) = unsafe { worker.receive((tag, u64::MAX), to) }
+        {
+            let _device = (to.2 == Place::Any || rndv.is_on_device != 0).then(|| device.clone());
+            self.receives.insert(tag, Piece { bytes: to.1, request, _device });
         }
     }
 }
@@ -230,6 +237,7 @@ impl Peer {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::tuning::RENDEZVOUS_BYTES;
 
     #[test]
     fn no_piece_is_small_enough_to_be_sent_eagerly() {

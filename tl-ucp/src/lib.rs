@@ -9,15 +9,15 @@
 //! | lifeline | nothing | TCP sends keepalives only on an idle connection |
 //! | bulk | large messages | UCX stops a transfer only by closing its endpoint |
 //!
-//! UCX moves only while it is called. So that no peer depends on this rank's next call, a keeper
+//! UCX moves only while it is called. So that no peer depends on this rank's next call, a
 //! thread makes progress whenever the program does not, and packets are flushed at exit.
 
 mod address;
+mod async_progress;
 mod buffer;
 mod bulk;
 mod fork;
 mod keepalive;
-mod keeper;
 mod network;
 mod packet;
 mod peer;
@@ -34,8 +34,7 @@ use ucc_proto::transport::{Reach, TransportEntry};
 /// The transport, as a context registers it. UCX is loaded only once some pair of ranks needs it.
 pub fn entry() -> TransportEntry {
     let open = |config: &_| Ok(Box::new(transport::Ucp::open(config)?) as _);
-    // SAFETY: `Ucp` keeps the contracts of its methods.
-    unsafe { TransportEntry::built_in("ucp", Reach::Network, open) }
+    TransportEntry::built_in("ucp", Reach::Network, open)
 }
 
 /// Loads UCX, and says which it is and what it can use, or else why it is of no use.

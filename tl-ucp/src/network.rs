@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use ucc_base::{Error, ErrorKind};
-use ucc_proto::transport::{Event, PeerId};
+use ucc_proto::transport::{Caller, Event, PeerId};
 
 use crate::buffer::{Buffer, HEADROOM, Pool, capacity_for};
-use crate::packet::{BULK_TAG, MAX_PACKET_BYTES, Parcel};
+use crate::packet::{BULK_TAG, MAX_PACKET_BYTES, PacketBuf};
 use crate::peer::{Local, Peer};
 use crate::ucx::{Place, Request, Worker};
 
@@ -17,7 +17,7 @@ use crate::ucx::{Place, Request, Worker};
 const ANY_PACKET: (u64, u64) = (0, BULK_TAG);
 const ANY_MESSAGE: (u64, u64) = (0, 0);
 /// Receives that are kept posted. UCX copies a packet once more if it finds none.
-const LANDINGS: usize = 4;
+const PREPOSTED_RECVS: usize = 4;
 /// A bound on the rounds of progress that are made in one go.
 const MOST_ROUNDS: usize = 256;
 /// How long closing waits for a peer that neither answers nor fails.
@@ -30,8 +30,8 @@ pub(crate) struct Network {
     peers_by_key: FxHashMap<u64, PeerId>,
     /// The peers that may [need attention](Peer::needs_attention).
     attended: Vec<PeerId>,
-    landings: Vec<(Request, Buffer)>,
-    abandoned: Vec<Parcel>,
+    preposted_recvs: Vec<(Request, Buffer)>,
+    abandoned: Vec<PacketBuf>,
     pub events: Vec<Event>,
     /// Set if UCX would not let go of a user's buffer. Only dropping all of this stops it then.
     pub is_wedged: bool,
@@ -43,16 +43,21 @@ unsafe impl Send for Network {}
 impl Network {
     pub fn new(worker: Worker, key: u64) -> Self {
         let mut network = Self {
-            local: Local { worker, pool: Pool::default(), key },
+            local: Local {
+                worker,
+                pool: Pool::default(),
+                key,
+                device_transfers: Default::default(),
+            },
             peers: Vec::new(),
             peers_by_key: FxHashMap::default(),
             attended: Vec::new(),
-            landings: Vec::new(),
+            preposted_recvs: Vec::new(),
             abandoned: Vec::new(),
             events: Vec::new(),
             is_wedged: false,
         };
-        network.land_packets();
+        network.poll_packets();
         network
     }
 
@@ -68,8 +73,10 @@ impl Network {
         self.peers_by_key.values().copied()
     }
 
-    pub fn has_transfers(&self) -> bool {
-        self.peers.iter().flatten().any(|peer| !peer.bulk.is_idle())
+    /// Whether `caller` may poll. UCX may call the CUDA driver for a transfer of device memory.
+    #[inline]
+    pub fn may_poll(&self, caller: Caller) -> bool {
+        caller == Caller::Program || !self.local.device_transfers.are_in_flight()
     }
 
     #[inline(always)]
@@ -79,7 +86,7 @@ impl Network {
         action: impl FnOnce(&mut Peer, &mut Local) -> T,
     ) -> T {
         let peer =
-            self.peers[id.0].as_mut().expect("the core names only peers that it has connected");
+            self.peers[id.0].as_mut().expect("the endpoint names only peers that it has connected");
         let result = action(peer, &mut self.local);
         if peer.needs_attention() && !std::mem::replace(&mut peer.is_attended, true) {
             self.attended.push(id);
@@ -90,7 +97,7 @@ impl Network {
     /// One round of progress. Says whether anything moved.
     #[inline]
     pub fn poll(&mut self) -> bool {
-        let moved = self.local.worker.progress() | self.land_packets();
+        let moved = self.local.worker.progress() | self.poll_packets();
         if self.local.worker.has_failures() {
             self.note_failures();
         }
@@ -106,20 +113,20 @@ impl Network {
     }
 
     #[inline]
-    fn land_packets(&mut self) -> bool {
+    fn poll_packets(&mut self) -> bool {
         let mut moved = false;
         let mut index = 0;
         loop {
-            while let Some((request, _)) = self.landings.get(index) {
+            while let Some((request, _)) = self.preposted_recvs.get(index) {
                 let Poll::Ready(outcome) = self.local.worker.test_receive(request) else {
                     index += 1;
                     continue;
                 };
-                let (request, buffer) = self.landings.remove(index);
+                let (request, buffer) = self.preposted_recvs.remove(index);
                 self.local.worker.release(request);
                 match outcome {
                     Ok((tag, length)) if tag == self.local.key && length >= HEADROOM => {
-                        self.deliver(Parcel { buffer, length });
+                        self.deliver(PacketBuf { buffer, length });
                     }
                     // A stray, or the last packet of a peer that is lost.
                     _ => self.local.pool.give(buffer),
@@ -127,36 +134,38 @@ impl Network {
                 moved = true;
             }
             // A peer that stops in mid-packet holds its receive, so more are posted on demand.
-            if self.landings.len() >= LANDINGS && !self.local.worker.has_unexpected(ANY_PACKET) {
+            if self.preposted_recvs.len() >= PREPOSTED_RECVS
+                && !self.local.worker.has_unexpected(ANY_PACKET)
+            {
                 return moved;
             }
             let buffer = self.local.pool.take(MAX_PACKET_BYTES);
             let room = (buffer.as_ptr(), MAX_PACKET_BYTES, Place::Host);
             // SAFETY: the buffer is kept with its request.
             match unsafe { self.local.worker.receive(ANY_PACKET, room) } {
-                Ok(request) => self.landings.push((request, buffer)),
+                Ok(request) => self.preposted_recvs.push((request, buffer)),
                 Err(_) => return moved,
             }
         }
     }
 
     #[inline]
-    fn deliver(&mut self, mut parcel: Parcel) {
+    fn deliver(&mut self, mut packet: PacketBuf) {
         let pool = &mut self.local.pool;
-        let Some(&id) = self.peers_by_key.get(&parcel.prefix().sender) else {
-            return pool.give(parcel.buffer);
+        let Some(&id) = self.peers_by_key.get(&packet.prefix().sender) else {
+            return pool.give(packet.buffer);
         };
         // A small packet may wait long, and must not hold a large buffer meanwhile.
-        let length = parcel.length;
-        if capacity_for(length) < parcel.buffer.capacity() {
+        let length = packet.length;
+        if capacity_for(length) < packet.buffer.capacity() {
             let mut fitting = pool.take(length);
-            fitting.bytes_mut()[..length].copy_from_slice(&parcel.buffer.bytes()[..length]);
-            pool.give(std::mem::replace(&mut parcel.buffer, fitting));
+            fitting.bytes_mut()[..length].copy_from_slice(&packet.buffer.bytes()[..length]);
+            pool.give(std::mem::replace(&mut packet.buffer, fitting));
         }
         let (is_alerted, generation, ours) = self.with_peer(id, |peer, local| {
             // Whoever is heard from is watched, even if nothing is ever sent to it.
             peer.reach(&local.worker);
-            let (is_alerted, generation) = peer.accept(&mut local.pool, parcel);
+            let (is_alerted, generation) = peer.accept(&mut local.pool, packet);
             (is_alerted, generation, peer.bulk.generation)
         });
         if generation > ours {
@@ -198,7 +207,7 @@ impl Network {
     pub fn renew_bulk(&mut self, id: PeerId) {
         let generation = self.with_peer(id, |peer, _| peer.bulk.generation + 1);
         self.stop_bulk(id, generation);
-        self.with_peer(id, Peer::send_news);
+        self.with_peer(id, Peer::send_credit_update);
     }
 
     #[cold]
@@ -245,20 +254,20 @@ impl Drop for Network {
         self.peers.iter_mut().flatten().for_each(|peer| peer.disconnect(worker, &cause));
         self.catch_up();
         let worker = &self.local.worker;
-        // UCX would warn of the offers that failed teams have left. A receive of nothing ends each.
+        // UCX would warn of the sends that failed teams have left. A receive of nothing ends each.
         for _ in (0..1 << 16).take_while(|_| worker.has_unexpected(ANY_MESSAGE)) {
             // SAFETY: there is no byte to write.
             let discard = unsafe { worker.receive(ANY_MESSAGE, (null_mut(), 0, Place::Host)) };
             discard.into_iter().for_each(|request| worker.release(request));
         }
-        self.landings.iter().for_each(|(request, _)| worker.cancel(request));
+        self.preposted_recvs.iter().for_each(|(request, _)| worker.cancel(request));
         for peer in self.peers.iter_mut().flatten() {
             self.abandoned.extend(peer.abandon(worker));
             peer.bulk.abandon(worker);
         }
-        for (request, buffer) in self.landings.drain(..) {
+        for (request, buffer) in self.preposted_recvs.drain(..) {
             worker.release(request);
-            self.abandoned.push(Parcel { buffer, length: 0 });
+            self.abandoned.push(PacketBuf { buffer, length: 0 });
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A packet on the wire: this transport's prefix, then the core's header and the payload.
+//! A packet on the wire: this transport's prefix, then the protocol's header and the payload.
 
 use ucc_proto::transport::{Header, Packet};
 
@@ -15,12 +15,12 @@ const _: () = assert!(size_of::<Prefix>() + size_of::<Header>() == HEADROOM);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
-    /// One of the core's.
-    Core,
-    /// The core should read the packets before this one.
+    /// One of the protocol's.
+    Protocol,
+    /// The protocol should read the packets before this one.
     Alert,
     /// Only the prefix.
-    News,
+    CreditUpdate,
 }
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -38,12 +38,12 @@ pub(crate) struct Prefix {
 }
 
 /// A packet in a buffer.
-pub(crate) struct Parcel {
+pub(crate) struct PacketBuf {
     pub buffer: Buffer,
     pub length: usize,
 }
 
-impl Parcel {
+impl PacketBuf {
     #[inline]
     pub fn pack(mut buffer: Buffer, prefix: &Prefix, header: &Header, payload: &[u8]) -> Self {
         let (headers, rest) = buffer.bytes_mut().split_at_mut(HEADROOM);

@@ -8,8 +8,8 @@ use ucc_base::Error;
 use ucc_proto::transport::Header;
 
 use crate::buffer::{HEADROOM, Pool};
-use crate::bulk::Bulk;
-use crate::packet::{Kind, Parcel, Prefix, cost};
+use crate::bulk::{Bulk, DeviceTransfers};
+use crate::packet::{Kind, PacketBuf, Prefix, cost};
 use crate::ucx::{Endpoint, Place, Request, Status, Worker};
 
 /// How much of a receiver's memory one sender's packets may hold.
@@ -22,15 +22,19 @@ pub(crate) struct Local {
     pub worker: Worker,
     pub pool: Pool,
     pub key: u64,
+    pub device_transfers: DeviceTransfers,
 }
 
+#[derive(Default)]
 pub(crate) enum Health {
+    #[default]
     Fine,
     /// An endpoint has failed, and no packet has come since this time.
     Failing(Error, Instant),
     Lost(Error),
 }
 
+#[derive(Default)]
 pub(crate) struct Peer {
     key: u64,
     address: Box<[u8]>,
@@ -42,10 +46,10 @@ pub(crate) struct Peer {
     pub is_attended: bool,
 
     /// Packets that UCX has not finished with.
-    leaving: VecDeque<(Request, Parcel)>,
+    leaving: VecDeque<(Request, PacketBuf)>,
     has_dropped_packets: bool,
     next_to_send: u32,
-    /// These count the cost of the core's packets, and wrap around.
+    /// These count the cost of the protocol's packets, and wrap around.
     sent: u32,
     credited: u32,
     released: u32,
@@ -53,35 +57,16 @@ pub(crate) struct Peer {
     needs_alert: bool,
 
     next_to_receive: u32,
-    overtakers: Vec<Parcel>,
-    pub inbox: VecDeque<Parcel>,
+    out_of_order: Vec<PacketBuf>,
+    pub inbox: VecDeque<PacketBuf>,
 }
 
 impl Peer {
     pub fn new(key: u64, address: &[u8]) -> Self {
-        Self {
-            key,
-            address: address.into(),
-            packets: None,
-            lifeline: None,
-            health: Health::Fine,
-            bulk: Bulk::default(),
-            is_attended: false,
-            leaving: VecDeque::new(),
-            has_dropped_packets: false,
-            next_to_send: 0,
-            sent: 0,
-            credited: 0,
-            released: 0,
-            reported: 0,
-            needs_alert: false,
-            next_to_receive: 0,
-            overtakers: Vec::new(),
-            inbox: VecDeque::new(),
-        }
+        Self { key, address: address.into(), ..Self::default() }
     }
 
-    pub fn new_endpoint(&self, worker: &Worker) -> Result<Endpoint, Status> {
+    fn new_endpoint(&self, worker: &Worker) -> Result<Endpoint, Status> {
         // SAFETY: the address came whole from a rank of the job, by its bootstrap.
         unsafe { worker.connect(&self.address) }
     }
@@ -100,6 +85,12 @@ impl Peer {
             }
         }
         matches!(self.health, Health::Fine)
+    }
+
+    /// Starts to connect the bulk endpoint if that is still to do, and says whether it is open.
+    pub fn open_bulk(&mut self, worker: &Worker) -> bool {
+        // SAFETY: as in `new_endpoint`.
+        self.reach(worker) && self.bulk.open(|| unsafe { worker.connect(&self.address) }.ok())
     }
 
     #[cold]
@@ -159,7 +150,7 @@ impl Peer {
     pub fn send(&mut self, local: &mut Local, header: &Header, payload: &[u8]) {
         self.sent = self.sent.wrapping_add(cost(HEADROOM + payload.len()));
         self.needs_alert = true;
-        self.post(local, Kind::Core, header, payload);
+        self.post(local, Kind::Protocol, header, payload);
     }
 
     /// Alerts take no credit, so there is at most one for each packet.
@@ -170,8 +161,8 @@ impl Peer {
     }
 
     /// Tells the peer its credit and the bulk endpoint's generation.
-    pub fn send_news(&mut self, local: &mut Local) {
-        self.post(local, Kind::News, &Header::default(), &[]);
+    pub fn send_credit_update(&mut self, local: &mut Local) {
+        self.post(local, Kind::CreditUpdate, &Header::default(), &[]);
     }
 
     #[inline]
@@ -188,32 +179,32 @@ impl Peer {
         self.next_to_send = self.next_to_send.wrapping_add(1);
         self.reported = self.released;
         let buffer = local.pool.take(HEADROOM + payload.len());
-        let parcel = Parcel::pack(buffer, &prefix, header, payload);
-        let bytes = (parcel.buffer.as_ptr().cast_const(), parcel.length, Place::Host);
-        // SAFETY: the parcel is kept with its request.
+        let packet = PacketBuf::pack(buffer, &prefix, header, payload);
+        let bytes = (packet.buffer.as_ptr().cast_const(), packet.length, Place::Host);
+        // SAFETY: the packet is kept with its request.
         match unsafe { local.worker.send(endpoint, self.key, bytes) } {
-            Ok(Some(request)) => self.leaving.push_back((request, parcel)),
-            outcome => self.finish_send(local, parcel, outcome.map(drop)),
+            Ok(Some(request)) => self.leaving.push_back((request, packet)),
+            outcome => self.finish_send(local, packet, outcome.map(drop)),
         }
     }
 
     #[inline]
-    fn finish_send(&mut self, local: &mut Local, parcel: Parcel, outcome: Result<(), Status>) {
+    fn finish_send(&mut self, local: &mut Local, packet: PacketBuf, outcome: Result<(), Status>) {
         if let Err(status) = outcome {
-            self.has_dropped_packets |= parcel.prefix().kind == Kind::Core as u32;
+            self.has_dropped_packets |= packet.prefix().kind == Kind::Protocol as u32;
             self.suspect(&local.worker, status);
         }
-        local.pool.give(parcel.buffer);
+        local.pool.give(packet.buffer);
     }
 
     /// Takes back the packets that have left.
     pub fn reap(&mut self, local: &mut Local) {
-        while let Some((request, parcel)) = self.leaving.pop_front() {
+        while let Some((request, packet)) = self.leaving.pop_front() {
             let Poll::Ready(outcome) = local.worker.test(&request) else {
-                return self.leaving.push_front((request, parcel));
+                return self.leaving.push_front((request, packet));
             };
             local.worker.release(request);
-            self.finish_send(local, parcel, outcome);
+            self.finish_send(local, packet, outcome);
         }
     }
 
@@ -229,39 +220,39 @@ impl Peer {
     }
 
     /// Gives back the requests that are left, and returns their packets, which UCX may still read.
-    pub fn abandon(&mut self, worker: &Worker) -> Vec<Parcel> {
-        let keep = |(request, parcel)| {
+    pub fn abandon(&mut self, worker: &Worker) -> Vec<PacketBuf> {
+        let keep = |(request, packet)| {
             worker.release(request);
-            parcel
+            packet
         };
         self.leaving.drain(..).map(keep).collect()
     }
 
-    /// Takes a packet that has arrived. Returns whether the core should be alerted, and the
+    /// Takes a packet that has arrived. Returns whether the protocol should be alerted, and the
     /// peer's generation of the bulk endpoint.
     #[inline]
-    pub fn accept(&mut self, pool: &mut Pool, mut parcel: Parcel) -> (bool, u32) {
+    pub fn accept(&mut self, pool: &mut Pool, mut packet: PacketBuf) -> (bool, u32) {
         if let Health::Failing(_, since) = &mut self.health {
             *since = Instant::now();
         }
-        let (mut is_alerted, generation) = (false, parcel.prefix().generation);
-        if parcel.prefix().sequence != self.next_to_receive {
-            self.overtakers.push(parcel);
+        let (mut is_alerted, generation) = (false, packet.prefix().generation);
+        if packet.prefix().sequence != self.next_to_receive {
+            self.out_of_order.push(packet);
             return (is_alerted, generation);
         }
         loop {
-            let prefix = parcel.prefix();
+            let prefix = packet.prefix();
             self.credited = prefix.released;
             is_alerted |= prefix.kind == Kind::Alert as u32;
-            if prefix.kind == Kind::Core as u32 {
-                self.inbox.push_back(parcel);
+            if prefix.kind == Kind::Protocol as u32 {
+                self.inbox.push_back(packet);
             } else {
-                pool.give(parcel.buffer);
+                pool.give(packet.buffer);
             }
             self.next_to_receive = self.next_to_receive.wrapping_add(1);
-            let is_next = |parcel: &Parcel| parcel.prefix().sequence == self.next_to_receive;
-            match self.overtakers.iter().position(is_next) {
-                Some(index) => parcel = self.overtakers.swap_remove(index),
+            let is_next = |packet: &PacketBuf| packet.prefix().sequence == self.next_to_receive;
+            match self.out_of_order.iter().position(is_next) {
+                Some(index) => packet = self.out_of_order.swap_remove(index),
                 None => return (is_alerted, generation),
             }
         }

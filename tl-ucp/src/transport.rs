@@ -1,35 +1,36 @@
-//! The [`Transport`] that the core sees.
+//! The [`Link`] that the endpoint sees.
 
 use std::task::Poll;
 
 use ucc_base::config::Config;
 use ucc_base::{Error, ErrorKind, Result, logging};
 use ucc_proto::transport::{
-    Access, Choice, Event, Header, Offer, Packet, PeerId, Protocol, SendPattern, Sent, Transport,
+    Access, Caller, Choice, Event, Header, Link, Packet, PeerId, Protocol, RemoteKey, SendPattern,
+    Sent, Transport,
 };
 
-use crate::address::Card;
-use crate::bulk::{Terms, piece_bytes};
+use crate::address::AddressHeader;
+use crate::async_progress::AsyncProgress;
+use crate::bulk::RndvDescriptor;
 use crate::fork;
 use crate::keepalive::Keepalive;
-use crate::keeper::Keeper;
 use crate::network::Network;
-use crate::packet::{BULK_TAG, MAX_PAYLOAD_BYTES, Parcel};
+use crate::packet::{BULK_TAG, MAX_PAYLOAD_BYTES, PacketBuf};
 use crate::peer::{Health, Local, Peer};
 use crate::ucx::Place;
 use crate::{settings, tuning};
 
 pub(crate) struct Ucp {
-    keeper: Keeper,
-    card: Card,
+    progress: AsyncProgress,
+    header: AddressHeader,
     worker_address: Vec<u8>,
     eager_max: usize,
-    place: Place,
+    reaches_devices: bool,
     keepalive: Keepalive,
     /// It starts at random, so that no two senders use the same.
     next_tag: u64,
-    /// Each peer's oldest packet, outside the lock while the core reads it.
-    fronts: Vec<Option<Parcel>>,
+    /// Each peer's oldest packet, outside the lock while the endpoint reads it.
+    current_packets: Vec<Option<PacketBuf>>,
     /// What is left to report of a network that had to be dropped.
     last_events: Vec<Event>,
 }
@@ -44,30 +45,49 @@ impl Ucp {
     pub fn open(config: &Config) -> Result<Self> {
         let context = tuning::open_context(config)?;
         logging::emit!(Debug, "using {context}");
-        let place =
-            if tuning::takes_device_memory(config, &context)? { Place::Any } else { Place::Host };
+        let reaches_devices = tuning::takes_device_memory(config, &context)?;
         let key = ucc_base::host::unique_token() & !BULK_TAG;
-        let card = Card { key, version: context.version() };
+        let header = AddressHeader { key, version: context.version() };
         let keepalive = tuning::keepalive(config)?;
         let (worker, worker_address) = tuning::open_worker(context, keepalive)?;
         fork::cover(&worker_address, keepalive);
         Ok(Self {
-            card,
+            header,
             worker_address,
             eager_max: config.get(&settings::EAGER_MAX)?.0,
-            place,
+            reaches_devices,
             keepalive,
             next_tag: ucc_base::host::unique_token(),
-            fronts: Vec::new(),
+            current_packets: Vec::new(),
             last_events: Vec::new(),
-            keeper: Keeper::start(Network::new(worker, key), place)?,
+            progress: AsyncProgress::start(Network::new(worker, key))?,
         })
+    }
+
+    /// # Safety
+    /// As for [`Link::expose`].
+    unsafe fn start_send(
+        &mut self,
+        id: PeerId,
+        message: (*const u8, usize),
+        on_device: bool,
+    ) -> Option<RemoteKey> {
+        let mut next_tag = self.next_tag;
+        let key = self.with_peer(id, |peer, local| {
+            (message.1 >= tuning::RENDEZVOUS_BYTES && peer.open_bulk(&local.worker))
+                .then_some(())?;
+            let device = on_device.then_some(&local.device_transfers);
+            // SAFETY: the caller's contract.
+            unsafe { peer.bulk.send(&local.worker, &mut next_tag, message, device) }
+        });
+        self.next_tag = next_tag;
+        key?
     }
 
     /// `None` means that the network is closed.
     #[inline(always)]
     fn with_network<T>(&mut self, action: impl FnOnce(&mut Network) -> T) -> Option<T> {
-        let mut state = self.keeper.lock();
+        let mut state = self.progress.lock();
         let network = state.network.as_mut()?;
         let result = action(network);
         if network.is_wedged {
@@ -98,12 +118,12 @@ fn is_ready(peer: &mut Peer, local: &mut Local) -> Result<bool> {
 
 impl Transport for Ucp {
     fn address(&self) -> Vec<u8> {
-        self.card.with_address(&self.worker_address)
+        self.header.with_address(&self.worker_address)
     }
 
     fn connect(&mut self, id: PeerId, address: &[u8]) -> Result<()> {
-        let (key, address) = self.card.admit(address)?;
-        self.fronts.resize_with(self.fronts.len().max(id.0 + 1), || None);
+        let (key, address) = self.header.admit(address)?;
+        self.current_packets.resize_with(self.current_packets.len().max(id.0 + 1), || None);
         fork::cover(address, self.keepalive);
         self.with_network(|network| network.add_peer(id, key, address)).ok_or_else(wedged)
     }
@@ -121,33 +141,24 @@ impl Transport for Ucp {
     }
 
     fn receive(&mut self, id: PeerId) -> Option<Packet<'_>> {
-        if self.fronts[id.0].is_none() {
-            self.fronts[id.0] = self.with_peer(id, |peer, _| peer.inbox.pop_front())?;
+        if self.current_packets[id.0].is_none() {
+            self.current_packets[id.0] = self.with_peer(id, |peer, _| peer.inbox.pop_front())?;
         }
-        self.fronts[id.0].as_ref().map(Parcel::packet)
+        self.current_packets[id.0].as_ref().map(PacketBuf::packet)
     }
 
     fn release(&mut self, id: PeerId) {
-        let Some(Parcel { buffer, length }) = self.fronts[id.0].take() else { return };
+        let Some(PacketBuf { buffer, length }) = self.current_packets[id.0].take() else { return };
         self.with_network(|network| {
             network.local.pool.give(buffer);
             if network.with_peer(id, |peer, _| peer.release(length)) {
                 // Writing to a peer that has exited closes the socket, with all that is unread.
-                network.catch_up();
-                network.with_peer(id, Peer::send_news);
+                if network.may_poll(Caller::Proxy) {
+                    network.catch_up();
+                }
+                network.with_peer(id, Peer::send_credit_update);
             }
         });
-    }
-
-    fn progress(&mut self, events: &mut Vec<Event>) -> bool {
-        self.keeper.lock().was_polled = true;
-        let moved = self.with_network(|network| {
-            let moved = network.poll();
-            events.append(&mut network.events);
-            moved
-        });
-        events.append(&mut self.last_events);
-        moved == Some(true)
     }
 
     fn is_flushed(&mut self, id: PeerId) -> bool {
@@ -161,71 +172,111 @@ impl Transport for Ucp {
     fn check(&mut self, id: PeerId) -> Result<()> {
         self.with_peer(id, is_ready).unwrap_or_else(|| Err(wedged())).map(drop)
     }
+}
+
+// SAFETY: a piece is reported only once UCX has filled it. `unexpose` and `cancel_get` stop their
+// transfers, or else drop the whole network.
+unsafe impl Link for Ucp {
+    fn progress_as(&mut self, caller: Caller, events: &mut Vec<Event>) -> bool {
+        let polled = self.with_network(|network| {
+            let moved = network.may_poll(caller).then(|| network.poll());
+            events.append(&mut network.events);
+            moved
+        });
+        events.append(&mut self.last_events);
+        match polled.flatten() {
+            Some(_) => self.progress.lock().was_polled = true,
+            None => self.progress.lock().proxy_waits = true,
+        }
+        polled.flatten() == Some(true)
+    }
 
     fn protocol(&mut self, _: PeerId, _: *const u8, bytes: usize, _: SendPattern) -> Protocol {
         Protocol::rendezvous_if(bytes > self.eager_max)
     }
 
-    fn offer(&mut self, id: PeerId, data: *const u8, bytes: usize, _: Choice) -> Option<Offer> {
-        let (mut next_tag, message) = (self.next_tag, (data, bytes, self.place));
-        // SAFETY: the core leaves offered bytes alone until it withdraws the offer.
-        let offer = self.with_peer(id, |peer, local| unsafe {
-            peer.offer(&local.worker, (id.0, &mut next_tag), message)
-        });
-        self.next_tag = next_tag;
-        offer?
+    unsafe fn expose(
+        &mut self,
+        id: PeerId,
+        data: *const u8,
+        bytes: usize,
+        _: Choice,
+    ) -> Option<RemoteKey> {
+        // SAFETY: the caller's contract.
+        unsafe { self.start_send(id, (data, bytes), false) }
     }
 
-    fn reaches_devices(&self) -> bool {
-        self.place == Place::Any
+    unsafe fn expose_device(
+        &mut self,
+        id: PeerId,
+        data: *const u8,
+        bytes: usize,
+    ) -> Option<RemoteKey> {
+        // SAFETY: the caller's contract.
+        self.reaches_devices.then(|| unsafe { self.start_send(id, (data, bytes), true) })?
     }
 
-    fn withdraw(&mut self, _: PeerId, offer: &Offer, revoke: bool) {
-        let terms = Terms::of(offer);
-        let id = PeerId(terms.peer as usize);
+    fn unexpose(&mut self, id: PeerId, key: &RemoteKey, revoke: bool) {
+        let rndv = RndvDescriptor::of(key);
         self.with_network(|network| {
             if revoke
-                && network.with_peer(id, |peer, local| peer.bulk.is_sending(&local.worker, &terms))
+                && network.with_peer(id, |peer, local| peer.bulk.is_sending(&local.worker, &rndv))
             {
                 network.renew_bulk(id);
             }
-            network.with_peer(id, |peer, local| peer.bulk.forget_send(&local.worker, &terms));
+            network.with_peer(id, |peer, local| peer.bulk.forget_send(&local.worker, &rndv));
         });
     }
 
-    fn access(&mut self, id: PeerId, offer: &Offer, bytes: usize) -> Access {
-        match self
-            .with_peer(id, |peer, local| peer.can_fetch(&local.worker, &Terms::of(offer), bytes))
-        {
-            Some(true) => Access::Fetch { piece_bytes: piece_bytes(bytes) },
-            _ => Access::Push,
-        }
+    fn access(&mut self, id: PeerId, key: &RemoteKey, bytes: usize) -> Access {
+        let pieces = self.with_peer(id, |peer, local| {
+            peer.bulk
+                .pieces(&RndvDescriptor::of(key), bytes)
+                .filter(|_| peer.open_bulk(&local.worker))
+        });
+        pieces.flatten().map_or(Access::Push, Access::Get)
     }
 
-    unsafe fn fetch(&mut self, id: PeerId, offer: &Offer, piece: usize, to: *mut u8, bytes: usize) {
-        let (terms, to) = (Terms::of(offer), (to, bytes, self.place));
+    fn reaches_devices(&self) -> bool {
+        self.reaches_devices
+    }
+
+    unsafe fn start_get(
+        &mut self,
+        id: PeerId,
+        key: &RemoteKey,
+        piece: usize,
+        (to, bytes): (*mut u8, usize),
+        to_device: bool,
+    ) {
+        let (rndv, to) = (RndvDescriptor::of(key), (to, bytes, Place::of(to_device)));
         // SAFETY: the caller's contract.
-        self.with_peer(id, |peer, local| unsafe { peer.fetch(&local.worker, &terms, piece, to) });
+        self.with_peer(id, |peer, local| unsafe {
+            peer.bulk.receive(&local.worker, (&rndv, piece), to, &local.device_transfers)
+        });
     }
 
-    fn poll_fetch(&mut self, id: PeerId, offer: &Offer, piece: usize) -> Poll<bool> {
-        let terms = Terms::of(offer);
+    fn poll_get(&mut self, id: PeerId, key: &RemoteKey, piece: usize, by: Caller) -> Poll<bool> {
+        let rndv = RndvDescriptor::of(key);
         let outcome = self.with_network(|network| {
-            let tag = terms.tag(piece);
+            if !network.may_poll(by) {
+                return Poll::Pending;
+            }
+            let tag = rndv.tag(piece);
             let has_come =
                 network.with_peer(id, |peer, local| peer.bulk.test_receive(&local.worker, tag));
             has_come.map(|has_come| {
                 // On one machine UCX reads the sender's memory even after it has given up.
                 network.poll();
-                has_come && network.with_peer(id, |peer, _| peer.bulk.is_current(&terms))
+                has_come && network.with_peer(id, |peer, _| peer.bulk.is_current(&rndv))
             })
         });
         outcome.unwrap_or(Poll::Ready(false))
     }
 
-    fn cancel_fetch(&mut self, id: PeerId, offer: &Offer) {
+    fn cancel_get(&mut self, id: PeerId, key: &RemoteKey) {
         self.with_network(|network| {
-            if network.with_peer(id, |peer, _| peer.bulk.is_current(&Terms::of(offer))) {
+            if network.with_peer(id, |peer, _| peer.bulk.is_current(&RndvDescriptor::of(key))) {
                 network.renew_bulk(id);
             }
         });

@@ -1,6 +1,6 @@
 //! Facts about the machine and process that a rank runs in.
 
-use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
+use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Once, OnceLock};
@@ -9,9 +9,10 @@ use std::time::Duration;
 /// A set of up to 1,024 cores.
 pub type CoreSet = [u64; 16];
 
-/// A hash that every rank computes alike.
+/// A hash that every rank computes alike: SipHash-1-3 with a key of zeros. The standard hasher may
+/// differ between compilers.
 pub fn digest(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
+    let mut hasher = siphasher::sip::SipHasher13::new();
     value.hash(&mut hasher);
     hasher.finish()
 }
@@ -105,6 +106,14 @@ pub fn coarse_clock() -> Duration {
     // SAFETY: `now` is writable.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}
+
+#[test]
+fn digests_are_the_same_in_every_build() {
+    assert_eq!(
+        [digest("ucc"), digest([1u64, 2]), digest((7usize, Some(&b"x"[..])))],
+        [0x7817a2bc73eec7e, 0x6f77229684637857, 0x49770ead0df05f7]
+    );
 }
 
 #[test]

@@ -3,9 +3,6 @@
 //! This crate takes no lock, reads no clock and starts no thread. Its caller posts sends and
 //! receives on an [`Endpoint`](endpoint::Endpoint), polls it, and takes the completions.
 
-#[allow(missing_docs)]
 pub mod endpoint;
-#[allow(missing_docs)]
 pub mod signature;
 pub mod transport;
-mod user_transport;

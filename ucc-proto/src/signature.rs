@@ -34,6 +34,8 @@ impl Signature {
     /// That of a call that this rank refused. It agrees with no message.
     pub const REFUSED: Self = Self { what: REFUSED, bytes: 0 };
 
+    /// That of a collective.
+    #[inline]
     pub fn new(shape: &Shape, algorithm: u16) -> Self {
         use Collective::{Allreduce, Alltoall, Alltoallv};
         let in_place =
@@ -46,6 +48,7 @@ impl Signature {
         Self { what, bytes: (shape.count * shape.element_bytes) as u64 }
     }
 
+    /// Adds what is reduced, and how.
     #[inline]
     pub fn with_reduction(self, op: &Op, datatype: Datatype) -> Self {
         Self { what: self.what | (op.code() as u64) << 6 | (datatype.code() as u64) << 10, ..self }
@@ -73,6 +76,7 @@ impl Signature {
         (self.what >> shift & ((1 << bits) - 1)) as usize
     }
 
+    /// The collective, if it is one.
     pub fn collective(self) -> Option<Collective> {
         Collective::ALL.get(self.field(0, 5)).copied()
     }

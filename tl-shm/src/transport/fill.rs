@@ -36,7 +36,7 @@ impl Shm {
                 return Sent::NoRoom;
             }
         }
-        self.own.ring(peer.outbound).claim(peer.sent, 0);
+        self.own.ring(peer.outbound).prefetch_for_write(peer.sent, 0);
         let mut piece = &payload[..payload.len().min(cells::LARGE_BYTES)];
         let mut filled = self.fill(id, piece, piece.len() < payload.len(), version, label);
         // Peers that are not reading may hold every cell. A peer that has read all it was sent still
@@ -114,7 +114,7 @@ impl Shm {
 
     /// Starts to take back the lines of the small cell that the next packet to a peer would get.
     #[inline(never)]
-    pub(super) fn claim_cell(&mut self, id: PeerId, bytes: usize) {
+    pub(super) fn prefetch_cell(&mut self, id: PeerId, bytes: usize) {
         let peer = peer_in(&mut self.peers, id);
         let next = self.cells.first_free(cells::home(false, peer.outbound, self.readers.len()));
         if let Some((offset, _)) = next.and_then(cells::extent).filter(|_| !peer.streams_cells) {

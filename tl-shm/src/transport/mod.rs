@@ -1,7 +1,7 @@
-//! The transport: rings and cells for packets, and direct reads for offers.
+//! The transport: rings and cells for packets, and direct reads for rendezvous.
 
 mod fill;
-mod offers;
+mod link;
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -13,25 +13,18 @@ use ucc_base::config::{self, Config};
 use ucc_base::copy::Method;
 use ucc_base::{Error, ErrorKind, Result, host};
 use ucc_proto::transport::{
-    Access, Choice, Doorbell, Event, Header, Offer, Packet, PeerId, Protocol, SHORT_BYTES,
-    SendPattern, Sent, Transport,
+    Doorbell, Event, Header, Link, Packet, PeerId, SHORT_BYTES, SendPattern, Sent, Transport,
 };
 
 use crate::arrivals::Arrivals;
 use crate::cells::{self, Cells};
 use crate::peer::{OpenCell, Peer};
 use crate::process::Process;
-use crate::ring::{FIRST_LINE_BYTES, INLINE_BYTES, Payload, SLOTS};
+use crate::ring::{INLINE_BYTES, Payload};
 use crate::segment::{LEASES, MAX_PEERS, Segment};
 use crate::settings;
 use crate::tuner::{Label, Tuner};
 use crate::way::{Way, WaySet};
-use offers::Grant;
-
-/// From here on, claiming a cell's lines before they are written costs more than it saves.
-const CLAIM_MAX_BYTES: usize = 3 << 10;
-/// How many looks at a ring take as long as one call of `receive`.
-const LOOKS_PER_SPIN: u32 = 16;
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -55,7 +48,7 @@ pub struct Shm {
     cells: Cells,
     free_leases: VecDeque<u16>,
     /// For reads at an unlucky alignment.
-    bounce: Vec<u8>,
+    bounce_buffer: Vec<u8>,
     eager_max: Option<usize>,
     ways: WaySet,
     arrivals: Arrivals,
@@ -64,7 +57,7 @@ pub struct Shm {
 
 #[inline(always)]
 fn peer_in(peers: &mut [Option<Box<Peer>>], id: PeerId) -> &mut Peer {
-    peers[id.0].as_mut().expect("the core routes only to connected peers")
+    peers[id.0].as_mut().expect("the endpoint routes only to connected peers")
 }
 
 /// The ways that the settings and the processor allow.
@@ -102,7 +95,7 @@ impl Shm {
             readers: Vec::new(),
             cells: Cells::new(),
             free_leases: (0..LEASES as u16).rev().collect(),
-            bounce: Vec::new(),
+            bounce_buffer: Vec::new(),
             eager_max: config.get(&settings::EAGER_MAX)?.map(|bytes| bytes.0),
             ways: allowed_ways(config)?,
             arrivals: Arrivals::new(config.get(&config::core::COLL_TRACE)?.0),
@@ -145,7 +138,7 @@ impl Transport for Shm {
     fn address(&self) -> Vec<u8> {
         let address = Address {
             token: self.token,
-            token_address: self.own.front().token.as_ptr().addr() as u64,
+            token_address: self.own.header().token.as_ptr().addr() as u64,
             pid: std::process::id(),
             fd: self.file.as_raw_fd() as u32,
             ways: self.ways.0.into(),
@@ -184,10 +177,6 @@ impl Transport for Shm {
         Ok(())
     }
 
-    fn take_warning(&mut self) -> Option<String> {
-        self.refused_read.take()
-    }
-
     fn send(&mut self, id: PeerId, header: &Header, payload: &[u8], version: u64) -> Result<Sent> {
         let peer = peer_in(&mut self.peers, id);
         let label = match payload.len() {
@@ -204,29 +193,6 @@ impl Transport for Shm {
             }
         };
         self.send_as(id, header, payload, version, label.into())
-    }
-
-    #[inline]
-    fn send_as(
-        &mut self,
-        id: PeerId,
-        header: &Header,
-        payload: &[u8],
-        version: u64,
-        choice: Choice,
-    ) -> Result<Sent> {
-        let peer = peer_in(&mut self.peers, id);
-        if peer.in_flight() == SLOTS {
-            peer.reclaim(&self.own, &mut self.cells);
-            if peer.in_flight() == SLOTS {
-                return Ok(Sent::NoRoom);
-            }
-        }
-        if payload.len() > INLINE_BYTES {
-            return Ok(self.send_in_cell(id, header, payload, version, choice.into()));
-        }
-        peer.publish(&self.own, header, Payload::Inline(payload));
-        Ok(Sent::Taken(payload.len()))
     }
 
     fn receive(&mut self, id: PeerId) -> Option<Packet<'_>> {
@@ -260,67 +226,8 @@ impl Transport for Shm {
         }
     }
 
-    fn send_short(&mut self, id: PeerId, header: &Header, payload: &[u8]) -> bool {
-        let peer = peer_in(&mut self.peers, id);
-        if peer.in_flight() == SLOTS || payload.len() > INLINE_BYTES {
-            return self.send_whole(id, header, payload);
-        }
-        peer.publish(&self.own, header, Payload::Inline(payload));
-        true
-    }
-
-    fn receive_short(
-        &mut self,
-        id: PeerId,
-        header: &Header,
-        bytes: usize,
-        spins: u32,
-        take: &mut dyn FnMut(&[u8], Method),
-    ) -> bool {
-        let peer = peer_in(&mut self.peers, id);
-        let Some(inbound) = peer.inbound else { return false };
-        let (ring, number) = (peer.segment.ring(inbound), peer.received);
-        let inline_bytes = if bytes > INLINE_BYTES { 0 } else { bytes };
-        let is_one_line = bytes <= FIRST_LINE_BYTES;
-        let mut looks = if is_one_line { spins.saturating_mul(LOOKS_PER_SPIN) } else { spins };
-        let packet = loop {
-            ring.prefetch(number, inline_bytes);
-            // SAFETY: this context alone reads the ring, in order, and is done before it releases.
-            match unsafe { ring.read(number) } {
-                Some(packet) => break packet,
-                None if looks == 0 => return false,
-                None => looks -= 1,
-            }
-            if !is_one_line {
-                // Each look takes lines away from a writer that needs them all at once.
-                std::hint::spin_loop();
-            }
-        };
-        // A rank that has heard from a peer is likely to tell it as much next.
-        if peer.in_flight() < SLOTS {
-            self.own.ring(peer.outbound).claim(peer.sent, inline_bytes);
-        }
-        let cell = OpenCell::of(&packet.1, &peer.mapped_cells);
-        let (theirs, payload) = (packet.0, peer.segment.bytes_of(packet.1, &mut peer.mapped_cells));
-        if payload.len() != bytes || (0..header.len()).any(|word| theirs[word] != header[word]) {
-            return false;
-        }
-        let credit = ring.credit_in(number);
-        take(payload, cell.map_or(Method::Vector, |cell| cell.begin(&mut peer.tuner)));
-        ring.release(number.wrapping_add(1));
-        peer.received = number.wrapping_add(1);
-        peer.note_credit(credit);
-        if let Some(cell) = cell {
-            peer.note_cell(&self.own, cell, &mut self.arrivals);
-            if bytes < CLAIM_MAX_BYTES {
-                self.claim_cell(id, bytes);
-            }
-        }
-        true
-    }
-
     fn progress(&mut self, events: &mut Vec<Event>) -> bool {
-        let alerts = &self.own.front().alerts;
+        let alerts = &self.own.header().alerts;
         alerts.take(|ring| events.extend(self.readers.get(ring).copied().map(Event::Alerted)));
         false
     }
@@ -335,7 +242,7 @@ impl Transport for Shm {
     fn check(&mut self, id: PeerId) -> Result<()> {
         let peer = peer_in(&mut self.peers, id);
         let pid = peer.process.pid();
-        let cause = if peer.segment.front().is_closed.load(Acquire) != 0 {
+        let cause = if peer.segment.header().is_closed.load(Acquire) != 0 {
             format!("its process ({pid}) has closed the context")
         } else if peer.process.has_ended() {
             format!("its process ({pid}) has ended")
@@ -345,63 +252,6 @@ impl Transport for Shm {
         Err(Error::new(ErrorKind::PeerLost, cause))
     }
 
-    fn protocol(
-        &mut self,
-        id: PeerId,
-        data: *const u8,
-        bytes: usize,
-        pattern: SendPattern,
-    ) -> Protocol {
-        self.choose_protocol(id, (data, bytes), pattern)
-    }
-
-    fn offer(
-        &mut self,
-        id: PeerId,
-        data: *const u8,
-        bytes: usize,
-        choice: Choice,
-    ) -> Option<Offer> {
-        self.make_offer(id, data, bytes, choice.into())
-    }
-
-    fn recall(&mut self, offer: &Offer) -> bool {
-        self.recall_offer(bytemuck::cast(*offer))
-    }
-
-    fn withdraw(&mut self, id: PeerId, offer: &Offer, revoke: bool) {
-        self.withdraw_offer(id, bytemuck::cast(*offer), revoke)
-    }
-
-    fn access(&mut self, id: PeerId, offer: &Offer, bytes: usize) -> Access {
-        self.access_offer(id, bytemuck::cast(*offer), bytes)
-    }
-
-    unsafe fn read(
-        &mut self,
-        id: PeerId,
-        offer: &Offer,
-        offset: usize,
-        to: *mut u8,
-        bytes: usize,
-    ) -> Result<()> {
-        let Grant { address, .. } = bytemuck::cast(*offer);
-        let (process, from) = (&peer_in(&mut self.peers, id).process, address as usize);
-        // SAFETY: the caller's contract.
-        let read = unsafe { process.read(from.wrapping_add(offset), to, bytes, &mut self.bounce) };
-        read.map_err(|error| {
-            Error::new(ErrorKind::Transport, format!("cannot read its memory: {error}"))
-        })
-    }
-
-    fn end_read(&mut self, id: PeerId, offer: &Offer, bytes: usize) -> bool {
-        self.end_offer_read(id, bytemuck::cast(*offer), bytes)
-    }
-
-    fn way_counts(&self) -> Vec<(&'static str, u64)> {
-        self.arrivals.counts()
-    }
-
     fn doorbell(&self) -> Option<Arc<dyn Doorbell>> {
         Some(self.own.clone())
     }
@@ -409,7 +259,7 @@ impl Transport for Shm {
 
 impl Drop for Shm {
     fn drop(&mut self) {
-        self.own.front().is_closed.store(1, Release);
+        self.own.header().is_closed.store(1, Release);
     }
 }
 

@@ -35,6 +35,10 @@ pub(crate) enum Place {
 }
 
 impl Place {
+    pub fn of(is_on_device: bool) -> Self {
+        if is_on_device { Self::Any } else { Self::Host }
+    }
+
     fn params(self, flags: u32) -> ucp_request_param_t {
         let known = if self == Self::Host { UCP_OP_ATTR_FIELD_MEMORY_TYPE } else { 0 };
         let (op_attr_mask, memory_type) = (known | flags, UCS_MEMORY_TYPE_HOST);

@@ -20,6 +20,7 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 
 pub use self::core::SETTINGS;
+use crate::host::digest;
 use crate::{Error, ErrorKind, Result, logging};
 pub use file::decode;
 use section::{Machine, Section, TeamCondition};
@@ -93,13 +94,6 @@ pub fn warn_once(warning: String) {
     if is_new {
         logging::emit!(Warn, "{warning}");
     }
-}
-
-/// FNV-1a, which unlike the standard hasher is the same in every build.
-fn digest(text: &str) -> u64 {
-    text.bytes().fold(0xcbf2_9ce4_8422_2325, |sum, byte| {
-        (sum ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
-    })
 }
 
 impl Config {
@@ -251,8 +245,8 @@ impl Config {
             }
         }
         let settings =
-            agreed.iter().map(|s| (s.name(), digest(&canonical(&self.entries, *s, true))));
-        settings.chain([("CONFIG_FILE (its sections for this CPU)", digest(&sections))]).collect()
+            agreed.iter().map(|s| (s.name(), digest(canonical(&self.entries, *s, true))));
+        settings.chain([("CONFIG_FILE (its sections for this CPU)", digest(sections))]).collect()
     }
 
     /// The entries outside sections.

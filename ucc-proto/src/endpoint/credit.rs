@@ -7,16 +7,16 @@
 
 use super::wire::Head;
 use super::{Channel, Endpoint, Envelope, Kind};
-use crate::transport::{PeerId, Sent};
+use crate::transport::{Caller, PeerId, Sent};
 
 /// What an unexpected packet holds beside its payload, with the slack of its queue.
 pub(super) const PACKET_OVERHEAD_BYTES: usize = 256;
 /// A context divides this among its peers' windows.
 const ALL_WINDOWS_BYTES: usize = 32 << 20;
 const MIN_WINDOW_BYTES: usize = 256 << 10;
-/// More than a transport has under way, so that a sender does not wait for the answer.
+/// More than a transport has in flight, so that a sender does not wait for the answer.
 const MAX_WINDOW_BYTES: usize = 4 << 20;
-/// The most polls and packets that one look for news takes.
+/// The most polls and packets that one look for credit takes.
 const CATCH_UP_STEPS: usize = 64;
 
 /// What a context may still send eagerly to one peer.
@@ -34,6 +34,7 @@ enum NextWindow {
 }
 
 /// How a message that would be eager may leave.
+#[derive(PartialEq, Eq)]
 pub(super) enum Allowance {
     Eager,
     Rendezvous,
@@ -88,17 +89,17 @@ impl Endpoint {
     /// Grants the windows that were refused, where there is room by now.
     #[inline(always)]
     pub(super) fn grant_refused(&mut self) {
-        if !self.outcomes.backlog.refused.is_empty() {
+        if !self.shared.backlog.refused.is_empty() {
             self.review_refused();
         }
     }
 
     #[cold]
     fn review_refused(&mut self) {
-        for index in (0..self.outcomes.backlog.refused.len()).rev() {
-            let backlog = &mut self.outcomes.backlog;
+        for index in (0..self.shared.backlog.refused.len()).rev() {
+            let backlog = &mut self.shared.backlog;
             let id = backlog.refused[index];
-            if backlog.has_room_for(self.peers[id.0].early_bytes) {
+            if backlog.has_room_for(self.peers[id.0].unexpected.bytes()) {
                 backlog.refused.swap_remove(index);
                 self.channel(id).answer_credit(Kind::CreditGranted);
                 self.activate_if_busy(id);
@@ -123,9 +124,14 @@ impl Endpoint {
 }
 
 impl Channel<'_> {
+    #[inline(always)]
+    pub(super) fn allowance(&mut self) -> Allowance {
+        if self.peer.credit.is_spent() { self.renew_credit() } else { Allowance::Eager }
+    }
+
     /// Opens the next window, if it has been granted.
     #[cold]
-    pub(super) fn renew_credit(&mut self) -> Allowance {
+    fn renew_credit(&mut self) -> Allowance {
         match self.peer.credit.next_window {
             NextWindow::Requested => Allowance::NotYet,
             NextWindow::Refused => Allowance::Rendezvous,
@@ -135,7 +141,7 @@ impl Channel<'_> {
                     Ok(Sent::NoRoom) => Allowance::NotYet,
                     // If it has failed, so will the message, which has a team to report that to.
                     _ => {
-                        let bytes_left = self.outcomes.backlog.window_bytes as isize;
+                        let bytes_left = self.shared.backlog.window_bytes as isize;
                         self.peer.credit =
                             Credit { bytes_left, next_window: NextWindow::Requested };
                         Allowance::Eager
@@ -148,11 +154,11 @@ impl Channel<'_> {
     /// Acts on a request for credit, or on an answer.
     #[cold]
     pub(super) fn on_credit(&mut self, kind: Kind) {
-        let backlog = &mut self.outcomes.backlog;
+        let backlog = &mut self.shared.backlog;
         match kind {
             Kind::CreditGranted => self.peer.credit.next_window = NextWindow::Granted,
             Kind::CreditRefused => self.peer.credit.next_window = NextWindow::Refused,
-            _ if backlog.has_room_for(self.peer.early_bytes) => {
+            _ if backlog.has_room_for(self.peer.unexpected.bytes()) => {
                 self.answer_credit(Kind::CreditGranted)
             }
             _ => {
@@ -166,15 +172,17 @@ impl Channel<'_> {
         if self.peer.lost.is_none() {
             // The peer may have exited, and writing to its socket would discard its unread packets.
             self.catch_up();
-            self.reply(&Head::new(answer, Envelope::about_team(0), 0, 0), answer, None);
+            self.queue_control(Head::new(answer, Envelope::about_team(0), 0, 0), &[], None);
         }
     }
 
-    /// Lets a network's transport take in what has arrived.
+    /// Lets a network's transport take in what has arrived. Any thread may get here.
     fn catch_up(&mut self) {
         if !self.link.is_near {
-            let (transport, events) = (&mut self.link.transport, &mut self.outcomes.events);
-            (0..CATCH_UP_STEPS).take_while(|_| transport.progress(events)).for_each(drop);
+            let (transport, events) = (&mut self.link.transport, &mut self.shared.link_events);
+            (0..CATCH_UP_STEPS)
+                .take_while(|_| transport.progress_as(Caller::Proxy, events))
+                .for_each(drop);
         }
     }
 }

@@ -1,18 +1,36 @@
-//! The common case of the protocol, with no queue involved: a message of one packet, between ranks
-//! that are in step. Anything else goes the general way.
+//! The fast paths: an eager message of one packet, between ranks that are in step. They use no
+//! queue and report no completion. If one returns `false`, nothing has happened.
 
-use super::wire::{Head, SHORT_TICKET};
-use super::{Channel, Endpoint, Envelope, Kind, Sink};
-use crate::transport::PeerId;
 use ucc_base::Result;
 use ucc_base::copy::Method;
 
+use super::links::Path;
+use super::send::bytes_at;
+use super::wire::{Head, SHORT_ID};
+use super::{Channel, Endpoint, Envelope, Kind, Sink};
+use crate::transport::PeerId;
+
+/// Which fast paths may run. At first all may.
+#[derive(Clone, Copy)]
+pub struct FastPaths {
+    /// [`Endpoint::send_short`].
+    pub short_send: bool,
+    /// [`Endpoint::recv_short`].
+    pub short_recv: bool,
+    /// [`Endpoint::try_recv_eager`].
+    pub eager_recv: bool,
+}
+
 impl Endpoint {
-    /// Sends a message of at most [`SHORT_BYTES`](crate::transport::SHORT_BYTES) at once,
-    /// or returns `false`.
+    /// Switches the fast paths on or off.
+    pub fn set_fast_paths(&mut self, fast_paths: FastPaths) {
+        self.fast_paths = fast_paths;
+    }
+
+    /// Sends a message of at most [`SHORT_BYTES`](crate::transport::SHORT_BYTES) at once.
     ///
     /// # Safety
-    /// `data` is readable for `bytes`, and no other send is under way.
+    /// `data` is readable for `bytes`, and no other send is in flight.
     #[inline(always)]
     pub unsafe fn send_short(
         &mut self,
@@ -21,17 +39,17 @@ impl Endpoint {
         data: *const u8,
         bytes: usize,
     ) -> bool {
+        let is_on = self.fast_paths.short_send;
         let Channel { peer, link, .. } = self.channel(to);
-        if peer.credit.is_spent() {
+        if !is_on || peer.credit.is_spent() {
             return false;
         }
-        let header = Head::new(Kind::Eager, envelope, SHORT_TICKET, bytes).as_header();
+        let header = Head::new(Kind::Eager, envelope, SHORT_ID, bytes).as_header();
         // SAFETY: the caller's contract.
-        let is_sent =
-            link.transport.send_short(to, &header, unsafe { super::send::bytes_at(data, bytes) });
+        let is_sent = link.transport.send_short(to, &header, unsafe { bytes_at(data, bytes) });
         if is_sent {
             peer.credit.spend(bytes);
-            link.counters.count_sent(bytes);
+            link.traffic.count_sent(Path::Short, bytes);
         }
         is_sent
     }
@@ -47,18 +65,20 @@ impl Endpoint {
         spins: u32,
         take: &mut dyn FnMut(&[u8], Method),
     ) -> bool {
+        let is_on = self.fast_paths.short_recv;
         let Channel { peer, link, .. } = self.channel(from);
-        let header = Head::new(Kind::Eager, envelope, SHORT_TICKET, bytes).as_header();
-        let is_received = peer.early.is_empty()
+        let header = Head::new(Kind::Eager, envelope, SHORT_ID, bytes).as_header();
+        let is_received = is_on
+            && peer.unexpected.is_empty()
             && link.transport.receive_short(from, &header, bytes, spins, take);
         if is_received {
-            link.counters.count_received(bytes);
+            link.traffic.count_received(Path::Short, bytes);
         }
         is_received
     }
 
-    /// Receives a message on the spot if it is the peer's next packet, and says whether it did.
-    /// Each look that finds nothing uses up one of `spins`.
+    /// Receives a message if it is the peer's next packet. Each look that finds nothing uses up one
+    /// of `spins`.
     ///
     /// # Safety
     /// The sink's pointers are valid for `bytes`.
@@ -71,8 +91,9 @@ impl Endpoint {
         bytes: usize,
         spins: &mut u32,
     ) -> Result<bool> {
+        let is_on = self.fast_paths.eager_recv;
         let Channel { peer, link, .. } = self.channel(from);
-        if !peer.posted.is_empty() || !peer.early.is_empty() {
+        if !is_on || !peer.posted.is_empty() || !peer.unexpected.is_empty() {
             return Ok(false);
         }
         let packet = loop {
@@ -82,16 +103,14 @@ impl Endpoint {
                 None => *spins -= 1,
             }
         };
-        if !Head::new(Kind::Eager, envelope, SHORT_TICKET, bytes)
-            .is_apart_from_ticket(packet.header)
-            || packet.payload.len() != bytes
-        {
+        let head = Head::new(Kind::Eager, envelope, SHORT_ID, bytes);
+        if !head.is_apart_from_id(packet.header) || packet.payload.len() != bytes {
             return Ok(false);
         }
         // SAFETY: the caller's contract.
         unsafe { sink.put(0, packet.payload.as_ptr(), bytes, packet.method)? };
         link.transport.release(from);
-        link.counters.count_received(bytes);
+        link.traffic.count_received(Path::EagerRecv, bytes);
         Ok(true)
     }
 }

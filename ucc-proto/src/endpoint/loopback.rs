@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::transport::{Header, Packet, PeerId, Sent, Transport};
+use super::BufferPool;
+use crate::transport::{Header, Link, Packet, PeerId, Sent, Transport};
 use ucc_base::Result;
 
 const PACKET_BYTES: usize = 64 << 10;
@@ -11,7 +12,7 @@ const PACKETS: usize = 8;
 #[derive(Default)]
 pub(super) struct Loopback {
     packets: VecDeque<(Header, Vec<u8>)>,
-    spare: Vec<Vec<u8>>,
+    spare: BufferPool<PACKETS>,
 }
 
 impl Transport for Loopback {
@@ -28,10 +29,7 @@ impl Transport for Loopback {
             return Ok(Sent::NoRoom);
         }
         let taken = payload.len().min(PACKET_BYTES);
-        let mut copy = self.spare.pop().unwrap_or_default();
-        copy.clear();
-        copy.extend_from_slice(&payload[..taken]);
-        self.packets.push_back((*header, copy));
+        self.packets.push_back((*header, self.spare.take(&payload[..taken])));
         Ok(Sent::Taken(taken))
     }
 
@@ -40,6 +38,9 @@ impl Transport for Loopback {
     }
 
     fn release(&mut self, _: PeerId) {
-        self.spare.extend(self.packets.pop_front().map(|(_, payload)| payload));
+        self.packets.pop_front().into_iter().for_each(|(_, payload)| self.spare.give(payload));
     }
 }
+
+// SAFETY: it keeps copies, and has no key.
+unsafe impl Link for Loopback {}

@@ -5,22 +5,12 @@ use ucc_base::{Reducer, Result};
 
 /// What a receive does with its bytes.
 #[derive(Clone, Copy)]
+#[allow(missing_docs)]
 pub enum Sink {
-    Copy {
-        to: *mut u8,
-        method: Method,
-    },
+    /// Stores them.
+    Copy { to: *mut u8, method: Method },
     /// Reduces them with local bytes as they arrive, so they are never stored.
-    Reduce {
-        output: *mut u8,
-        local: *const u8,
-        peer_is_left: bool,
-        reducer: *const Reducer,
-    },
-    /// Keeps the packets until the engine has chosen a way: see `Endpoint::mprobe`.
-    Held {
-        is_offer: bool,
-    },
+    Reduce { output: *mut u8, local: *const u8, peer_is_left: bool, reducer: *const Reducer },
 }
 
 impl Sink {
@@ -36,25 +26,25 @@ impl Sink {
         Self::Copy { to, method: Method::for_block(bytes) }
     }
 
-    /// The size that each piece given to [`put`](Self::put) must be a multiple of.
+    /// The size that each piece given to `put` must be a multiple of.
     ///
     /// # Safety
     /// The reducer is alive.
     #[inline]
     pub(super) unsafe fn element_bytes(&self) -> usize {
         match *self {
-            Self::Copy { .. } | Self::Held { .. } => 1,
+            Self::Copy { .. } => 1,
             // SAFETY: the caller's contract.
             Self::Reduce { reducer, .. } => unsafe { (*reducer).element_bytes() },
         }
     }
 
-    /// Takes the piece of the message that begins at `offset`, with the method that the transport has `chosen`.
+    /// Takes the piece of the message at `offset`, by the method that the link has `chosen`.
     ///
     /// # Safety
     /// `from` is readable for `bytes`, and the sink's pointers are valid up to `offset + bytes`.
     #[inline(always)]
-    pub(super) unsafe fn put(
+    pub unsafe fn put(
         &self,
         offset: usize,
         from: *const u8,
@@ -62,7 +52,6 @@ impl Sink {
         chosen: Option<Method>,
     ) -> Result<()> {
         match *self {
-            Self::Held { .. } => unreachable!("a held receive keeps its packets"),
             Self::Copy { to, method } => {
                 // SAFETY: the caller's contract.
                 unsafe { copy(from, to.wrapping_add(offset), bytes, chosen.unwrap_or(method)) };

@@ -2,11 +2,13 @@
 
 use std::ops::RangeInclusive;
 
+use bytemuck::Contiguous;
+
 use crate::signature::Signature;
 use crate::transport::Header;
 
-/// The ticket of a message that is one packet, so that its receiver knows the whole header.
-pub(super) const SHORT_TICKET: u32 = 0;
+/// The id of a message that is one packet, so that its receiver knows the whole header.
+pub(super) const SHORT_ID: u32 = 0;
 
 /// The width of a call's number. Its high part travels in the bits that the signature leaves free.
 pub const CALL_BITS: u32 = u32::BITS + (u64::BITS - Signature::WHAT_BITS);
@@ -14,6 +16,7 @@ pub const CALL_BITS: u32 = u32::BITS + (u64::BITS - Signature::WHAT_BITS);
 /// What a message and its receive have in common. Equal keys match in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
+    /// The team's id.
     pub team: u64,
     /// The call's number in its team.
     pub call: u64,
@@ -27,10 +30,12 @@ impl Key {
     }
 }
 
-/// A message's key, and the signature that its receiver checks.
+/// What a message says about itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
+    /// What is matched.
     pub key: Key,
+    /// What is checked after that.
     pub signature: Signature,
 }
 
@@ -41,17 +46,19 @@ impl Envelope {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What a packet is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Contiguous)]
+#[repr(u8)]
 pub enum Kind {
     /// Starts a message with its first bytes. The rest follows unasked.
     Eager,
-    /// Starts a message that waits for `Done` or `Push`. It may hold the transport's offer.
+    /// Ready to send: starts a rendezvous. It may hold a remote key or a descriptor.
     Rts,
-    /// More bytes of the message with this ticket.
+    /// More bytes of a message.
     Fragment,
-    /// The receiver has read the offer with this ticket.
+    /// Answers an RTS: the receiver has read the bytes.
     Fin,
-    /// The receiver wants the offer with this ticket as packets.
+    /// Clear to send, which answers an RTS: the receiver wants the bytes as fragments.
     Cts,
     /// The sender has waited long in the call in this envelope.
     Probe,
@@ -61,6 +68,7 @@ pub enum Kind {
     TeamClosed,
     /// The sender has opened a window of eager messages, and asks for the next.
     CreditRequest,
+    /// The window may be opened.
     CreditGranted,
     /// The window will be granted later.
     CreditRefused,
@@ -69,10 +77,10 @@ pub enum Kind {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Head {
+pub(super) struct Head {
     pub envelope: Envelope,
     /// Tells the packets of one message from others between the same two contexts.
-    pub ticket: u32,
+    pub message_id: u32,
     /// The kind, under the low 24 bits of the message's length. Equal signatures imply equal
     /// lengths unless tuning gave the ranks different plans, which this catches.
     kind_and_length: u32,
@@ -80,8 +88,8 @@ pub struct Head {
 
 impl Head {
     #[inline]
-    pub fn new(kind: Kind, envelope: Envelope, ticket: u32, bytes: usize) -> Self {
-        Self { envelope, ticket, kind_and_length: (bytes as u32) << 8 | kind as u32 }
+    pub fn new(kind: Kind, envelope: Envelope, message_id: u32, bytes: usize) -> Self {
+        Self { envelope, message_id, kind_and_length: (bytes as u32) << 8 | kind as u32 }
     }
 
     #[inline]
@@ -91,20 +99,17 @@ impl Head {
 
     #[inline]
     pub fn kind(&self) -> Kind {
-        match self.kind_and_length as u8 {
-            0 => Kind::Eager,
-            1 => Kind::Rts,
-            2 => Kind::Fragment,
-            3 => Kind::Fin,
-            4 => Kind::Cts,
-            5 => Kind::Probe,
-            6 => Kind::Abort,
-            7 => Kind::TeamClosed,
-            8 => Kind::CreditRequest,
-            9 => Kind::CreditGranted,
-            10 => Kind::CreditRefused,
-            _ => Kind::Unknown,
-        }
+        Kind::from_integer(self.kind_and_length as u8).unwrap_or(Kind::Unknown)
+    }
+
+    /// What tells its message from the sender's others.
+    #[inline]
+    pub fn message(&self) -> (u64, u32) {
+        (self.team(), self.message_id)
+    }
+
+    pub fn messages_of(team: u64) -> RangeInclusive<(u64, u32)> {
+        (team, 0)..=(team, u32::MAX)
     }
 
     /// The header of another packet about the same message.
@@ -130,13 +135,13 @@ impl Head {
             pair(key.call as u32, key.tag),
             what,
             bytes,
-            pair(self.ticket, self.kind_and_length),
+            pair(self.message_id, self.kind_and_length),
         ]
     }
 
-    /// Whether `header` is this one, whatever its ticket.
+    /// Whether `header` is this one, whatever its message id.
     #[inline(always)]
-    pub fn is_apart_from_ticket(&self, header: &Header) -> bool {
+    pub fn is_apart_from_id(&self, header: &Header) -> bool {
         let own = self.as_header();
         (0..4).all(|word| own[word] == header[word]) && own[4] >> 32 == header[4] >> 32
     }
@@ -148,6 +153,6 @@ impl Head {
         let what = what % (1 << Signature::WHAT_BITS);
         let key = Key { team, call, tag: (call_and_tag >> 32) as u32 };
         let envelope = Envelope { key, signature: bytemuck::cast([what, bytes]) };
-        Self { envelope, ticket: rest as u32, kind_and_length: (rest >> 32) as u32 }
+        Self { envelope, message_id: rest as u32, kind_and_length: (rest >> 32) as u32 }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
 
-use ucc::internals::transport::{Access, Choice, Offer};
+use ucc::internals::transport::Link;
 use ucc::transport::*;
 use ucc::{Allreduce, Context, Error, ErrorKind, Op, RecvFrom, Result, SendTo};
 
@@ -18,7 +18,7 @@ enum Fault {
     Panic(&'static str, u32),
     /// What `send` claims to have taken.
     Takes(usize),
-    /// Events about a peer that does not exist, and pointers to nowhere.
+    /// Events about a peer that does not exist.
     Invents,
 }
 
@@ -51,6 +51,11 @@ struct Pipe {
 }
 
 fn open_pipes() -> impl Fn(&ucc::Config) -> Result<Box<dyn Transport>> {
+    let open = open_links();
+    move |config| Ok(open(config)?)
+}
+
+fn open_links() -> impl Fn(&ucc::Config) -> Result<Box<dyn Link>> {
     let (queues, next) = (Queues::default(), AtomicU8::new(0));
     move |_| {
         enter("open");
@@ -124,19 +129,14 @@ impl Transport for Pipe {
         Ok(())
     }
 
-    fn offer(&mut self, _: PeerId, _: *const u8, _: usize, _: Choice) -> Option<Offer> {
-        (FAULT.get() == Some(Fault::Invents)).then(Offer::default)
-    }
-
-    fn access(&mut self, _: PeerId, _: &Offer, _: usize) -> Access {
-        Access::Mapped(std::ptr::dangling())
-    }
-
     fn doorbell(&self) -> Option<Arc<dyn Doorbell>> {
         enter("doorbell");
         Some(Arc::new(Bell))
     }
 }
+
+// SAFETY: it copies packets, and is used as a link only with faults that are panics.
+unsafe impl Link for Pipe {}
 
 impl Drop for Pipe {
     fn drop(&mut self) {
@@ -200,8 +200,7 @@ fn nothing_writes_a_buffer_after_its_transport_has_panicked() {
 #[test]
 fn a_call_that_unwinds_takes_its_buffers_back() {
     watched(|| {
-        // SAFETY: without `Fault::Invents` the pipe makes no offer.
-        let entry = || unsafe { TransportEntry::built_in("pipe", Reach::Node, open_pipes()) };
+        let entry = || TransportEntry::built_in("pipe", Reach::Node, open_links());
         send_after_a_panic(entry, |outcome| assert!(outcome.is_none()))
     });
 }
@@ -258,7 +257,7 @@ fn a_send_that_takes_an_impossible_amount_fails_the_call_on_both_ranks() {
 }
 
 #[test]
-fn invented_peers_and_pointers_and_panics_that_lose_no_packet_are_ignored() {
+fn invented_peers_and_panics_that_lose_no_packet_are_ignored() {
     watched(|| {
         for fault in [Fault::Invents, Fault::Panic("sleep", 0), Fault::Panic("drop", 0)] {
             on_pipes(|context| {

@@ -1,6 +1,6 @@
-//! Stands between the core and a transport of the user's, which it does not trust.
+//! Makes a [`Link`] of a user's transport, which the endpoint does not trust.
 //!
-//! Only the documented methods are passed on, so the transport never gives the core a pointer. A
+//! It has only the default methods of `Link`, so it never gives the endpoint a pointer. A
 //! panic, or an answer that breaks the contract, fails the transport for good: it may have lost or
 //! repeated a packet, so no later one can be trusted.
 
@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
-use crate::transport::{
-    CHUNK_MULTIPLE, Doorbell, Event, Header, MIN_PACKET_BYTES, Packet, PeerId, Sent, Transport,
+use super::{
+    CHUNK_MULTIPLE, Doorbell, Event, Header, Link, MIN_PACKET_BYTES, Packet, PeerId, Sent,
+    Transport,
 };
 use ucc_base::{Error, ErrorKind, Result, unwind};
 
@@ -19,7 +20,7 @@ use ucc_base::{Error, ErrorKind, Result, unwind};
 /// packet of this kind.
 const FAILED: Header = [u64::MAX; size_of::<Header>() / size_of::<u64>()];
 
-pub struct UserTransport {
+pub(super) struct UserLink {
     name: &'static str,
     /// `None` after a second panic.
     inner: Option<Box<dyn Transport>>,
@@ -35,7 +36,7 @@ pub struct UserTransport {
     events: Vec<Event>,
 }
 
-impl UserTransport {
+impl UserLink {
     pub fn open(
         name: &'static str,
         open: impl FnOnce() -> Result<Box<dyn Transport>>,
@@ -92,7 +93,7 @@ impl UserTransport {
     }
 }
 
-impl Transport for UserTransport {
+impl Transport for UserLink {
     fn address(&self) -> Vec<u8> {
         self.address.clone()
     }
@@ -132,7 +133,8 @@ impl Transport for UserTransport {
                 Ok(Some(packet)) if *packet.header == FAILED => {
                     Error::new(ErrorKind::Transport, String::from_utf8_lossy(packet.payload))
                 }
-                Ok(packet) => return packet,
+                // The hidden field names instructions that this processor may lack.
+                Ok(packet) => return packet.map(|it| Packet::new(it.header, it.payload)),
                 Err(error) => {
                     self.untold = self.peers.iter().copied().collect();
                     self.failure.insert(error).clone()
@@ -179,7 +181,11 @@ impl Transport for UserTransport {
     }
 }
 
-impl Drop for UserTransport {
+// SAFETY: `send` checks the counts. The endpoint follows no key that comes over this link, and
+// `Endpoint::is_trusted` tells its caller to follow no descriptor.
+unsafe impl Link for UserLink {}
+
+impl Drop for UserLink {
     fn drop(&mut self) {
         self.tell_peers();
         drop_caught(self.name, self.inner.take());

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use ucc_base::{Error, ErrorKind, Result, logging};
+use ucc_proto::transport::Caller;
 
 use crate::network::Network;
-use crate::ucx::Place;
 
 /// The thread's sleep doubles between these while it finds nothing to do.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(500);
@@ -22,10 +22,12 @@ pub(crate) struct State {
     pub network: Option<Network>,
     /// Set by the program's progress, and cleared by the thread.
     pub was_polled: bool,
+    /// Set by a proxy that was not allowed to poll, and cleared by the thread.
+    pub proxy_waits: bool,
     must_stop: bool,
 }
 
-pub(crate) struct Keeper {
+pub(crate) struct AsyncProgress {
     state: Arc<Mutex<State>>,
     thread: Option<JoinHandle<()>>,
 }
@@ -33,14 +35,17 @@ pub(crate) struct Keeper {
 /// The open networks, each with the process that made it.
 static OPEN: Mutex<Vec<(u32, Weak<Mutex<State>>)>> = Mutex::new(Vec::new());
 
-impl Keeper {
-    /// `place` is what the buffers of large messages may be in.
-    pub fn start(network: Network, place: Place) -> Result<Self> {
-        let state = State { network: Some(network), was_polled: false, must_stop: false };
+impl AsyncProgress {
+    pub fn start(network: Network) -> Result<Self> {
+        let state = State {
+            network: Some(network),
+            was_polled: false,
+            proxy_waits: false,
+            must_stop: false,
+        };
         let state = Arc::new(Mutex::new(state));
         let shared = Arc::clone(&state);
-        let thread =
-            std::thread::Builder::new().name("ucc-ucp".into()).spawn(move || keep(&shared, place));
+        let thread = std::thread::Builder::new().name("ucc-ucp".into()).spawn(move || run(&shared));
         let thread = thread.map_err(|error| {
             Error::new(ErrorKind::NoResource, format!("cannot start a thread: {error}"))
         })?;
@@ -69,7 +74,7 @@ impl State {
     }
 }
 
-fn keep(state: &Mutex<State>, place: Place) {
+fn run(state: &Mutex<State>) {
     let mut sleep = LONGEST_SLEEP;
     loop {
         std::thread::park_timeout(sleep);
@@ -78,10 +83,11 @@ fn keep(state: &Mutex<State>, place: Place) {
         if state.must_stop {
             return;
         }
-        // UCX may call the CUDA driver for a transfer, which is for the program's threads to do.
-        let catch_up = |network: &mut Network| {
-            (place == Place::Host || !network.has_transfers()) && network.catch_up()
-        };
+        // Transfers of device memory are left to the program's threads, unless those do not poll
+        // while a stream waits for the network: the program may be waiting for that stream.
+        let caller =
+            if std::mem::take(&mut state.proxy_waits) { Caller::Program } else { Caller::Proxy };
+        let catch_up = |network: &mut Network| network.may_poll(caller) && network.catch_up();
         if !std::mem::take(&mut state.was_polled) && state.network.as_mut().is_some_and(catch_up) {
             sleep = SHORTEST_SLEEP;
         }
@@ -99,7 +105,7 @@ extern "C" fn flush_all() {
     }
 }
 
-impl Drop for Keeper {
+impl Drop for AsyncProgress {
     fn drop(&mut self) {
         self.lock().finish();
         if let Some(thread) = self.thread.take() {
