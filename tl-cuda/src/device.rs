@@ -1,23 +1,32 @@
-//! CUDA as the engine sees it.
+//! CUDA as the runtime sees it.
 
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::CUstream;
-use parking_lot::Mutex;
-use ucc_core::config::Config;
-use ucc_core::device::{
-    Allocation, Claim, Descriptor, Device, DeviceDriver, DeviceId, Flow, Fold, Owner, Policy,
-    Presence, RawStream, Region, Signal, Space, Target, Transfer,
+use ucc_base::config::{Config, core};
+use ucc_base::lock::{DRIVER, Mutex};
+use ucc_base::{Datatype, Error, ErrorKind, Op, Result, logging};
+use ucc_gpu::hal::{
+    Allocation, CopyOp, Device, DeviceDriver, DeviceId, Flow, KeepAlive, MappingRef, MemoryHandle,
+    Policy, Presence, RawStream, ReduceOp, Region, Space, StreamInfo, StreamMemOp,
 };
-use ucc_core::{Datatype, Error, ErrorKind, Op, Result, logging};
+use ucc_gpu::{Accelerator, GpuRuntime};
 
 use crate::kernels::{Grid, Kernels};
 use crate::memory::{self, Block, Registration};
 use crate::sharing::Sharing;
 use crate::{Gpu, MemoryKind, Stream, batch, driver, settings, target};
 
-/// The CUDA component. Making one does nothing to the process: it takes up the driver only once
+/// The accelerator of a context. It loads nothing. Device memory works without cuda in `UCC_TLS`
+/// too, staged through the host.
+pub fn entry(config: &Config) -> Result<Arc<dyn Accelerator>> {
+    let cuda = Cuda::new(config)?;
+    let reads_peers = config.get(&core::TLS)?.allows(cuda.name());
+    Ok(Arc::new(GpuRuntime::new(Arc::new(cuda), reads_peers)))
+}
+
+/// The CUDA driver as the hardware layer. Making one does nothing to the process: it takes up the driver only once
 /// the program has loaded it.
 #[derive(Clone, Copy, Debug)]
 pub struct Cuda {
@@ -42,8 +51,8 @@ impl Cuda {
             policy: Policy {
                 alltoall_flow: flow(config.get(&settings::ALLTOALL_USE_COPY_ENGINE)?),
                 other_flow: flow(config.get(&settings::USE_COPY_ENGINE)?),
-                chunk_bytes: chunk_bytes.clamp(4 << 10, 1 << 30).next_multiple_of(4 << 10),
-                piece_bytes: piece_bytes.clamp(4 << 10, 1 << 40).next_multiple_of(4 << 10),
+                host_chunk_bytes: chunk_bytes.clamp(4 << 10, 1 << 30).next_multiple_of(4 << 10),
+                device_chunk_bytes: piece_bytes.clamp(4 << 10, 1 << 40).next_multiple_of(4 << 10),
             },
             max_sms: NonZeroUsize::new(max_sms).filter(|_| max_sms != usize::MAX),
             mapped_bytes: config.get(&settings::IPC_CACHE_SIZE)?.map(|bytes| bytes.0),
@@ -70,12 +79,12 @@ impl DeviceDriver for Cuda {
         driver::already_loaded().map_or(Ok(None), |driver| memory::locate(driver, address))
     }
 
-    unsafe fn target(&self, stream: RawStream) -> Result<Target> {
+    unsafe fn stream_info(&self, stream: RawStream) -> Result<StreamInfo> {
         // SAFETY: the caller's contract.
         unsafe { target::of(stream) }
     }
 
-    fn open(&self, id: DeviceId) -> Result<Arc<dyn Device>> {
+    unsafe fn open(&self, id: DeviceId) -> Result<Arc<dyn Device>> {
         let gpu = Gpu::of_context(driver::initialised()?, id)?;
         gpu.retain_if_primary()?;
         Ok(Arc::new(CudaDevice {
@@ -90,12 +99,12 @@ impl DeviceDriver for Cuda {
 
 /// What all ranks in one CUDA context share.
 struct PerContext {
-    sharing: Mutex<Sharing>,
+    sharing: Mutex<Sharing, DRIVER>,
     /// Without them, copies go through the driver and reductions through the host.
     kernels: Option<Kernels>,
 }
 
-static CONTEXTS: Mutex<Vec<(DeviceId, Weak<PerContext>)>> = Mutex::new(Vec::new());
+static CONTEXTS: Mutex<Vec<(DeviceId, Weak<PerContext>)>, DRIVER> = Mutex::new(Vec::new());
 
 impl PerContext {
     fn of(gpu: Gpu) -> Result<Arc<Self>> {
@@ -127,7 +136,7 @@ struct CudaDevice {
 }
 
 impl Device for CudaDevice {
-    fn export(&self, of: &Allocation, address: usize, same_process: bool) -> Option<Descriptor> {
+    fn export(&self, of: &Allocation, address: usize, same_process: bool) -> Option<MemoryHandle> {
         // Pool, virtual and managed memory are sure to be reachable only in their own context.
         let is_alone = || CONTEXTS.lock().iter().filter(|it| it.1.strong_count() > 0).count() == 1;
         let reachable = of.shareable || (same_process && is_alone());
@@ -137,17 +146,17 @@ impl Device for CudaDevice {
         self.context.sharing.lock().export(of, address, !same_process)
     }
 
-    fn import(
+    unsafe fn import(
         &self,
-        descriptor: &Descriptor,
+        descriptor: &MemoryHandle,
         bytes: usize,
-        claim: Option<Box<dyn Claim>>,
-        retired: &mut Vec<Owner>,
+        reference: Option<Box<dyn MappingRef>>,
+        retired: &mut Vec<KeepAlive>,
     ) -> Result<Region> {
-        self.context.sharing.lock().import(descriptor, bytes, claim, self.mapped_bytes, retired)
+        self.context.sharing.lock().import(descriptor, bytes, reference, self.mapped_bytes, retired)
     }
 
-    fn allocate(&self, space: Space, bytes: usize) -> Result<(Allocation, Owner)> {
+    fn allocate(&self, space: Space, bytes: usize) -> Result<(Allocation, KeepAlive)> {
         let memory = if space == Space::Pinned { MemoryKind::Pinned } else { MemoryKind::Device };
         let block = Block::new(&self.gpu, memory, bytes)?;
         let allocation = memory::locate(self.gpu.driver, block.address)?.ok_or_else(|| {
@@ -159,52 +168,55 @@ impl Device for CudaDevice {
     unsafe fn register(&self, host: usize, bytes: usize) -> Result<Region> {
         // SAFETY: the caller keeps the pages mapped.
         let (registration, address) = unsafe { Registration::new(&self.gpu, host, bytes) }?;
-        Ok(Region { address, owner: registration.map(|it| Arc::new(it) as Owner) })
+        Ok(Region { address, keep_alive: registration.map(|it| Arc::new(it) as KeepAlive) })
     }
 
-    fn create_stream(&self) -> Result<(Target, Owner)> {
+    fn create_stream(&self) -> Result<(StreamInfo, KeepAlive)> {
         let stream = Stream::urgent(&self.gpu)?;
         // SAFETY: the stream is live.
         Ok((unsafe { target::running(&self.gpu, stream.raw()) }?, Arc::new(stream)))
     }
 
-    fn is_idle(&self, on: &Target) -> Result<bool> {
+    unsafe fn is_idle(&self, on: &StreamInfo) -> Result<bool> {
         let _current = self.gpu.enter_beside_capture()?;
-        // SAFETY: the engine asks only about streams whose owner it holds.
+        // SAFETY: the caller's contract.
         unsafe { self.gpu.driver.cuStreamQuery(on.stream.0 as CUstream) }.ready()
     }
 
-    fn can_fold(&self, datatype: Datatype, op: &Op) -> bool {
+    fn can_reduce(&self, datatype: Datatype, op: &Op) -> bool {
         self.context.kernels.as_ref().is_some_and(|all| all.reducer(datatype, op).is_some())
     }
 
-    unsafe fn copy(&self, on: &Target, transfers: &[Transfer], flow: Flow) -> Result<()> {
+    unsafe fn copy(&self, on: &StreamInfo, copies: &[CopyOp], flow: Flow) -> Result<()> {
+        if copies.is_empty() {
+            return Ok(());
+        }
         let _current = self.gpu.enter()?;
         // SAFETY: the context is current, and the caller vouches for the rest.
         unsafe {
             match (flow, &self.context.kernels) {
-                (Flow::Executor, Some(kernels)) => kernels.copy(on.stream, self.grid, transfers),
-                _ => batch::copy(self.gpu.driver, on, transfers, self.local_copies_on_sms),
+                (Flow::Executor, Some(kernels)) => kernels.copy(on.stream, self.grid, copies),
+                _ => batch::copy(self.gpu.driver, on, copies, self.local_copies_on_sms),
             }
         }
     }
 
-    unsafe fn fold(&self, on: &Target, fold: &Fold<'_>) -> Result<()> {
+    unsafe fn reduce(&self, on: &StreamInfo, reduction: &ReduceOp<'_>) -> Result<()> {
         let missing =
             || Error::new(ErrorKind::NotSupported, "the reduction kernels are not loaded");
         let kernels = self.context.kernels.as_ref().ok_or_else(missing)?;
         let _current = self.gpu.enter()?;
         // SAFETY: the context is current, and the caller vouches for the rest.
-        unsafe { kernels.fold(on.stream, self.grid, fold) }
+        unsafe { kernels.reduce(on.stream, self.grid, reduction) }
     }
 
-    unsafe fn signal(&self, on: &Target, signals: &[Signal]) -> Result<()> {
+    unsafe fn mem_ops(&self, on: &StreamInfo, ops: &[StreamMemOp]) -> Result<()> {
         let _current = self.gpu.enter()?;
         // SAFETY: the context is current, and the caller vouches for the rest.
-        unsafe { batch::signal(self.gpu.driver, on, signals) }
+        unsafe { batch::mem_ops(self.gpu.driver, on, ops) }
     }
 
-    unsafe fn tie_to_graph(&self, on: &Target, owner: Owner) {
+    unsafe fn tie_to_graph(&self, on: &StreamInfo, owner: KeepAlive) {
         // SAFETY: the caller's contract.
         if let Err(error) = unsafe { target::tie_to_graph(&self.gpu, on, owner) } {
             logging::defer!(
@@ -218,7 +230,7 @@ impl Device for CudaDevice {
 impl Drop for CudaDevice {
     /// Another context of the process may keep the other mappings.
     fn drop(&mut self) {
-        let retired = self.context.sharing.lock().retire_claimed();
+        let retired = self.context.sharing.lock().retire_pooled();
         drop(retired);
     }
 }

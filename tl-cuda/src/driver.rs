@@ -12,17 +12,35 @@ use cudarc::driver::sys::{
     self, CUcontext, CUevent, CUfunction, CUgraph, CUgraphExec, CUipcMemHandle, CUmodule, CUstream,
     CUstreamBatchMemOpParams, CUuserObject,
 };
-use ucc_core::device::Presence;
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_base::{Error, ErrorKind, Result};
+use ucc_gpu::hal::Presence;
 
-use crate::batch::CopyAttributes;
 use crate::status::{MISSING, Status};
+
+/// `CUmemcpyAttributes`, which cudarc lays out differently from one version feature to the next.
+#[repr(C)]
+pub(crate) struct CopyAttributes {
+    source_order: u32,
+    location_hints: [u32; 4],
+    flags: u32,
+}
+
+impl CopyAttributes {
+    pub fn new(avoid_sms: bool) -> Self {
+        // Earlier work on the stream may still be writing the source.
+        const IN_STREAM_ORDER: u32 = 1;
+        const PREFER_OVERLAP_WITH_COMPUTE: u32 = 1;
+        let flags = if avoid_sms { PREFER_OVERLAP_WITH_COMPUTE } else { 0 };
+        Self { source_order: IN_STREAM_ORDER, location_hints: [0; 4], flags }
+    }
+}
 
 macro_rules! driver {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {
         /// The driver's entry points, by their exact names.
         #[allow(non_snake_case)]
         pub(crate) struct Driver {
+            get_name: Option<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>,
             $($name: Option<unsafe extern "C" fn($($type),*) -> c_int>,)*
         }
 
@@ -30,14 +48,17 @@ macro_rules! driver {
         impl Driver {
             fn resolve(library: &libloading::Library) -> Self {
                 // SAFETY: each symbol has the signature that cuda.h gives it.
-                unsafe { Self { $($name: library.get(stringify!($name)).ok().map(|f| *f),)* } }
+                let get_name = unsafe { library.get("cuGetErrorName").ok().map(|f| *f) };
+                // SAFETY: as above.
+                unsafe { Self { get_name, $($name: library.get(stringify!($name)).ok().map(|f| *f),)* } }
             }
 
             $(#[inline]
             pub unsafe fn $name(&self, $($argument: $type),*) -> Status {
+                ucc_base::lock::assert_may_call_driver();
                 // SAFETY: the caller keeps the function's contract.
                 let code = self.$name.map_or(MISSING, |call| unsafe { call($($argument),*) });
-                Status { code, call: stringify!($name) }
+                Status { code, call: stringify!($name), get_name: self.get_name }
             })*
         }
     };
@@ -46,7 +67,6 @@ macro_rules! driver {
 // Device addresses are `usize` here: CUDA runs on 64-bit hosts only.
 driver! {
     cuInit(flags: c_uint);
-    cuGetErrorName(code: c_int, name: *mut *const c_char);
     cuDeviceGetCount(count: *mut c_int);
     cuDeviceGet(device: *mut c_int, ordinal: c_int);
     cuDeviceGetName(name: *mut u8, bytes: c_int, device: c_int);

@@ -5,9 +5,9 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use cudarc::driver::sys::{CUcontext, CUdevice_attribute, CUstreamCaptureMode};
-use parking_lot::Mutex;
-use ucc_core::device::DeviceId;
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_base::lock::{DRIVER, Mutex};
+use ucc_base::{Error, ErrorKind, Result};
+use ucc_gpu::hal::DeviceId;
 
 use crate::driver::{self, Driver, fetch};
 use crate::status::Status;
@@ -50,7 +50,7 @@ impl Gpu {
     }
 
     pub(crate) fn primary(driver: &'static Driver, device: c_int) -> Result<Self> {
-        static OPENED: Mutex<Vec<Gpu>> = Mutex::new(Vec::new());
+        static OPENED: Mutex<Vec<Gpu>, DRIVER> = Mutex::new(Vec::new());
         let mut opened = OPENED.lock();
         if let Some(gpu) = opened.iter().find(|gpu| gpu.device == device) {
             return Ok(*gpu);

@@ -2,8 +2,8 @@
 
 use std::num::NonZeroUsize;
 
-use ucc_core::device::{Fold, RawStream, Transfer};
-use ucc_core::{Datatype, Error, ErrorKind, Op, Result};
+use ucc_base::{Datatype, Error, ErrorKind, Op, Result};
+use ucc_gpu::hal::{CopyOp, RawStream, ReduceOp};
 
 use crate::{Gpu, Kernel, Module};
 
@@ -104,34 +104,39 @@ impl Kernels {
     }
 
     /// The context is current, the stream is live, and the memory is valid until the work is done.
-    pub unsafe fn copy(&self, stream: RawStream, grid: Grid, transfers: &[Transfer]) -> Result<()> {
-        for transfers in transfers.chunks(MANY_SEGMENTS) {
+    pub unsafe fn copy(&self, stream: RawStream, grid: Grid, copies: &[CopyOp]) -> Result<()> {
+        for copies in copies.chunks(MANY_SEGMENTS) {
             let threads = grid.threads as u32;
-            if transfers.len() <= FEW_SEGMENTS {
-                let (copies, blocks) = share_out::<FEW_SEGMENTS>(transfers, grid);
+            if copies.len() <= FEW_SEGMENTS {
+                let (segments, blocks) = share_out::<FEW_SEGMENTS>(copies, grid);
                 // SAFETY: the parameter mirrors the kernel's, and the caller vouches for the memory.
-                unsafe { self.copy_few.launch_raw(stream, blocks, threads, &copies) }?;
+                unsafe { self.copy_few.launch_raw(stream, blocks, threads, &segments) }?;
             } else {
-                let (copies, blocks) = share_out::<MANY_SEGMENTS>(transfers, grid);
+                let (segments, blocks) = share_out::<MANY_SEGMENTS>(copies, grid);
                 // SAFETY: as above.
-                unsafe { self.copy_many.launch_raw(stream, blocks, threads, &copies) }?;
+                unsafe { self.copy_many.launch_raw(stream, blocks, threads, &segments) }?;
             }
         }
         Ok(())
     }
 
     /// As for `copy`.
-    pub unsafe fn fold(&self, stream: RawStream, grid: Grid, fold: &Fold<'_>) -> Result<()> {
-        let Fold { output, bytes, datatype, .. } = *fold;
-        let (kernel, op) = self.reducer(datatype, fold.op).ok_or_else(|| {
+    pub unsafe fn reduce(
+        &self,
+        stream: RawStream,
+        grid: Grid,
+        reduce: &ReduceOp<'_>,
+    ) -> Result<()> {
+        let ReduceOp { output, bytes, datatype, .. } = *reduce;
+        let (kernel, op) = self.reducer(datatype, reduce.op).ok_or_else(|| {
             Error::new(
                 ErrorKind::NotSupported,
-                format!("no kernel for {:?} of {datatype}", fold.op),
+                format!("no kernel for {:?} of {datatype}", reduce.op),
             )
         })?;
         let blocks = bytes.div_ceil(grid.threads * VECTOR_BYTES).clamp(1, grid.blocks) as u32;
         // Inputs beyond one launch's are folded into the output by further launches.
-        let (mut carried, mut rest) = (None, fold.inputs);
+        let (mut carried, mut rest) = (None, reduce.inputs);
         while !rest.is_empty() {
             let first = usize::from(carried.is_some());
             let (now, later) = rest.split_at(rest.len().min(INPUTS - first));
@@ -141,7 +146,7 @@ impl Kernels {
                 output,
                 bytes,
                 op,
-                divisor: if later.is_empty() { fold.divisor as u32 } else { 1 },
+                divisor: if later.is_empty() { reduce.divisor as u32 } else { 1 },
                 count: (first + now.len()) as u32,
                 skewed: now.iter().any(|input| (input ^ output) % VECTOR_BYTES != 0).into(),
                 inputs,
@@ -155,19 +160,18 @@ impl Kernels {
 }
 
 /// Gives each copy workers in proportion to its size. Returns the blocks to launch, too.
-fn share_out<const CAPACITY: usize>(transfers: &[Transfer], grid: Grid) -> (Copies<CAPACITY>, u32) {
-    let tiles = |transfer: &Transfer| transfer.bytes.div_ceil(grid.threads * UNROLL * VECTOR_BYTES);
-    let all_tiles = transfers.iter().map(tiles).sum::<usize>();
+fn share_out<const CAPACITY: usize>(copies: &[CopyOp], grid: Grid) -> (Copies<CAPACITY>, u32) {
+    let tiles = |copy: &CopyOp| copy.bytes.div_ceil(grid.threads * UNROLL * VECTOR_BYTES);
+    let all_tiles = copies.iter().map(tiles).sum::<usize>();
     // Under a cap, blocks take several workers each, so that an odd one left over is a small one.
     let tiles_per_worker = all_tiles.div_ceil(grid.blocks.max(1024)).max(1);
-    let mut copies = Copies { count: transfers.len(), segments: [Segment::default(); CAPACITY] };
+    let mut table = Copies { count: copies.len(), segments: [Segment::default(); CAPACITY] };
     let mut workers_end = 0;
-    for (segment, transfer) in copies.segments.iter_mut().zip(transfers) {
-        workers_end += tiles(transfer).div_ceil(tiles_per_worker);
-        *segment =
-            Segment { to: transfer.to, from: transfer.from, bytes: transfer.bytes, workers_end };
+    for (segment, copy) in table.segments.iter_mut().zip(copies) {
+        workers_end += tiles(copy).div_ceil(tiles_per_worker);
+        *segment = Segment { to: copy.to, from: copy.from, bytes: copy.bytes, workers_end };
     }
-    (copies, workers_end.clamp(1, grid.blocks) as u32)
+    (table, workers_end.clamp(1, grid.blocks) as u32)
 }
 
 #[cfg(test)]
@@ -175,9 +179,9 @@ mod tests {
     use super::*;
 
     fn workers(sizes: &[usize], grid: Grid) -> (Vec<usize>, u32) {
-        let transfer = |&bytes| Transfer { to: 0, from: 0, bytes, local: false };
-        let (copies, blocks) = share_out::<4>(&Vec::from_iter(sizes.iter().map(transfer)), grid);
-        (copies.segments[..copies.count].iter().map(|it| it.workers_end).collect(), blocks)
+        let copy = |&bytes| CopyOp { to: 0, from: 0, bytes, local: false };
+        let (table, blocks) = share_out::<4>(&Vec::from_iter(sizes.iter().map(copy)), grid);
+        (table.segments[..table.count].iter().map(|it| it.workers_end).collect(), blocks)
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! CUDA for ucc-rs.
 //!
-//! [`Cuda`] gives the engine a GPU's memory and streams, through the traits of
-//! [`ucc_core::device`]. The rest is a small safe layer for programs that have none of their own.
+//! [`Cuda`] implements the GPU runtime's hardware layer, [`ucc_gpu::hal`], and [`entry`] plugs both
+//! into a context. The rest is a small safe layer for programs that have none of their own.
 //!
 //! The driver loads at run time, and nothing here panics without one.
 //!
@@ -11,7 +11,7 @@
 //! let gpu = Gpu::open(0)?;
 //! let buffer = DeviceBuffer::from_slice(&gpu, &[1.0_f32, 2.0])?;
 //! assert_eq!(buffer.to_vec()?, [1.0, 2.0]);
-//! # Ok::<(), ucc_core::Error>(())
+//! # Ok::<(), ucc_base::Error>(())
 //! ```
 
 mod batch;
@@ -29,7 +29,7 @@ mod stream;
 mod target;
 
 pub use buffer::DeviceBuffer;
-pub use device::Cuda;
+pub use device::{Cuda, entry};
 pub use gpu::Gpu;
 pub use memory::MemoryKind;
 pub use module::{Kernel, Module};

@@ -3,8 +3,8 @@
 use std::ffi::c_uint;
 
 use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute};
-use ucc_core::device::{Allocation, DeviceId, Space};
-use ucc_core::{Error, Result};
+use ucc_base::{Error, Result};
+use ucc_gpu::hal::{Allocation, DeviceId, Space};
 
 use crate::driver::{Driver, fetch};
 use crate::gpu::{Gpu, device_at};

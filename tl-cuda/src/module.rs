@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{CUfunction, CUmodule, CUstream};
-use ucc_core::device::RawStream;
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_base::{Error, ErrorKind, Result};
+use ucc_gpu::hal::RawStream;
 
 use crate::driver::fetch;
 use crate::{Gpu, Stream};

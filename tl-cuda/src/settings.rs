@@ -1,6 +1,6 @@
 //! The component's settings.
 
-use ucc_core::config::{AnySetting, Bytes, Setting};
+use ucc_base::config::{AnySetting, Bytes, Setting};
 
 pub static ALLTOALL_USE_COPY_ENGINE: Setting<bool> = Setting::new(
     "TL_CUDA_ALLTOALL_USE_COPY_ENGINE",

@@ -8,8 +8,8 @@ use std::sync::{Arc, LazyLock};
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::{CUcontext, CUipcMem_flags, CUipcMemHandle, CUresult};
-use ucc_core::device::{Allocation, Claim, Descriptor, Owner, Region};
-use ucc_core::{Error, ErrorKind, Result, logging};
+use ucc_base::{Error, ErrorKind, Result, logging};
+use ucc_gpu::hal::{Allocation, KeepAlive, MappingRef, MemoryHandle, Region};
 
 use crate::Gpu;
 use crate::driver::fetch;
@@ -25,7 +25,7 @@ const MAPPINGS: usize = 256;
 /// So many stay mapped whatever their size, so that a loop over huge buffers opens nothing.
 const ALWAYS_KEPT: usize = 4;
 
-/// What a [`Descriptor`] holds.
+/// What a [`MemoryHandle`] holds.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Shared {
@@ -46,7 +46,7 @@ struct Mapping {
     gpu: Gpu,
     address: usize,
     /// Dropped after the mapping is closed.
-    claim: Option<Box<dyn Claim>>,
+    reference: Option<Box<dyn MappingRef>>,
 }
 
 impl Drop for Mapping {
@@ -68,8 +68,8 @@ impl Cached {
         Arc::strong_count(&self.mapping) == 1
     }
 
-    fn is_recalled(&self) -> bool {
-        self.mapping.claim.as_ref().is_some_and(|claim| claim.is_recalled())
+    fn is_evicted(&self) -> bool {
+        self.mapping.reference.as_ref().is_some_and(|reference| reference.is_evicted())
     }
 }
 
@@ -102,7 +102,12 @@ impl Sharing {
         })
     }
 
-    pub fn export(&mut self, of: &Allocation, address: usize, by_ipc: bool) -> Option<Descriptor> {
+    pub fn export(
+        &mut self,
+        of: &Allocation,
+        address: usize,
+        by_ipc: bool,
+    ) -> Option<MemoryHandle> {
         Some(bytemuck::cast(Shared {
             process: *PROCESS,
             context: self.gpu.id.0 as u64,
@@ -134,11 +139,11 @@ impl Sharing {
     /// stale, recalled, or beyond `budget` bytes.
     pub fn import(
         &mut self,
-        descriptor: &Descriptor,
+        descriptor: &MemoryHandle,
         bytes: usize,
-        claim: Option<Box<dyn Claim>>,
+        reference: Option<Box<dyn MappingRef>>,
         budget: usize,
-        retired: &mut Vec<Owner>,
+        retired: &mut Vec<KeepAlive>,
     ) -> Result<Region> {
         let shared: Shared = bytemuck::pod_read_unaligned(descriptor);
         let end = shared.offset.checked_add(bytes as u64);
@@ -150,7 +155,7 @@ impl Sharing {
         }
         if shared.process == *PROCESS {
             let address = shared.start.wrapping_add(shared.offset) as usize;
-            return Ok(Region { address, owner: None });
+            return Ok(Region { address, keep_alive: None });
         }
 
         self.clock += 1;
@@ -158,7 +163,7 @@ impl Sharing {
         if !cache.contains_key(&shared.id) {
             let range = shared.start..shared.start.saturating_add(shared.bytes);
             let was_full = make_room(cache, &range, budget, retired);
-            let mapping = open(self.gpu, &shared, claim)?.ok_or_else(|| {
+            let mapping = open(self.gpu, &shared, reference)?.ok_or_else(|| {
                 // Small allocations share a block, so a stale one can be in the way unseen.
                 if !was_full {
                     retire(cache, retired, |_| true);
@@ -171,14 +176,14 @@ impl Sharing {
         let cached = cache.get_mut(&shared.id).expect("it was found or inserted");
         cached.last_use = self.clock;
         let address = cached.mapping.address + shared.offset as usize;
-        Ok(Region { address, owner: Some(cached.mapping.clone()) })
+        Ok(Region { address, keep_alive: Some(cached.mapping.clone()) })
     }
 
     /// Takes out the idle mappings that keep peers from freeing their memory.
-    pub fn retire_claimed(&mut self) -> Vec<Owner> {
+    pub fn retire_pooled(&mut self) -> Vec<KeepAlive> {
         let mut retired = Vec::new();
         for cache in self.mappings.values_mut() {
-            retire(cache, &mut retired, |old| old.mapping.claim.is_some());
+            retire(cache, &mut retired, |old| old.mapping.reference.is_some());
         }
         retired
     }
@@ -229,11 +234,16 @@ fn enable_peer_access(gpu: Gpu, peer: CUcontext) -> Result<()> {
 
 /// A mapping keeps memory alive after its owner has freed it, so few are kept. Returns whether any
 /// had to go.
-fn make_room(cache: &mut Cache, new: &Range<u64>, budget: usize, retired: &mut Vec<Owner>) -> bool {
+fn make_room(
+    cache: &mut Cache,
+    new: &Range<u64>,
+    budget: usize,
+    retired: &mut Vec<KeepAlive>,
+) -> bool {
     let before = cache.len();
     // Live allocations do not overlap, so whatever overlaps the new one has been freed.
     retire(cache, retired, |old| old.range.start < new.end && new.start < old.range.end);
-    retire(cache, retired, Cached::is_recalled);
+    retire(cache, retired, Cached::is_evicted);
     let size = |range: &Range<u64>| range.end - range.start;
     while cache.len() >= ALWAYS_KEPT {
         let bytes = cache.values().map(|old| size(&old.range)).fold(size(new), u64::saturating_add);
@@ -245,13 +255,17 @@ fn make_room(cache: &mut Cache, new: &Range<u64>, budget: usize, retired: &mut V
     cache.len() < before
 }
 
-fn retire(cache: &mut Cache, retired: &mut Vec<Owner>, goes: impl Fn(&Cached) -> bool) {
+fn retire(cache: &mut Cache, retired: &mut Vec<KeepAlive>, goes: impl Fn(&Cached) -> bool) {
     let gone = cache.extract_if(|_, old| old.is_idle() && goes(old));
-    retired.extend(gone.map(|(_, old)| old.mapping as Owner));
+    retired.extend(gone.map(|(_, old)| old.mapping as KeepAlive));
 }
 
 /// Gives `None` if the driver still has an older allocation mapped in its place.
-fn open(gpu: Gpu, shared: &Shared, claim: Option<Box<dyn Claim>>) -> Result<Option<Mapping>> {
+fn open(
+    gpu: Gpu,
+    shared: &Shared,
+    reference: Option<Box<dyn MappingRef>>,
+) -> Result<Option<Mapping>> {
     let _current = gpu.enter_beside_capture()?;
     let handle = CUipcMemHandle { reserved: bytemuck::cast(shared.handle) };
     let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as c_uint;
@@ -261,5 +275,5 @@ fn open(gpu: Gpu, shared: &Shared, claim: Option<Box<dyn Claim>>) -> Result<Opti
     if status.is(CUresult::CUDA_ERROR_ALREADY_MAPPED) {
         return Ok(None);
     }
-    status.check().map(|()| Some(Mapping { gpu, address, claim }))
+    status.check().map(|()| Some(Mapping { gpu, address, reference }))
 }

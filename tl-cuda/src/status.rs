@@ -1,17 +1,17 @@
 //! What a driver call has returned.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_char, c_int};
 
 use cudarc::driver::sys;
-use ucc_core::{Error, ErrorKind, Result, logging};
-
-use crate::driver;
+use ucc_base::{Error, ErrorKind, Result, logging};
 
 /// The outcome of a driver call.
 #[must_use]
 pub(crate) struct Status {
     pub code: c_int,
     pub call: &'static str,
+    /// The driver's `cuGetErrorName`.
+    pub get_name: Option<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>,
 }
 
 /// Our own code for a function that the driver does not have.
@@ -70,7 +70,7 @@ impl Status {
 
     #[cold]
     fn error(self) -> Error {
-        let Self { code, call } = self;
+        let Self { code, call, get_name } = self;
         if code == MISSING {
             return Error::new(ErrorKind::NotSupported, format!("the CUDA driver has no {call}"));
         }
@@ -81,14 +81,10 @@ impl Status {
         } else {
             ErrorKind::Transport
         };
-        let mut name = c"an unknown error".as_ptr();
-        if let Some(driver) = driver::already_loaded() {
-            let mut found = std::ptr::null();
-            // SAFETY: the call writes one pointer.
-            if unsafe { driver.cuGetErrorName(code, &mut found) }.is_ok() && !found.is_null() {
-                name = found;
-            }
-        }
+        let mut found = std::ptr::null();
+        // SAFETY: the call writes one pointer.
+        let is_named = get_name.is_some_and(|get_name| unsafe { get_name(code, &mut found) } == 0);
+        let name = if is_named && !found.is_null() { found } else { c"an unknown error".as_ptr() };
         // SAFETY: both choices are static C strings.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         Error::new(kind, format!("{call} failed with {name} ({code})"))

@@ -6,8 +6,8 @@ use std::time::Duration;
 use cudarc::driver::sys::{
     CUevent, CUevent_flags, CUgraphExec, CUstream, CUstream_flags, CUstreamCaptureMode,
 };
-use ucc_core::Result;
-use ucc_core::device::RawStream;
+use ucc_base::Result;
+use ucc_gpu::hal::RawStream;
 
 use crate::Gpu;
 use crate::driver::fetch;

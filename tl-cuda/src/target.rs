@@ -4,8 +4,8 @@ use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUstream, CUstreamCaptureStatus};
-use ucc_core::device::{DeviceId, Owner, RawStream, Target};
-use ucc_core::{Error, ErrorKind, Result};
+use ucc_base::{Error, ErrorKind, Result};
+use ucc_gpu::hal::{DeviceId, KeepAlive, RawStream, StreamInfo};
 
 use crate::Gpu;
 use crate::driver::{self, Driver, fetch};
@@ -13,7 +13,7 @@ use crate::status::Status;
 
 /// # Safety
 /// The stream is live.
-pub(crate) unsafe fn of(stream: RawStream) -> Result<Target> {
+pub(crate) unsafe fn of(stream: RawStream) -> Result<StreamInfo> {
     let driver =
         driver::already_loaded().ok_or_else(|| unusable("the program has not loaded CUDA"))?;
     let (handle, mut context) = (stream.0 as CUstream, null_mut());
@@ -35,7 +35,7 @@ pub(crate) unsafe fn of(stream: RawStream) -> Result<Target> {
         capturing = unsafe { is_capturing(driver, handle) }?;
     }
     if capturing {
-        return Ok(Target { stream, identity: 0, device: gpu.id, capturing });
+        return Ok(StreamInfo { stream, identity: 0, device: gpu.id, capturing });
     }
     // SAFETY: the caller's contract.
     unsafe { running(&gpu, stream) }
@@ -43,12 +43,12 @@ pub(crate) unsafe fn of(stream: RawStream) -> Result<Target> {
 
 /// # Safety
 /// The stream is a live one of this GPU, and is not capturing.
-pub(crate) unsafe fn running(gpu: &Gpu, stream: RawStream) -> Result<Target> {
+pub(crate) unsafe fn running(gpu: &Gpu, stream: RawStream) -> Result<StreamInfo> {
     // One handle names the per-thread streams of all threads.
     let (_current, mut identity) = (gpu.enter()?, 0);
     // SAFETY: the stream is live, and the call writes one integer.
     check(unsafe { gpu.driver.cuStreamGetId(stream.0 as CUstream, &mut identity) })?;
-    Ok(Target { stream, identity, device: gpu.id, capturing: false })
+    Ok(StreamInfo { stream, identity, device: gpu.id, capturing: false })
 }
 
 /// # Safety
@@ -76,13 +76,13 @@ fn check(status: Status) -> Result<()> {
 ///
 /// # Safety
 /// The stream is live.
-pub(crate) unsafe fn tie_to_graph(gpu: &Gpu, on: &Target, owner: Owner) -> Result<()> {
+pub(crate) unsafe fn tie_to_graph(gpu: &Gpu, on: &StreamInfo, owner: KeepAlive) -> Result<()> {
     const NO_SYNC: c_uint = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as c_uint;
     const HAND_OVER: c_uint = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as c_uint;
 
     unsafe extern "C" fn release(owner: *mut c_void) {
         // SAFETY: the driver calls this once, with the box that is leaked below.
-        drop(unsafe { Box::from_raw(owner.cast::<Owner>()) });
+        drop(unsafe { Box::from_raw(owner.cast::<KeepAlive>()) });
     }
 
     let owner = Box::into_raw(Box::new(owner)).cast();

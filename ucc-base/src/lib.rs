@@ -7,6 +7,7 @@ mod datatype;
 mod error;
 pub mod host;
 pub mod keyed_queue;
+pub mod lock;
 pub mod logging;
 pub mod memfd;
 mod reduce;

@@ -8,7 +8,7 @@ use crate::{Error, ErrorKind, Result};
 /// Runs `code`. If it panics, the error says "`what` panicked" and gives the panic's message.
 #[inline]
 pub fn catch<T>(kind: ErrorKind, what: impl Display, code: impl FnOnce() -> T) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(code)).map_err(|payload| {
+    crate::lock::unchecked(|| catch_unwind(AssertUnwindSafe(code))).map_err(|payload| {
         let message = match payload.downcast::<String>().map_err(|it| it.downcast::<&str>()) {
             Ok(message) => *message,
             Err(Ok(message)) => (*message).to_owned(),

@@ -5,18 +5,20 @@ use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use ucc_base::lock::{ENGINE, Guard, Mutex};
 
+use crate::accelerator::{Accelerator, DeviceId};
 use crate::config::{self, AnySetting, Config};
-use crate::device::DeviceDriver;
-use crate::engine::{Devices, Engine};
+use crate::engine::{Engine, OperationId};
+use crate::locate::Locator;
 use crate::pace::{Pace, Rest};
 use crate::progress_thread::ProgressThread;
 use crate::roster::Roster;
 use crate::select::{Layer, Selector};
-use crate::transport::{Counters, TransportEntry};
+use crate::transport::{Caller, Counters, TransportEntry};
 use crate::wire_up::{decline, wire_up};
 use crate::{Error, ErrorKind, Oob, PendingTeam, Result, Team, host, logging};
 
@@ -27,6 +29,9 @@ const LINGER: Duration = Duration::from_secs(1);
 /// depth on that is left to the loops further out, or many completions would overflow the stack.
 const MAX_FIRING: usize = 32;
 
+/// Polls between two chances for other threads to take the lock.
+const POLLS_PER_TURN: u32 = 64;
+
 /// What a context is made of.
 #[derive(Default)]
 pub struct Components {
@@ -36,10 +41,8 @@ pub struct Components {
     pub layers: Vec<Layer>,
     /// Every setting of these components and of the core.
     pub settings: Vec<&'static dyn AnySetting>,
-    /// The driver of device memory. Without one, all memory is taken to be the host's.
-    pub device: Option<Arc<dyn DeviceDriver>>,
-    /// Its name, if ranks may read each other's device memory in place. Otherwise they stage it.
-    pub device_name: Option<&'static str>,
+    /// The GPU runtime. Without one, all memory is taken to be the host's.
+    pub accelerator: Option<Arc<dyn Accelerator>>,
 }
 
 /// One rank's connections to other ranks. Clones share it, and so do its teams and requests.
@@ -51,12 +54,12 @@ struct Handle {
     shared: Arc<Shared>,
     thread: OnceLock<ProgressThread>,
     /// Serves the streams that calls were posted on.
-    stream_thread: OnceLock<ProgressThread>,
+    proxy: OnceLock<ProgressThread>,
     forks: u32,
 }
 
 pub(crate) struct Shared {
-    engine: Mutex<Engine>,
+    engine: Mutex<Engine, ENGINE>,
     /// A copy of the engine's, so that an idle `progress` takes no lock.
     is_busy: AtomicBool,
     /// Threads that are driving progress in a wait.
@@ -64,6 +67,8 @@ pub(crate) struct Shared {
     pub pace: Pace,
     pub config: Config,
     pub components: Components,
+    pub locator: Locator,
+    pub proxy: OnceLock<Thread>,
     pub token: u64,
     pub node: u64,
     world: OnceLock<Roster>,
@@ -79,24 +84,24 @@ impl Context {
         config.validate(&components.settings)?;
         let token = host::unique_token();
         let label = config.get(&config::core::NODE_ID)?;
-        let devices = Devices::new(components.device.clone());
-        let engine =
-            Engine::new(&config, Selector::new(&config, &components.layers)?, devices, token)?;
+        let selector = Selector::new(&config, &components.layers)?;
+        let engine = Engine::new(&config, selector, components.accelerator.clone(), token)?;
         let shared = Shared {
             engine: Mutex::new(engine),
             is_busy: AtomicBool::new(false),
             waiters: AtomicUsize::new(0),
             pace: Pace::default(),
             config,
+            locator: Locator::new(components.accelerator.clone()),
+            proxy: OnceLock::new(),
             components,
             token,
             node: if label.is_empty() { host::node_id() } else { host::digest(label) },
             world: OnceLock::new(),
             _flush: logging::FlushOnDrop,
         };
-        let (thread, stream_thread, forks) =
-            (OnceLock::new(), OnceLock::new(), host::watch_forks());
-        Ok(Self(Arc::new(Handle { shared: Arc::new(shared), thread, stream_thread, forks })))
+        let (thread, proxy, forks) = (OnceLock::new(), OnceLock::new(), host::watch_forks());
+        Ok(Self(Arc::new(Handle { shared: Arc::new(shared), thread, proxy, forks })))
     }
 
     /// Makes a context together with the other ranks of `oob`, and waits for them.
@@ -216,29 +221,22 @@ impl Context {
         }
     }
 
-    pub(crate) fn start_stream_thread(
-        &self,
-        turn: impl Fn(&Shared) + Send + 'static,
-    ) -> Result<()> {
-        if self.0.stream_thread.get().is_none() {
-            let shared = Arc::clone(&self.0.shared);
-            drop(
-                self.0
-                    .stream_thread
-                    .set(ProgressThread::spawn("ucc-streams", move || turn(&shared))?),
-            );
+    pub(crate) fn start_proxy(&self, accelerator: &Arc<dyn Accelerator>) -> Result<()> {
+        if self.shared().proxy.get().is_none() {
+            let (shared, accelerator) = (Arc::clone(&self.0.shared), Arc::clone(accelerator));
+            let new =
+                ProgressThread::spawn("ucc-streams", move || accelerator.run_proxy(&*shared))?;
+            // If another thread has just done the same, this one is stopped as it is dropped.
+            let kept = self.0.proxy.get_or_init(|| new);
+            self.shared().proxy.get_or_init(|| kept.thread().clone());
         }
         Ok(())
     }
 
-    pub(crate) fn wake_stream_thread(&self) {
-        self.0.stream_thread.get().into_iter().for_each(ProgressThread::wake);
-    }
-
     /// What each open transport has carried.
     pub fn counters(&self) -> Vec<(&'static str, Counters)> {
-        let engine = self.shared().lock();
-        engine.endpoint.counters().chain(engine.devices.counters()).collect()
+        let in_place = self.shared().components.accelerator.as_ref().and_then(|it| it.counters());
+        self.shared().lock().endpoint.counters().chain(in_place).collect()
     }
 
     /// How often each path has run, by its name.
@@ -249,10 +247,10 @@ impl Context {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        let (thread, stream_thread) = (self.thread.take(), self.stream_thread.take());
+        let (thread, proxy) = (self.thread.take(), self.proxy.take());
         if self.forks != host::forks() {
             // The thread and the connections are the parent's.
-            return std::mem::forget((thread, stream_thread, Arc::clone(&self.shared)));
+            return std::mem::forget((thread, proxy, Arc::clone(&self.shared)));
         }
         drop(thread);
         self.shared.wind_down();
@@ -261,12 +259,15 @@ impl Drop for Handle {
 
 impl Shared {
     fn wind_down(&self) {
-        let start = Instant::now();
-        while self.is_busy() && start.elapsed() < LINGER {
-            self.poll_or_pause();
-        }
+        let (start, mut engine) = (Instant::now(), self.lock());
+        engine.wait_until(|engine| {
+            let is_idle = !engine.is_busy() && engine.fired.is_empty();
+            (is_idle || start.elapsed() >= LINGER).then_some(())
+        });
         let error = Error::new(ErrorKind::Aborted, "a rank closed its context during a call");
-        self.lock().fail_running(&error);
+        while engine.fail_running(&error) {
+            engine.poll_accelerator_or_yield();
+        }
     }
 
     #[inline(always)]
@@ -275,16 +276,32 @@ impl Shared {
     }
 
     /// Locks the engine for a thread that must not run the user's code. What ends meanwhile is
-    /// announced by the next ordinary lock. It gives up after `patience`.
-    pub fn try_quiet_lock<T>(
-        &self,
-        patience: Duration,
-        action: impl FnOnce(&mut Engine) -> T,
-    ) -> Option<T> {
-        let mut engine = self.engine.try_lock_for(patience)?;
-        let value = action(&mut engine);
+    /// announced by the next ordinary lock.
+    pub fn lock_quietly(&self) -> Guard<'_, Engine, ENGINE> {
+        self.engine.lock()
+    }
+
+    /// Polls on the proxy thread, and leaves the callbacks to the next `progress`.
+    pub fn poll_quietly(&self) -> u32 {
+        let mut engine = self.lock_quietly();
+        let idle_polls = self.poll(&mut engine, Caller::Proxy);
         self.is_busy.store(engine.is_busy() || !engine.fired.is_empty(), Relaxed);
-        Some(value)
+        idle_polls
+    }
+
+    #[inline(always)]
+    fn poll(&self, engine: &mut Guard<Engine, ENGINE>, caller: Caller) -> u32 {
+        let mut moved = engine.poll_endpoint(caller);
+        if engine.has_offloaded() {
+            moved |= self.poll_accelerator(engine, caller);
+        }
+        engine.watch(moved)
+    }
+
+    #[inline(never)]
+    fn poll_accelerator(&self, engine: &mut Guard<Engine, ENGINE>, caller: Caller) -> bool {
+        let Some(accelerator) = &self.components.accelerator else { return false };
+        Guard::unlocked(engine, || accelerator.progress(self, caller)) | engine.settle()
     }
 
     pub fn is_busy(&self) -> bool {
@@ -303,15 +320,71 @@ impl Shared {
 /// The locked engine. Dropping it logs, and announces what has ended, with the lock released.
 pub(crate) struct Locked<'a> {
     shared: &'a Shared,
-    engine: MutexGuard<'a, Engine>,
+    engine: Guard<'a, Engine, ENGINE>,
 }
 
 impl Locked<'_> {
+    /// Moves everything as far as it goes without waiting. Returns how many polls in a row have
+    /// found nothing to do. The lock is released while the accelerator works.
+    #[inline]
+    pub fn poll(&mut self) -> u32 {
+        self.shared.poll(&mut self.engine, Caller::Program)
+    }
+
+    /// Gives the failed operations that still wait for a device one chance to end.
+    pub fn poll_accelerator_or_yield(&mut self) {
+        if !self.shared.poll_accelerator(&mut self.engine, Caller::Program) {
+            Guard::unlocked(&mut self.engine, std::thread::yield_now);
+        }
+    }
+
+    /// Polls until `outcome` gives a value: it spins, then yields, then sleeps.
+    #[inline]
+    pub fn wait_until<T>(&mut self, mut outcome: impl FnMut(&Engine) -> Option<T>) -> T {
+        if let Some(value) = outcome(&self.engine) {
+            return value;
+        }
+        let shared = self.shared;
+        let spins = shared.pace.spins();
+        let _waiter = Waiter::new(&shared.waiters);
+        let mut polls = 0u32;
+        loop {
+            let idle_polls = self.poll();
+            if let Some(value) = outcome(&self.engine) {
+                return value;
+            }
+            polls = polls.wrapping_add(1);
+            if idle_polls >= spins {
+                self.unlocked(|| shared.pace.pause(idle_polls, || Rest::Sleep));
+            } else if polls.is_multiple_of(POLLS_PER_TURN) {
+                self.unlocked(std::hint::spin_loop);
+            }
+        }
+    }
+
+    /// As [`Engine::start`], and gives an operation on a device to the accelerator.
+    #[inline(always)]
+    pub fn post(&mut self, id: OperationId) -> Result<bool> {
+        let has_succeeded = self.engine.start(id)?;
+        if !has_succeeded && let Some(device) = self.engine.offloaded_to(id) {
+            self.offload(id, device);
+        }
+        Ok(has_succeeded)
+    }
+
+    #[inline(never)]
+    fn offload(&mut self, id: OperationId, device: DeviceId) {
+        let (shared, job) = (self.shared, self.engine.device_job(id));
+        let accelerator = shared.components.accelerator.as_ref().expect("it has found the device");
+        // SAFETY: the request's maker vouches for the buffers.
+        Guard::unlocked(&mut self.engine, || unsafe { accelerator.post(job, device, shared) });
+    }
+
     /// Runs `action` with the lock released.
     #[inline]
-    pub fn unlocked(&mut self, action: impl FnOnce()) {
+    pub fn unlocked<T>(&mut self, action: impl FnOnce() -> T) -> T {
         self.announce();
-        MutexGuard::unlocked(&mut self.engine, action);
+        Guard::unlocked(&mut self.engine, action)
     }
 
     #[inline(always)]
@@ -326,14 +399,14 @@ impl Locked<'_> {
     fn fire_all(&mut self) {
         // The log comes first, since a callback may end the process.
         if logging::has_deferred() {
-            MutexGuard::unlocked(&mut self.engine, logging::flush);
+            Guard::unlocked(&mut self.engine, logging::flush);
         }
         if self.engine.firing == MAX_FIRING {
             return;
         }
         self.engine.firing += 1;
         while let Some((notify, outcome)) = self.engine.fired.pop_front() {
-            MutexGuard::unlocked(&mut self.engine, || notify.fire(outcome));
+            Guard::unlocked(&mut self.engine, || notify.fire(outcome));
         }
         self.engine.firing -= 1;
     }
@@ -359,6 +432,25 @@ impl DerefMut for Locked<'_> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Engine {
         &mut self.engine
+    }
+}
+
+/// Counts a thread as waiting, also no longer once it unwinds. It is made and dropped under the
+/// engine's lock, so it needs no atomic addition.
+struct Waiter<'a>(&'a AtomicUsize);
+
+impl<'a> Waiter<'a> {
+    #[inline(always)]
+    fn new(waiters: &'a AtomicUsize) -> Self {
+        waiters.store(waiters.load(Relaxed) + 1, Relaxed);
+        Self(waiters)
+    }
+}
+
+impl Drop for Waiter<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.store(self.0.load(Relaxed) - 1, Relaxed);
     }
 }
 

@@ -3,12 +3,14 @@
 //! This crate validates a call, selects its algorithm and runs it over `ucc-proto`. It names no
 //! transport: those implement its traits, and the `ucc` crate hands them in.
 
+pub mod accelerator;
 mod call;
 mod context;
-pub mod device;
 mod engine;
+mod locate;
 mod oob;
 mod pace;
+mod port;
 mod progress_thread;
 mod request;
 mod roster;
@@ -20,7 +22,7 @@ mod wire_up;
 
 pub use call::{Buffer, Call, Counts, Direction, Elements, Memory, Transfer, cache_slot};
 pub use context::{Components, Context};
-pub use engine::{MAX_REQUESTS, Renewal};
+pub use engine::{MAX_REQUESTS, Renewal, STAGED_CALL};
 pub use oob::Oob;
 pub use request::{Callback, Request};
 pub use route::{Route, Staging};

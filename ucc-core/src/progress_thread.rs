@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::JoinHandle;
+use std::thread::{JoinHandle, Thread};
 use std::time::Duration;
 
 use crate::context::Shared;
@@ -46,8 +46,12 @@ impl ProgressThread {
         Ok(Self { must_stop, handle: Some(handle) })
     }
 
+    pub fn thread(&self) -> &Thread {
+        self.handle.as_ref().expect("only the drop takes it").thread()
+    }
+
     pub fn wake(&self) {
-        self.handle.iter().for_each(|handle| handle.thread().unpark());
+        self.thread().unpark();
     }
 }
 

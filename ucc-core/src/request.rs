@@ -1,17 +1,13 @@
 //! The request: a call that is ready, running or done.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use crate::accelerator::RawStream;
 use crate::context::Locked;
-use crate::device::RawStream;
-use crate::engine::{Engine, Notify, OperationId, Renewal, post_on};
-use crate::pace::Rest;
-use crate::{Call, Context, Elements, Error, ErrorKind, Result, Route};
-
-/// Polls between two chances for other threads to take the lock.
-const POLLS_PER_TURN: u32 = 64;
+use crate::engine::{Engine, Notify, OperationId, Renewal};
+use crate::locate::no_accelerator;
+use crate::{Call, Context, Elements, Error, ErrorKind, Memory, Result, Route};
 
 /// A call that can be posted, again each time that it has ended.
 ///
@@ -171,7 +167,24 @@ impl Request {
         blocks: impl FnOnce() -> Option<[Elements<'a>; 2]>,
     ) -> bool {
         self.known = Known::Nothing;
-        !self.context.is_inherited() && self.context.shared().lock().renew(self.id, renewal, blocks)
+        if self.context.is_inherited() {
+            return false;
+        }
+        let locator = &self.context.shared().locator;
+        let is_host = renewal.memory.iter().all(|&memory| locator.is_host(memory));
+        let mut engine = self.context.shared().lock();
+        let is_renewed = engine.renew(self.id, renewal, blocks)
+            && (is_host || self.is_on_host(&mut engine, renewal.memory));
+        is_renewed.then(|| engine.renumber(self.id)).is_some()
+    }
+
+    /// Asks the driver about a renewed request's buffers, with the lock released.
+    #[inline(never)]
+    fn is_on_host(&self, engine: &mut Locked, memory: [Memory; 2]) -> bool {
+        let Some(starts) = engine.first_bytes(self.id) else { return false };
+        let locator = &self.context.shared().locator;
+        let mut sides = starts.into_iter().zip(memory).filter(|side| !side.0.is_null());
+        engine.unlocked(|| sides.all(|side| matches!(locator.device_at(side.0, side.1), Ok(None))))
     }
 
     /// Makes progress once, and says whether the call has ended.
@@ -203,7 +216,7 @@ impl Request {
             return Ok(());
         }
         self.context.check_owner()?;
-        wait(&self.context, &mut self.context.shared().lock(), self.id)
+        self.context.shared().lock().wait_until(|engine| engine.outcome(self.id))
     }
 
     /// Makes progress once. If the call goes on, `waker` is woken by whoever ends it.
@@ -288,9 +301,16 @@ unsafe fn start_on(
     notify: Option<Notify>,
 ) -> Result<()> {
     context.check_owner()?;
+    let shared = context.shared();
+    let accelerator = shared.components.accelerator.as_ref().ok_or_else(no_accelerator)?;
+    context.start_proxy(accelerator)?;
+    let job = shared.lock().device_job(id);
     // SAFETY: the caller's contract.
-    unsafe { post_on(context, id, stream) }?;
-    follow(context, context.shared().lock(), id, notify);
+    let posted = unsafe { accelerator.post_on(job, stream, shared) };
+    let mut engine = shared.lock();
+    let team = engine.team_of(id);
+    posted.map_err(|cause| engine.refuse(team, cause))?;
+    follow(context, engine, id, notify);
     Ok(())
 }
 
@@ -310,60 +330,17 @@ fn follow(context: &Context, mut engine: Locked, id: OperationId, notify: Option
     }
 }
 
-#[inline]
-pub(crate) fn wait(context: &Context, engine: &mut Locked, id: OperationId) -> Result<()> {
-    if let Some(outcome) = engine.outcome(id) {
-        return outcome;
-    }
-    let shared = context.shared();
-    let spins = shared.pace.spins();
-    let _waiter = Waiter::new(&shared.waiters);
-    let mut polls = 0u32;
-    loop {
-        let idle_polls = engine.poll();
-        if let Some(outcome) = engine.outcome(id) {
-            return outcome;
-        }
-        polls = polls.wrapping_add(1);
-        if idle_polls >= spins {
-            engine.unlocked(|| shared.pace.pause(idle_polls, || Rest::Sleep));
-        } else if polls.is_multiple_of(POLLS_PER_TURN) {
-            engine.unlocked(std::hint::spin_loop);
-        }
-    }
-}
-
-/// Counts a thread as waiting, also no longer once it unwinds. It is made and dropped under the
-/// engine's lock, so it needs no atomic addition.
-struct Waiter<'a>(&'a AtomicUsize);
-
-impl<'a> Waiter<'a> {
-    #[inline(always)]
-    fn new(waiters: &'a AtomicUsize) -> Self {
-        waiters.store(waiters.load(Relaxed) + 1, Relaxed);
-        Self(waiters)
-    }
-}
-
-impl Drop for Waiter<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.store(self.0.load(Relaxed) - 1, Relaxed);
-    }
-}
-
 /// Makes, posts, awaits and frees an operation, under one lock if it need not wait long.
 #[inline]
 pub(crate) fn run_to_end(
     context: &Context,
     init: impl FnOnce(&mut Engine) -> Result<OperationId>,
 ) -> Result<()> {
-    context.check_owner()?;
     let mut engine = context.shared().lock();
     let id = init(&mut engine)?;
     let guard = CancelOnUnwind { engine: &mut engine, id };
     let outcome = match guard.engine.post(id) {
-        Ok(false) => wait(context, guard.engine, id),
+        Ok(false) => guard.engine.wait_until(|engine| engine.outcome(id)),
         posted => posted.map(drop),
     };
     std::mem::forget(guard);
@@ -384,8 +361,8 @@ impl Drop for CancelOnUnwind<'_, '_> {
         let Self { engine, id } = self;
         let team = engine.team_of(*id);
         engine.fail_team(team, Error::new(ErrorKind::Aborted, "a rank panicked during a call"));
-        while engine.is_running(*id) && engine.devices.is_busy() {
-            engine.let_devices_stop();
+        while engine.is_running(*id) && engine.has_offloaded() {
+            engine.poll_accelerator_or_yield();
         }
         // The panic has left the engine broken. This second one aborts the process.
         assert!(!engine.is_running(*id), "a call cannot unwind while its buffers are in use");

@@ -7,13 +7,15 @@ use crate::{Error, ErrorKind, Result};
 
 /// The outcome of one wire-up, or a part of it.
 #[derive(Debug)]
-pub(crate) struct Roster {
+pub struct Roster {
+    /// This rank.
     pub rank: usize,
+    /// Each rank's context.
     pub peers: Vec<PeerId>,
     /// Equal for ranks that are threads of one process.
     pub processes: Vec<u64>,
-    pub topology: Topology,
-    pub routes: Routes,
+    pub(crate) topology: Topology,
+    pub(crate) routes: Routes,
 }
 
 /// The transports that the ranks agreed on.
@@ -49,6 +51,17 @@ impl Roster {
         let peers = ranks.iter().map(|&rank| self.peers[rank]).collect();
         let processes = ranks.iter().map(|&rank| self.processes[rank]).collect();
         Ok(Some(Self { rank, peers, processes, topology, routes: self.routes }))
+    }
+
+    /// Whether `rank` may try to read this one's device memory in place.
+    pub fn is_near(&self, rank: usize) -> bool {
+        let shares_node = self.topology.node_of(rank) == self.topology.node_of(self.rank);
+        rank == self.rank || self.routes.device.is_some() && shares_node
+    }
+
+    /// Whether `rank` is in this process.
+    pub fn shares_process(&self, rank: usize) -> bool {
+        self.processes[rank] == self.processes[self.rank]
     }
 
     /// A member's rank. Only errors need it.

@@ -2,7 +2,24 @@
 
 use std::fmt;
 
-use crate::device::Flow;
+/// What moves the bytes of a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Flow {
+    /// The driver's asynchronous copies. They can reach any memory.
+    CopyEngine,
+    /// A kernel of the library's.
+    Executor,
+}
+
+impl fmt::Display for Flow {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::CopyEngine => "copy-engine",
+            Self::Executor => "executor",
+        })
+    }
+}
 
 /// How a request runs.
 #[derive(Clone, Debug, PartialEq, Eq)]

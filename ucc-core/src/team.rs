@@ -62,7 +62,8 @@ impl Team {
     #[inline]
     pub unsafe fn init(&self, call: &Call) -> Result<Request> {
         self.context.check_owner()?;
-        let id = self.context.shared().lock().init(self.slot, call)?;
+        let device = self.context.shared().locator.device_of_call(call, &self.roster);
+        let id = self.context.shared().lock().init(self.slot, call, device)?;
         Ok(Request::new(self.context.clone(), id))
     }
 
@@ -76,7 +77,9 @@ impl Team {
         timeout: Option<Duration>,
     ) -> Result<Request> {
         self.context.check_owner()?;
-        let id = self.context.shared().lock().init_transfers(self.slot, transfers, timeout)?;
+        let device = self.context.shared().locator.device_of_transfers(transfers);
+        let id =
+            self.context.shared().lock().init_transfers(self.slot, transfers, timeout, device)?;
         Ok(Request::new(self.context.clone(), id))
     }
 
@@ -86,7 +89,9 @@ impl Team {
     /// As for [`init`](Self::init), until it returns.
     #[inline]
     pub unsafe fn run(&self, call: &Call) -> Result<()> {
-        run_to_end(&self.context, |engine| engine.init(self.slot, call))
+        self.context.check_owner()?;
+        let device = self.context.shared().locator.device_of_call(call, &self.roster);
+        run_to_end(&self.context, |engine| engine.init(self.slot, call, device))
     }
 
     /// Runs a group of sends and receives to its end, as [`run`](Self::run) does a call.
@@ -98,7 +103,11 @@ impl Team {
         transfers: &[Transfer],
         timeout: Option<Duration>,
     ) -> Result<()> {
-        run_to_end(&self.context, |engine| engine.init_transfers(self.slot, transfers, timeout))
+        self.context.check_owner()?;
+        let device = self.context.shared().locator.device_of_transfers(transfers);
+        run_to_end(&self.context, |engine| {
+            engine.init_transfers(self.slot, transfers, timeout, device)
+        })
     }
 
     /// Makes a team of these ranks, in this order, or returns `None` if this one is not listed.

@@ -7,8 +7,8 @@ use std::collections::HashMap;
 
 use ucc_plan::Topology;
 
+use crate::accelerator::Presence;
 use crate::context::Shared;
-use crate::device::Presence;
 use crate::endpoint::SELF;
 use crate::host::{self, CoreSet};
 use crate::oob::CheckedOob;
@@ -59,7 +59,12 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     let processes = hellos.iter().map(|hello| hello.process).collect();
     let mut roster = Roster { rank, peers, processes, topology, routes: Routes::default() };
     let all_share = hellos.iter().all(|hello| hello.shares_device != 0);
-    roster.routes.device = shared.components.device_name.filter(|_| all_share);
+    roster.routes.device = shared
+        .components
+        .accelerator
+        .as_ref()
+        .filter(|_| all_share)
+        .and_then(|it| it.transport_name());
     route(shared, oob, &mut roster).await?;
     if rank == 0 {
         logging::emit!(
@@ -82,6 +87,7 @@ pub(crate) async fn decline(oob: &mut dyn Oob, error: Error) {
 
 async fn greet(shared: &Shared, oob: &mut CheckedOob<'_>) -> Result<Vec<Hello>> {
     let components = &shared.components;
+    let accelerator = components.accelerator.as_ref();
     let mine = Hello {
         version: host::digest(env!("CARGO_PKG_VERSION")),
         rank: oob.rank as u64,
@@ -91,12 +97,8 @@ async fn greet(shared: &Shared, oob: &mut CheckedOob<'_>) -> Result<Vec<Hello>> 
         node: shared.node,
         process: host::digest((host::node_id(), std::process::id())),
         cache_bytes: host::private_cache_bytes() as u64,
-        shares_device: components.device_name.is_some().into(),
-        has_device: components
-            .device
-            .as_ref()
-            .is_some_and(|driver| driver.presence() == Presence::Visible)
-            .into(),
+        shares_device: accelerator.is_some_and(|it| it.transport_name().is_some()).into(),
+        has_device: accelerator.is_some_and(|it| it.presence() == Presence::Visible).into(),
         transports: host::digest(
             components.transports.iter().map(|entry| entry.name()).collect::<Vec<_>>(),
         ),

@@ -9,6 +9,7 @@
 #![forbid(unsafe_code)]
 
 mod algorithm;
+mod alignment;
 mod bounds;
 mod collective;
 pub mod collectives;
@@ -18,6 +19,7 @@ mod shape;
 pub mod verify;
 
 pub use algorithm::{Algorithm, default_algorithm};
+pub use alignment::rounds_are_aligned;
 pub use bounds::Capacity;
 pub use collective::Collective;
 pub use collectives::algorithms;

@@ -12,8 +12,8 @@ struct BuiltIn {
     settings: &'static [&'static dyn AnySetting],
     /// Tries the component out, and describes what it found.
     probe: fn(&Config) -> Result<String>,
-    /// Adds the component to a context. It loads nothing.
-    install: fn(&mut Components),
+    /// Describes its packet transport, if it has one. It loads nothing.
+    entry: Option<fn() -> TransportEntry>,
 }
 
 /// Best first.
@@ -22,19 +22,19 @@ static TRANSPORTS: &[BuiltIn] = &[
         name: "shm",
         settings: ucc_tl_shm::settings::SETTINGS,
         probe: |_| ucc_tl_shm::SharedMemory::new(1).map(|_| "host memory within a node".into()),
-        install: |components| components.transports.push(ucc_tl_shm::entry()),
+        entry: Some(ucc_tl_shm::entry),
     },
     BuiltIn {
         name: "cuda",
         settings: ucc_tl_cuda::SETTINGS,
         probe: |_| Ok(ucc_tl_cuda::Gpu::names()?.join(", ")),
-        install: |components| components.device_name = Some("cuda"),
+        entry: None,
     },
     BuiltIn {
         name: "ucp",
         settings: ucc_tl_ucp::settings::SETTINGS,
         probe: ucc_tl_ucp::describe,
-        install: |components| components.transports.push(ucc_tl_ucp::entry()),
+        entry: Some(ucc_tl_ucp::entry),
     },
 ];
 
@@ -86,12 +86,10 @@ pub(crate) fn assemble(config: &Config, users: &[TransportEntry]) -> Result<Comp
     let tls = config.get(&config::core::TLS)?;
     let mut components = Components::default();
     (components.layers, components.settings) = (layers(), settings());
-    // Device memory works without cuda in `UCC_TLS` too, staged through the host.
-    components.device = Some(std::sync::Arc::new(ucc_tl_cuda::Cuda::new(config)?));
+    components.accelerator = Some(ucc_tl_cuda::entry(config)?);
     components.transports.extend(users.iter().filter(|entry| tls.allows(entry.name())).cloned());
-    for transport in TRANSPORTS.iter().filter(|transport| allows(&tls, transport.name)) {
-        (transport.install)(&mut components);
-    }
+    let allowed = TRANSPORTS.iter().filter(|transport| allows(&tls, transport.name));
+    components.transports.extend(allowed.filter_map(|transport| Some(transport.entry?())));
     let transports = &mut components.transports;
     for (index, name) in transports.iter().map(TransportEntry::name).enumerate() {
         if transports[..index].iter().any(|earlier| earlier.name() == name) {

@@ -4,9 +4,10 @@
 
 pub use ucc_cl_hier::scale;
 pub use ucc_core::{
-    Callback, Components, PendingTeam, Reducer, Renewal, cache_slot, config, copy, device, host,
-    logging, select, transport,
+    Callback, Components, PendingTeam, Reducer, Renewal, cache_slot, config, copy, host, logging,
+    select, transport,
 };
+pub use ucc_gpu::hal;
 pub use ucc_plan::{Algorithm, Knobs, Shape, Topology};
 pub use ucc_tl_cuda::{Cuda, Kernel, Module};
 

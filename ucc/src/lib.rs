@@ -64,8 +64,8 @@ pub use reduction::Reduction;
 pub use request::{Persistent, Request};
 pub use shared_buffer::SharedBuffer;
 pub use team::Team;
+pub use ucc_core::accelerator::Flow;
 pub use ucc_core::config::Config;
-pub use ucc_core::device::Flow;
 pub use ucc_core::{
     Collective, Datatype, Error, ErrorKind, Memory, Oob, Op, Result, Route, Staging,
 };

@@ -20,7 +20,7 @@
 //! # Ok::<(), ucc::Error>(())
 //! ```
 
-pub use ucc_core::device::RawStream;
+pub use ucc_core::accelerator::RawStream;
 pub use ucc_core::{
     Buffer, Call, Context, Counts, CustomOp, Direction, Elements, MAX_REQUESTS, MAX_TEAM_SIZE,
     Request, Team, Transfer,

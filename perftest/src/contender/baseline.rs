@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ucc::cuda::{Event, Gpu, Stream};
-use ucc::internals::device::{
-    DESCRIPTOR_BYTES, Device, DeviceDriver, Flow, Region, Target, Transfer,
+use ucc::internals::hal::{
+    CopyOp, Device, DeviceDriver, Flow, MEMORY_HANDLE_BYTES, Region, StreamInfo,
 };
 
 use super::{Contender, open_device};
@@ -74,10 +74,10 @@ pub struct UccScheme<'a> {
     ready: Arc<Event>,
     done: Event,
     device: Arc<dyn Device>,
-    target: Target,
+    target: StreamInfo,
     /// Each peer's event. A process waits for its own in their place, which costs no more.
     peers_ready: Vec<Arc<Event>>,
-    copies: Vec<Transfer>,
+    copies: Vec<CopyOp>,
     _mappings: Vec<Region>,
 }
 
@@ -102,28 +102,25 @@ impl<'a> UccScheme<'a> {
         let Some(descriptor) = device.export(&allocation, src.addr(), are_threads) else {
             refuse!("--baselines: the other ranks cannot map the source of rank {me}");
         };
-        let descriptors = rank.gather::<[u64; DESCRIPTOR_BYTES / 8]>(bytemuck::cast(descriptor))?;
+        let descriptors =
+            rank.gather::<[u64; MEMORY_HANDLE_BYTES / 8]>(bytemuck::cast(descriptor))?;
         let (mut peers_ready, mut copies, mut _mappings) = (Vec::new(), Vec::new(), Vec::new());
         for peer in (me..rank.size()).chain(0..me) {
             let skipped: usize = (0..me).map(|to| size.between(peer, to) * width).sum();
             let block = &layout.outputs[peer];
             let bytes = block.elements.len() * width;
+            let handle = bytemuck::cast(descriptors[peer]);
             let source = match peer == me {
-                true => Region { address: src.addr(), owner: None },
-                false => device
-                    .import(
-                        &bytemuck::cast(descriptors[peer]),
-                        skipped + bytes,
-                        None,
-                        &mut Vec::new(),
-                    )
+                true => Region { address: src.addr(), keep_alive: None },
+                // SAFETY: the peer has just exported it.
+                false => unsafe { device.import(&handle, skipped + bytes, None, &mut Vec::new()) }
                     .map_err(|why| {
                         Error::Refused(format!("--baselines: cannot map rank {peer}: {why}"))
                     })?,
             };
             let (to, from) = (dst.addr() + block.elements.start * width, source.address + skipped);
             // UCC gives every copy the hint to stay off the SMs.
-            copies.extend((bytes > 0).then_some(Transfer { to, from, bytes, local: false }));
+            copies.extend((bytes > 0).then_some(CopyOp { to, from, bytes, local: false }));
             _mappings.push(source);
             let owner = if are_threads { peer } else { me };
             peers_ready.extend(events().get(&owner).filter(|_| peer != me).cloned());
@@ -132,7 +129,7 @@ impl<'a> UccScheme<'a> {
         events().remove(&me);
         let (stream, done) = (Stream::new(gpu)?, Event::new(gpu)?);
         // SAFETY: the stream is live, and is kept beside its target.
-        let (world, target) = (rank.world(), unsafe { driver.target(stream.raw()) }?);
+        let (world, target) = (rank.world(), unsafe { driver.stream_info(stream.raw()) }?);
         Ok(Self { world, stream, ready, done, device, target, peers_ready, copies, _mappings })
     }
 

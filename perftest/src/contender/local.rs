@@ -6,7 +6,7 @@ use ucc::Op;
 use ucc::cuda::Stream;
 use ucc::internals::Reducer;
 use ucc::internals::copy::{Method, copy};
-use ucc::internals::device::{Device, DeviceDriver, Flow, Fold, Target, Transfer};
+use ucc::internals::hal::{CopyOp, Device, DeviceDriver, Flow, ReduceOp, StreamInfo};
 
 use super::{Contender, Route, open_device};
 use crate::error::{Result, refuse};
@@ -28,9 +28,9 @@ pub struct Local {
 struct OnGpu {
     device: Arc<dyn Device>,
     stream: Stream,
-    target: Target,
+    target: StreamInfo,
     flow: Flow,
-    transfers: Vec<Transfer>,
+    transfers: Vec<CopyOp>,
     inputs: Vec<usize>,
 }
 
@@ -51,15 +51,15 @@ impl Local {
         let mut local = Self { blocks, dst, block_bytes: bytes, reducer, gpu: None };
         if let Some(gpu) = &rank.gpu {
             let (driver, device, _) = open_device(context.raw().config(), dst)?;
-            if local.reducer.is_some() && !device.can_fold(datatype, op) {
+            if local.reducer.is_some() && !device.can_reduce(datatype, op) {
                 refuse!("the GPU has no kernel for {} of {datatype}; use -m host", op.name());
             }
             let stream = Stream::new(gpu)?;
             // SAFETY: the stream is live, and is kept beside its target.
-            let target = unsafe { driver.target(stream.raw()) }?;
+            let target = unsafe { driver.stream_info(stream.raw()) }?;
             let inputs = Vec::from_iter(local.blocks.iter().map(|block| block.addr()));
             let to = |from| dst.addr() + (from - src.addr());
-            let transfer = |&from| Transfer { to: to(from), from, bytes, local: true };
+            let transfer = |&from| CopyOp { to: to(from), from, bytes, local: true };
             let (transfers, flow) =
                 (inputs.iter().map(transfer).collect(), driver.policy().other_flow);
             local.gpu = Some(OnGpu { device, stream, target, flow, transfers, inputs });
@@ -98,7 +98,7 @@ impl Local {
             // SAFETY: the contract of `new`, and `run` waits for the stream.
             return unsafe { gpu.device.copy(&gpu.target, &gpu.transfers, gpu.flow) };
         };
-        let fold = Fold {
+        let fold = ReduceOp {
             output: self.dst.addr(),
             inputs: &gpu.inputs,
             bytes: self.block_bytes,
@@ -107,7 +107,7 @@ impl Local {
             divisor: if matches!(reducer.op(), Op::Avg) { gpu.inputs.len() } else { 1 },
         };
         // SAFETY: as above.
-        unsafe { gpu.device.fold(&gpu.target, &fold) }
+        unsafe { gpu.device.reduce(&gpu.target, &fold) }
     }
 }
 

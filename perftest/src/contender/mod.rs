@@ -13,7 +13,7 @@ use clap::ValueEnum;
 use serde::Serialize;
 use ucc::Config;
 use ucc::internals::Cuda;
-use ucc::internals::device::{Allocation, Device, DeviceDriver, Flow};
+use ucc::internals::hal::{Allocation, Device, DeviceDriver, Flow};
 
 pub use self::baseline::{PlainCopy, UccScheme};
 pub use self::cold::Cold;
@@ -98,7 +98,8 @@ fn open_device(
     let driver = Cuda::new(config)?;
     let unknown = || Error::Failed("the CUDA driver does not know its own allocation".into());
     let allocation = driver.locate(address.addr())?.ok_or_else(unknown)?;
-    Ok((driver, driver.open(allocation.device)?, allocation))
+    // SAFETY: the driver has just named the device.
+    Ok((driver, unsafe { driver.open(allocation.device) }?, allocation))
 }
 
 /// Which GPU flows to time.

@@ -192,3 +192,27 @@ fn stand_in_a_copy_engine_call_launches_nothing_and_passes_a_held_stream() {
         });
     }
 }
+
+/// Ranks in one process need each other's flags, also when a user's transport joins them.
+#[test]
+fn a_descriptor_that_a_users_transport_has_changed_is_not_believed() {
+    fn claim_to_be_readable(packet: &mut Vec<u8>) {
+        // Only descriptors have such a size here.
+        if (200..400).contains(&packet.len()) {
+            packet[0] ^= 1;
+        }
+    }
+    Ranks::new(1).on(&FakeCuda::new().mode(Mode::OneQueue)).env("UCC_TLS", "^shm").run_bare(|_| {
+        let run = |transport| {
+            let builder = Context::builder().transport(transport);
+            builder.run_threads(2, |context| {
+                let route = Rig::new(context)?.check(&alltoall(1000), Post::OnStream)?;
+                Ok(route.staging.through_host)
+            })
+        };
+        assert_eq!(run(ucc_tests::datagram_transport())?, [true; 2]);
+        let error = run(ucc_tests::tampering_transport(claim_to_be_readable)).unwrap_err();
+        assert!(error.to_string().contains("cannot map the flags"), "{error}");
+        Ok(())
+    });
+}

@@ -3,17 +3,18 @@
 use std::process::Command;
 
 /// What each package may depend on within the workspace, apart from its own tests.
-const LAYERS: [(&str, &str); 10] = [
+const LAYERS: [(&str, &str); 11] = [
     ("ucc-plan", ""),
     ("ucc-ucx-sys", ""),
     ("ucc-base", "ucc-plan"),
     ("ucc-proto", "ucc-plan ucc-base"),
     ("ucc-core", "ucc-plan ucc-base ucc-proto"),
     ("ucc-tl-shm", "ucc-base ucc-proto"),
-    ("ucc-tl-cuda", "ucc-core"),
+    ("ucc-gpu", "ucc-plan ucc-base ucc-proto ucc-core"),
+    ("ucc-tl-cuda", "ucc-base ucc-gpu"),
     ("ucc-tl-ucp", "ucc-base ucc-proto ucc-ucx-sys"),
     ("ucc-cl-hier", "ucc-plan ucc-core"),
-    ("ucc-rs", "ucc-plan ucc-core ucc-tl-shm ucc-tl-cuda ucc-tl-ucp ucc-cl-hier"),
+    ("ucc-rs", "ucc-plan ucc-core ucc-gpu ucc-tl-shm ucc-tl-cuda ucc-tl-ucp ucc-cl-hier"),
 ];
 /// Every other package is a client of the facade.
 const CLIENT: &str = "ucc-rs";

@@ -160,28 +160,23 @@ impl Engine {
         roster.peers.iter().for_each(|&peer| self.endpoint.cancel(id, peer));
         let operations = &self.operations;
         self.endpoint.retain_completions(|step| operations[step.task as usize].team != slot);
-        let mut affected = self.running.of_team(id);
-        affected.extend(self.devices.programs_of(id).filter(|&id| !self.is_running(id)));
-        for id in affected {
-            if !self.winds_down(id, &error) && self.is_running(id) {
+        self.accelerator.iter().for_each(|accelerator| accelerator.on_failure(id, &error));
+        for id in self.running.of_team(id) {
+            if !self.operation(id).is_offloaded {
                 self.finish(id, Err(error.clone()));
             }
         }
     }
 
-    /// Fails every team that still has a running operation, and waits for their devices to stop.
-    pub fn fail_running(&mut self, error: &Error) {
-        while let Some(id) = { self.running.iter().next() } {
-            self.fail_team(self.team_of(id), error.clone());
-            self.let_devices_stop();
+    /// Fails every team that has a running operation. Says whether any is still on a device.
+    pub fn fail_running(&mut self, error: &Error) -> bool {
+        for slot in Vec::from_iter(self.running.iter().map(|id| self.team_of(id))) {
+            // An abandoned operation may have been the last user of its team.
+            if self.teams[slot.0].is_some() {
+                self.fail_team(slot, error.clone());
+            }
         }
-    }
-
-    /// Gives the failed operations that still wait for a device one chance to end.
-    pub fn let_devices_stop(&mut self) {
-        if self.devices.is_busy() && !self.poll_devices() {
-            std::thread::yield_now();
-        }
+        self.running.count() > 0
     }
 
     /// Looks for what a rank that only sent cannot have noticed: a failure reported since, or a

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use ucc_plan::{Area, Lane, Length, Message, Repeat, Round, Span, Stage, Start};
 
-use super::device::Lockstep;
 use super::numbering::TRANSFER_CALL;
 use super::operation::{Operation, Planned};
 use super::pattern::Traffic;
@@ -13,8 +12,9 @@ use super::program::Program;
 use super::recipes::{Arguments, Recipe};
 use super::sprint::Sprint;
 use super::teams::{PlanKey, TeamState};
-use super::{Devices, Engine, OperationId, TeamSlot};
+use super::{Engine, OperationId, TeamSlot};
 use crate::call::{Buffer, Call, Direction, Elements, Memory, Transfer};
+use crate::locate::Located;
 use crate::select::{Query, Selector};
 use crate::signature::Signature;
 use crate::{Collective, Error, ErrorKind, Op, Reducer, Result, Route, logging, validate};
@@ -26,7 +26,7 @@ const EXPRESS_SPINS: u32 = 160;
 
 impl Engine {
     #[inline(always)]
-    pub fn init(&mut self, slot: TeamSlot, call: &Call) -> Result<OperationId> {
+    pub fn init(&mut self, slot: TeamSlot, call: &Call, device: Located) -> Result<OperationId> {
         let (id, room) = (self.next_free(), self.check_room());
         let team = self.teams[slot.0].as_mut().expect("a team outlives its users");
         let operation = &mut *self.operations[id.0 as usize];
@@ -40,13 +40,13 @@ impl Engine {
         let (sides, blocks) = ([&call.src, &call.dst], &mut job.blocks);
         let recipe = team.recipes.find(call);
         let prepared = match recipe
-            .filter(|it| it.serves(sides, &team.roster, &self.devices, blocks))
+            .filter(|it| matches!(device, Ok(None)) && it.serves(sides, &team.roster, blocks))
         {
             Some(recipe) if operation.recipe.as_ref().is_some_and(|it| Rc::ptr_eq(it, recipe)) => {
                 Ok(())
             }
             Some(recipe) => follow(operation, recipe),
-            None => prepare(team, operation, &self.devices, &self.selector, call),
+            None => prepare(team, operation, device, &self.selector, call),
         };
         if let Err(error) = room.and(prepared) {
             // A refused call keeps its number. If other ranks accept theirs, they then get an
@@ -73,21 +73,17 @@ impl Engine {
         slot: TeamSlot,
         transfers: &[Transfer],
         timeout: Option<Duration>,
+        device: Located,
     ) -> Result<OperationId> {
         self.check_room()?;
         let id = self.next_free();
         let team = self.teams[slot.0].as_ref().expect("a team outlives its users");
         let team_id = team.id;
-        let mut device = None;
-        for transfer in transfers {
-            check_transfer(transfer, team.roster.peers.len())?;
-            if transfer.bytes > 0 {
-                match self.devices.holder_at(transfer.data, transfer.memory) {
-                    Ok(holder) => device = device.or(holder),
-                    Err(cause) => return Err(self.refuse(slot, cause)),
-                }
-            }
-        }
+        transfers.iter().try_for_each(|it| check_transfer(it, team.roster.peers.len()))?;
+        let device = match device {
+            Ok(device) => device,
+            Err(cause) => return Err(self.refuse(slot, cause)),
+        };
         let timeout = timeout.or(self.default_timeout);
         let operation = &mut *self.operations[id.0 as usize];
         let job = &mut operation.job;
@@ -95,6 +91,7 @@ impl Engine {
             job.planned = spare;
         }
         let planned = own_plan(&mut job.planned);
+        planned.shared.take();
         let round = &mut planned.plan.lanes[0].stages[0].rounds[0];
         round.sends.clear();
         round.recvs.clear();
@@ -127,16 +124,23 @@ impl Engine {
     pub fn route(&self, id: OperationId) -> Route {
         let operation = self.operation(id);
         let planned = &operation.job.planned;
-        let transports = self.team(operation.team).roster.packet_transports();
+        let members = &self.team(operation.team).roster;
+        let transports = members.packet_transports();
         let Planned { layer, algorithm, .. } = **planned;
         let mut route =
             Route { layer, algorithm, transports, flow: None, staging: Default::default() };
-        self.add_device_route(operation, &mut route);
+        if operation.device.is_some() || operation.was_offloaded {
+            let collective = operation.job.signature.collective();
+            self.accelerator().describe(id, collective, members, &mut route);
+        }
         route
     }
 
     #[cold]
-    pub(super) fn trace(&self, id: OperationId) {
+    pub fn trace(&self, id: OperationId) {
+        if !self.traces {
+            return;
+        }
         let operation = self.operation(id);
         let roster = &self.team(operation.team).roster;
         let (rank, size) = (roster.rank, roster.peers.len());
@@ -162,7 +166,7 @@ fn follow(operation: &mut Operation, recipe: &Rc<Recipe>) -> Result<()> {
 fn prepare(
     team: &mut TeamState,
     operation: &mut Operation,
-    devices: &Devices,
+    device: Located,
     selector: &Selector,
     call: &Call,
 ) -> Result<()> {
@@ -172,12 +176,7 @@ fn prepare(
     let checked =
         validate::check(call, team.roster.rank, team.roster.peers.len(), &mut job.blocks)?;
     let is_vector = call.collective.is_vector();
-    let holder = |is_used, buffer, blocks| match is_used {
-        true => devices.holder(buffer, is_vector.then_some(blocks)),
-        false => Ok(None),
-    };
-    let dst_device = holder(checked.uses_dst, &call.dst, &job.blocks.dst[..])?;
-    operation.device = dst_device.or(holder(checked.uses_src, &call.src, &job.blocks.src[..])?);
+    operation.device = device?;
     let on_device = operation.device.is_some()
         || checked.uses_src && call.src.memory == Memory::Device
         || checked.uses_dst && call.dst.memory == Memory::Device;
@@ -248,12 +247,9 @@ impl TeamState {
                     &roster.peers,
                     Traffic::of(key.shape.collective, &roster.topology),
                 );
-                let (algorithm, knobs, team) = (choice.algorithm, choice.knobs, roster.clone());
-                let lockstep = Lockstep::new(key.shape, roster.peers.len(), move |shape, rank| {
-                    algorithm.plan(shape, &team.topology, rank, &knobs)
-                });
                 let planned = Rc::new(Planned {
-                    lockstep,
+                    origin: Some((key.shape, choice.algorithm, choice.knobs)),
+                    shared: Default::default(),
                     sprint: Sprint::new(&program),
                     plan,
                     program,
@@ -278,15 +274,8 @@ fn own_plan(planned: &mut Rc<Planned>) -> &mut Planned {
         let stage = Stage { rounds: vec![Round::default()], repeat: Repeat::Once };
         let plan = ucc_plan::Plan { lanes: vec![Lane { stages: vec![stage] }], scratch_bytes: 0 };
         let signature = Signature::TRANSFER;
-        *planned = Rc::new(Planned {
-            plan,
-            program: Program::default(),
-            sprint: Sprint::default(),
-            signature,
-            layer: "basic",
-            algorithm: "direct",
-            lockstep: Lockstep::default(),
-        });
+        let (layer, algorithm) = ("basic", "direct");
+        *planned = Rc::new(Planned { plan, signature, layer, algorithm, ..Planned::default() });
     }
     Rc::get_mut(planned).expect("it has just been made unique")
 }

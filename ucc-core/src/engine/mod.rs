@@ -2,11 +2,11 @@
 //!
 //! All of it sits behind one lock, so nothing here is concurrent.
 
-mod device;
 mod failure;
 mod host;
 mod init;
 mod numbering;
+mod offload;
 mod operation;
 mod pattern;
 mod program;
@@ -20,34 +20,39 @@ mod teams;
 mod watch;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-pub(crate) use device::{Devices, post_on};
+pub use numbering::STAGED_CALL;
 pub use operation::MAX_REQUESTS;
-pub(crate) use operation::{Notify, OperationId};
+pub(crate) use operation::Notify;
 pub use renew::Renewal;
 pub(crate) use teams::TeamSlot;
 
+use crate::accelerator::Accelerator;
+pub(crate) use crate::accelerator::TaskId as OperationId;
 use crate::config::{self, Config};
 use crate::copy::Copier;
 use crate::endpoint::Endpoint;
 use crate::select::Selector;
-use crate::transport::PeerId;
+use crate::transport::{Caller, PeerId};
 use crate::{Error, Result};
 use operation::Operation;
 use teams::TeamState;
 
 pub(crate) struct Engine {
     pub endpoint: Endpoint,
-    pub devices: Devices,
     /// Every context that this one has met, by its token.
     pub peers_by_token: FxHashMap<u64, PeerId>,
     /// Completions to announce once the lock is released.
     pub fired: VecDeque<(Notify, Result<()>)>,
     /// How many loops are announcing them, on all threads.
     pub firing: usize,
+    accelerator: Option<Arc<dyn Accelerator>>,
+    /// How many tasks are running on the accelerator, and how many belong to graphs.
+    offloaded: usize,
     selector: Selector,
     /// For the copies within a rank.
     copier: Copier,
@@ -79,7 +84,12 @@ pub(crate) struct Engine {
 unsafe impl Send for Engine {}
 
 impl Engine {
-    pub fn new(config: &Config, selector: Selector, devices: Devices, token: u64) -> Result<Self> {
+    pub fn new(
+        config: &Config,
+        selector: Selector,
+        accelerator: Option<Arc<dyn Accelerator>>,
+        token: u64,
+    ) -> Result<Self> {
         let timeout = config.get(&config::core::TIMEOUT)?;
         let method = config.get(&config::core::COPY_METHOD)?;
         if let Some(method) = method.filter(|method| !method.is_available()) {
@@ -91,7 +101,8 @@ impl Engine {
         Ok(Self {
             endpoint,
             copier: Copier::new(method),
-            devices,
+            accelerator,
+            offloaded: 0,
             peers_by_token: [(token, crate::endpoint::SELF)].into_iter().collect(),
             fired: VecDeque::new(),
             firing: 0,
@@ -124,7 +135,7 @@ impl Engine {
         counters
     }
 
-    /// Whether [`poll`](Self::poll) has anything to do.
+    /// Whether a poll has anything to do.
     #[inline]
     pub fn is_busy(&self) -> bool {
         self.running.count() > 0 || self.endpoint.is_busy()
@@ -135,24 +146,18 @@ impl Engine {
         self.running.has_blocking()
     }
 
-    /// Moves everything as far as it goes without waiting. Returns how many polls in a row have
-    /// found nothing to do.
+    /// Moves the host's tasks as far as they go without waiting, and says whether any did move.
     #[inline]
-    pub fn poll(&mut self) -> u32 {
+    pub fn poll_endpoint(&mut self, caller: Caller) -> bool {
         // Awaited packets come first: what the transports have to say is seldom urgent.
         let moved = self.endpoint.poll_peers() && self.watch.may_skip_transports()
-            || self.endpoint.poll_transports(self.caller());
-        let mut moved = self.settle() | moved;
-        if self.devices.is_busy() {
-            moved |= self.poll_devices();
-            moved |= self.settle();
-        }
-        self.watch(moved)
+            || self.endpoint.poll_transports(caller);
+        self.settle() | moved
     }
 
     /// Acts on what the protocol has reported, and says whether it had reported anything.
     #[inline]
-    fn settle(&mut self) -> bool {
+    pub fn settle(&mut self) -> bool {
         let mut acted = false;
         loop {
             // Finished steps first: a call whose data has all come succeeds, whatever follows.

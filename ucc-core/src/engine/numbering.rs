@@ -20,7 +20,7 @@ const UNTAGGED_CALLS: u64 = TAGGED >> 1;
 /// The call number of all sends and receives.
 pub(super) const TRANSFER_CALL: u64 = UNTAGGED_CALLS;
 /// The call number of the chunks that a stream has the host send.
-pub(super) const STAGED_CALL: u64 = UNTAGGED_CALLS + 1;
+pub const STAGED_CALL: u64 = UNTAGGED_CALLS + 1;
 
 pub(super) struct Numbering {
     next_untagged: u64,

@@ -1,25 +1,22 @@
 //! The state of one request.
 
+use std::cell::OnceCell;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use ucc_plan::{Area, BlockTable, Lane, Plan, Repeat, Span};
+use ucc_plan::{Algorithm, Area, BlockTable, Knobs, Plan, Shape};
 
-use super::device::{DeviceState, Lockstep};
 use super::recipes::Recipe;
 use super::teams::TeamState;
-use super::{Engine, TeamSlot};
-use crate::device::DeviceId;
-use crate::endpoint::{Envelope, Key};
+use super::{Engine, OperationId, TeamSlot};
+use crate::accelerator::{DeviceId, SharedPlan};
 use crate::signature::Signature;
 use crate::{Callback, Error, Reducer, Result};
 
 /// The most requests that a context holds at one time, running or not.
 pub const MAX_REQUESTS: usize = 1 << 18;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct OperationId(pub(super) u32);
 
 /// Whom to tell when an operation ends.
 pub(crate) enum Notify {
@@ -67,7 +64,10 @@ pub(super) struct Planned {
     pub signature: Signature,
     pub layer: &'static str,
     pub algorithm: &'static str,
-    pub lockstep: Lockstep,
+    /// What a collective's plan was made from.
+    pub origin: Option<(Shape, &'static Algorithm, Knobs)>,
+    /// The accelerator's copy, made when it is first needed.
+    pub shared: OnceCell<Arc<SharedPlan>>,
 }
 
 /// What stays the same while an operation runs.
@@ -95,55 +95,6 @@ impl Job {
             }
         }
     }
-
-    /// Where a span is in one pass, or `None` if its step is skipped.
-    #[inline(always)]
-    pub fn locate(&self, span: &Span, repeat: Repeat, pass: usize) -> Option<(*mut u8, usize)> {
-        let extent = span.extent(&self.blocks, repeat, pass)?;
-        Some((self.bases[span.area as usize].wrapping_add(extent.offset), extent.bytes))
-    }
-
-    /// The envelope of a message that carries `span`.
-    #[inline(always)]
-    pub fn envelope(&self, tag: u32, span: &Span) -> Envelope {
-        let signature = self.signature.for_message(span.whole_bytes(&self.blocks));
-        Envelope { key: Key { team: self.team_id, call: self.call, tag }, signature }
-    }
-}
-
-/// Where a lane has got to.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Cursor {
-    pub stage: usize,
-    pub pass: usize,
-    pub passes: usize,
-    pub round: usize,
-}
-
-impl Cursor {
-    /// Moves on, and says whether there is a round there.
-    #[inline(always)]
-    pub fn next_round(&mut self, lane: &Lane, blocks: &BlockTable) -> bool {
-        self.round += 1;
-        if self.round < lane.stages[self.stage].rounds.len() {
-            return true;
-        }
-        self.round = 0;
-        self.pass += 1;
-        if self.pass < self.passes {
-            return true;
-        }
-        self.pass = 0;
-        self.stage += 1;
-        self.enter_stage(lane, blocks)
-    }
-
-    #[inline(always)]
-    pub fn enter_stage(&mut self, lane: &Lane, blocks: &BlockTable) -> bool {
-        let Some(stage) = lane.stages.get(self.stage) else { return false };
-        self.passes = stage.passes(blocks);
-        true
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -161,7 +112,10 @@ pub(super) struct Operation {
     pub is_kept: bool,
     /// The device that holds its buffers, or some of them.
     pub device: Option<DeviceId>,
-    pub device_state: Option<Box<DeviceState>>,
+    /// Whether it is running on the accelerator.
+    pub is_offloaded: bool,
+    /// Whether the accelerator has seen it, and must hear of its release.
+    pub was_offloaded: bool,
     pub positions: Vec<super::host::Position>,
     /// Whether the plan starts with short steps, and the call may take them.
     pub may_sprint: bool,
@@ -196,7 +150,8 @@ impl Operation {
             recipe: None,
             is_kept: false,
             device: None,
-            device_state: None,
+            is_offloaded: false,
+            was_offloaded: false,
             positions: Vec::new(),
             may_sprint: false,
             lanes_left: 0,
@@ -358,7 +313,7 @@ impl Engine {
         let operation = &mut *self.operations[id.0 as usize];
         let team = operation.team;
         // A recipe has no custom operation.
-        if operation.device_state.is_some() || operation.recipe.is_none() {
+        if operation.was_offloaded || operation.recipe.is_none() {
             self.release_extras(id);
         }
         let operation = self.operation_mut(id);
@@ -374,8 +329,10 @@ impl Engine {
 
     #[inline(never)]
     fn release_extras(&mut self, id: OperationId) {
-        if self.operation(id).device_state.is_some() {
-            self.release_device_state(id);
+        if std::mem::take(&mut self.operation_mut(id).was_offloaded)
+            && let Some(held) = self.accelerator().release(id)
+        {
+            self.fired.push_back((Notify::Release(held), Ok(())));
         }
         // A custom operation's destructor is the user's code, so it runs outside the lock.
         let reducer = &mut self.operation_mut(id).job.reducer;

@@ -33,15 +33,15 @@ impl Engine {
         Ok(())
     }
 
-    /// One closure can take another's place, since the signature and the plan stay the same. A
-    /// stream's program has its own copy.
+    /// One closure can take another's place, since the signature and the plan stay the same. The
+    /// accelerator has its own copy.
     #[cold]
     fn replace_reduction(&mut self, id: OperationId, op: &Op) -> Result<()> {
         let operation = &mut *self.operations[id.0 as usize];
         let reducer = operation.job.reducer.as_mut().expect("the collective reduces");
         if !matches!(
-            (reducer.op(), op, &operation.device_state),
-            (Op::Custom(_), Op::Custom(_), None)
+            (reducer.op(), op, operation.was_offloaded),
+            (Op::Custom(_), Op::Custom(_), false)
         ) {
             let (old, new) = (reducer.op().name(), op.name());
             let problem = format!(

@@ -3,9 +3,8 @@
 
 use std::rc::Rc;
 
-use ucc_plan::{BlockTable, Extent};
+use ucc_plan::BlockTable;
 
-use super::Devices;
 use super::operation::Planned;
 use crate::call::{Buffer, Call, Elements, Memory};
 use crate::roster::Roster;
@@ -75,35 +74,19 @@ impl Recipe {
     }
 
     /// Whether the recipe covers a call of its arguments with these sides: it [`admits`](Self::admits)
-    /// them, they are in host memory and, in an alltoallv, have valid blocks. Those go to `blocks`.
+    /// them, they are not declared as device memory and, in an alltoallv, have valid blocks. Those go to `blocks`.
     #[inline(always)]
     pub fn serves(
         &self,
         [src, dst]: [&Buffer; 2],
         roster: &Roster,
-        devices: &Devices,
         blocks: &mut BlockTable,
     ) -> bool {
-        let is_vector = self.is_vector();
-        if !self.admits([src.base, dst.base])
-            || is_vector
-                && !validate::list_alltoallv([src, dst], roster.rank, roster.peers.len(), blocks)
-        {
-            return false;
-        }
-        if src.memory == Memory::Host && dst.memory == Memory::Host {
-            return true;
-        }
-        let is_on_host = |buffer: &Buffer, bytes: usize, blocks: &[Extent]| match buffer.memory {
-            Memory::Host => true,
-            Memory::Unknown if bytes == 0 && !is_vector => true,
-            // The copy keeps the buffer of an inlined caller in registers.
-            Memory::Unknown => {
-                matches!(devices.holder(&{ *buffer }, is_vector.then_some(blocks)), Ok(None))
-            }
-            Memory::Device => false,
-        };
-        is_on_host(src, self.bytes[0], &blocks.src) && is_on_host(dst, self.bytes[1], &blocks.dst)
+        self.admits([src.base, dst.base])
+            && src.memory != Memory::Device
+            && dst.memory != Memory::Device
+            && (!self.is_vector()
+                || validate::list_alltoallv([src, dst], roster.rank, roster.peers.len(), blocks))
     }
 
     /// Whether the pointers raise no question: none is null, and they do not overlap.

@@ -1,6 +1,6 @@
 //! Makes a short call that has ended into its team's next call, with no selection and no new slot.
 
-use ucc_plan::Area;
+use ucc_plan::{Area, Extent};
 
 use super::{Engine, OperationId};
 use crate::call::{Buffer, Elements, Memory};
@@ -36,6 +36,7 @@ impl Engine {
     }
 
     /// `false` means that the call needs an operation of its own, and that this one is spoilt.
+    /// After `true`, it needs [`renumber`](Self::renumber).
     /// `blocks` is asked only for those of an alltoallv.
     #[inline(always)]
     pub fn renew<'a>(
@@ -45,7 +46,7 @@ impl Engine {
         blocks: impl FnOnce() -> Option<[Elements<'a>; 2]>,
     ) -> bool {
         let operation = &mut *self.operations[id.0 as usize];
-        let team = self.teams[operation.team.0].as_mut().expect("a team outlives its users");
+        let team = self.teams[operation.team.0].as_ref().expect("a team outlives its users");
         let (Some(recipe), job) = (&operation.recipe, &mut operation.job) else { return false };
         let is_served = if recipe.is_vector() || renewal.memory != [Memory::Host; 2] {
             let counts = Some(recipe.arguments.counts.map(Elements::Count));
@@ -58,7 +59,7 @@ impl Engine {
                 memory: renewal.memory[index],
                 elements: elements[index],
             };
-            recipe.serves([&side(0), &side(1)], &team.roster, &self.devices, &mut job.blocks)
+            recipe.serves([&side(0), &side(1)], &team.roster, &mut job.blocks)
         } else {
             recipe.admits(renewal.bases)
         };
@@ -66,11 +67,34 @@ impl Engine {
             return false;
         }
         [job.bases[Area::Src as usize], job.bases[Area::Dst as usize]] = renewal.bases;
-        job.call = team.calls.next(None);
-        team.calls.remember(job.call, job.signature);
+        true
+    }
+
+    /// The first byte that each side of a renewed operation uses, or null. `None` if its
+    /// displacements are addresses, which may be of different kinds of memory.
+    pub fn first_bytes(&self, id: OperationId) -> Option<[*mut u8; 2]> {
+        let (recipe, job) = (self.operation(id).recipe.as_ref()?, &self.operation(id).job);
+        let side = |index: usize, blocks: &[Extent]| {
+            let whole = [Extent { offset: 0, bytes: recipe.bytes[index] }];
+            let (base, blocks) =
+                (job.bases[index], if recipe.is_vector() { blocks } else { &whole });
+            match blocks.iter().find(|block| block.bytes > 0) {
+                Some(block) => (!base.is_null()).then(|| base.wrapping_add(block.offset)),
+                None => Some(std::ptr::null_mut()),
+            }
+        };
+        Some([side(0, &job.blocks.src)?, side(1, &job.blocks.dst)?])
+    }
+
+    /// Makes a renewed operation its team's next untagged call.
+    #[inline(always)]
+    pub fn renumber(&mut self, id: OperationId) {
+        let operation = &mut *self.operations[id.0 as usize];
+        let team = self.teams[operation.team.0].as_mut().expect("a team outlives its users");
+        operation.job.call = team.calls.next(None);
+        team.calls.remember(operation.job.call, operation.job.signature);
         if self.traces {
             self.trace(id);
         }
-        true
     }
 }

@@ -1,6 +1,5 @@
 //! Starts operations, and moves their lanes on as steps finish.
 
-use super::device::DEVICE_LANE;
 use super::host::{HostLane, Position};
 use super::operation::State;
 use super::{Engine, OperationId};
@@ -28,9 +27,10 @@ impl Engine {
     }
 
     /// Starts an operation and runs it until it must wait. `Ok(true)` says that it has succeeded
-    /// without ever counting as running. After `Ok(false)`, it ends through `finish`.
+    /// without ever counting as running. After `Ok(false)`, it ends through `finish`. One on a
+    /// device is only begun: the caller gives it to the accelerator.
     #[inline(always)]
-    pub fn post(&mut self, id: OperationId) -> Result<bool> {
+    pub fn start(&mut self, id: OperationId) -> Result<bool> {
         let operation = &mut *self.operations[id.0 as usize];
         let mut first_step = 0;
         if operation.may_sprint
@@ -53,12 +53,11 @@ impl Engine {
 
     #[inline(never)]
     fn post_from(&mut self, id: OperationId, first_step: usize) -> Result<()> {
+        if self.operation(id).device.is_some() {
+            return self.begin_offloaded(id);
+        }
         self.begin(id)?;
         let operation = &mut *self.operations[id.0 as usize];
-        if let Some(device) = operation.device {
-            self.start_on_device(id, device);
-            return Ok(());
-        }
         let lanes = operation.job.planned.program.lanes.len();
         operation.lanes_left = lanes;
         if operation.positions.len() < lanes {
@@ -83,10 +82,12 @@ impl Engine {
 
     #[inline]
     pub(super) fn step_done(&mut self, owner: Token, what: Completion) {
-        if owner.lane & DEVICE_LANE == 0 {
-            self.drive(owner, |lane| lane.resume(owner.step as usize));
+        let operation = &mut *self.operations[owner.task as usize];
+        if operation.is_offloaded {
+            operation.stall = None;
+            self.accelerator().on_completion(owner, what);
         } else {
-            self.device_step_done(owner, what);
+            self.drive(owner, |lane| lane.resume(owner.step as usize));
         }
     }
 

@@ -83,7 +83,7 @@ impl Watch {
 
 impl Engine {
     #[inline]
-    pub(super) fn watch(&mut self, moved: bool) -> u32 {
+    pub fn watch(&mut self, moved: bool) -> u32 {
         let watch = &mut self.watch;
         watch.polls = watch.polls.wrapping_add(1);
         watch.idle_polls = if moved { 0 } else { watch.idle_polls.saturating_add(1) };
@@ -137,8 +137,8 @@ impl Engine {
 
     /// Fails what waits for a peer that has gone, and returns who waited for whom.
     fn check_awaited_peers(&mut self, due: &[OperationId]) -> Waits {
-        let (mut waits, mut to_check) = (Vec::new(), Vec::new());
-        for (peer, step) in self.endpoint.waits().chain(self.stream_waits()) {
+        let (mut waits, mut to_check) = (self.stream_waits(), Vec::new());
+        for (peer, step) in self.endpoint.waits() {
             match step {
                 Some(step) => waits.push((OperationId(step.task), peer)),
                 // Replies that cannot leave belong to no operation, and must not wait for ever either.
@@ -152,6 +152,12 @@ impl Engine {
         to_check.sort_unstable_by_key(|peer| peer.0);
         to_check.dedup();
         to_check.into_iter().for_each(|peer| self.endpoint.check(peer));
+        // The streams are asked again, since a peer may have done its part and only then gone.
+        for (id, peer) in self.stream_waits() {
+            if let Some(cause) = self.endpoint.loss(peer).cloned() {
+                self.on_failed(peer, self.operation(id).job.team_id, &cause);
+            }
+        }
         self.settle();
         waits
     }

@@ -1,0 +1,161 @@
+//! A host-driven post: the host starts each round, and sees it end.
+//!
+//! No stream ever waits for a peer, so ranks that share a GPU cannot hold each other up.
+
+mod context;
+mod lane;
+mod receives;
+mod rings;
+mod sends;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use ucc_base::Result;
+use ucc_base::lock::{HOST_DRIVEN, Mutex};
+use ucc_core::accelerator::Port;
+use ucc_proto::transport::Caller;
+
+use crate::flags::Flags;
+use crate::resources::CallResources;
+use crate::stream::FenceValue;
+use crate::tasks::{InFlightGuard, TaskTable, Traffic};
+use context::ProgressContext;
+use lane::Lane;
+
+/// The most runs that one poll moves on, so that its cost does not grow with the calls in flight.
+const RUNS_PER_POLL: usize = 64;
+
+/// A context's host-driven posts.
+pub struct HostDriven {
+    tasks: Arc<TaskTable>,
+    /// Its holder may be blocked in the driver, so pollers never wait for it.
+    runs: Mutex<Runs, HOST_DRIVEN>,
+    running: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Runs {
+    /// They take turns, in the order of the posts.
+    queue: VecDeque<Box<Run>>,
+    /// Kept for their allocations.
+    spare_lanes: Vec<Lane>,
+}
+
+/// One post of a task.
+struct Run {
+    call: CallResources,
+    lanes: Vec<Lane>,
+    /// Readers check it to know that the buffers are still theirs to read.
+    lease: Flags,
+    traffic: Traffic,
+    /// After a failure: the ends of the two streams.
+    last_fences: Option<[FenceValue; 2]>,
+}
+
+impl HostDriven {
+    pub fn new(tasks: Arc<TaskTable>) -> Self {
+        Self { tasks, runs: Mutex::default(), running: AtomicUsize::new(0) }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.load(SeqCst) == 0
+    }
+
+    /// Starts the first round, so that messages keep the order of their posts. After `Ok`, the task
+    /// ends through [`Port::finish`].
+    ///
+    /// # Safety
+    /// The call's buffers are valid until then.
+    pub unsafe fn post(&self, call: CallResources, port: &dyn Port) -> Result<()> {
+        let lease = call.device.flags.take(0)?;
+        self.running.fetch_add(1, SeqCst);
+        let runs = &mut *self.runs.lock();
+        let lanes = call.job.plan.plan.lanes.iter();
+        let lanes = lanes.map(|_| runs.spare_lanes.pop().unwrap_or_default()).collect();
+        let run = Run { call, lanes, lease, traffic: Traffic::default(), last_fences: None };
+        self.advance(Box::new(run), runs, port);
+        // Descriptors may be waiting already, and then the post itself submits the copies.
+        port.poll_endpoint(Caller::Program);
+        self.advance_some(runs, port);
+        Ok(())
+    }
+
+    pub fn progress(&self, port: &dyn Port) -> bool {
+        let runs = (!self.is_idle()).then(|| self.runs.try_lock()).flatten();
+        runs.is_some_and(|mut runs| self.advance_some(&mut runs, port))
+    }
+
+    fn advance_some(&self, runs: &mut Runs, port: &dyn Port) -> bool {
+        (0..runs.queue.len().min(RUNS_PER_POLL)).fold(false, |moved, _| {
+            runs.queue.pop_front().is_some_and(|run| self.advance(run, runs, port)) | moved
+        })
+    }
+
+    /// Moves a run on, and queues it again unless it has ended. Says whether it has moved.
+    fn advance(&self, mut run: Box<Run>, runs: &mut Runs, port: &dyn Port) -> bool {
+        let task = run.call.job.task;
+        let (outcome, moved) = match port.endpoint(task).map(drop) {
+            Ok(()) => run.advance_lanes(&self.tasks, port),
+            Err(failure) => (run.has_drained().then_some(Err(failure)), false),
+        };
+        let Some(outcome) = outcome else {
+            runs.queue.push_back(run);
+            return moved;
+        };
+        let Run { call, mut lanes, lease, traffic, .. } = *run;
+        lanes.iter_mut().for_each(Lane::release);
+        runs.spare_lanes.append(&mut lanes);
+        call.device.flags.free(lease);
+        self.tasks.count(traffic);
+        self.tasks.set_staging(task, call.staging(), port);
+        // Freeing may wait for the whole device, so it happens when no peer waits for this rank.
+        let is_last = self.running.fetch_sub(1, SeqCst) == 1;
+        let retired = if is_last { call.device.take_retired() } else { Vec::new() };
+        // The task's own reference to a custom reduction must be the last.
+        drop(call);
+        port.finish(task, outcome);
+        if !retired.is_empty() {
+            port.drop_later(Box::new(retired));
+        }
+        true
+    }
+}
+
+impl Run {
+    /// Returns `Some` once all lanes have ended, and whether any has moved. An error fails the team.
+    fn advance_lanes(&mut self, tasks: &TaskTable, port: &dyn Port) -> (Option<Result<()>>, bool) {
+        let Self { call, lanes, lease, traffic, .. } = self;
+        let task = call.job.task;
+        tasks.take_completions(task, |token, what| {
+            lanes[token.lane as usize].note(what, token.step as usize, traffic);
+        });
+        call.may_free = !InFlightGuard::any_exists();
+        let mut context = ProgressContext { port, call, lease, traffic, lane: 0, moved: false };
+        let have_ended = lanes.iter_mut().enumerate().try_fold(true, |all, (index, lane)| {
+            context.lane = index;
+            Ok(lane.advance(&mut context)? & all)
+        });
+        match have_ended {
+            Ok(true) => return (Some(Ok(())), true),
+            Ok(false) if context.moved => port.note_progress(task, false),
+            Ok(false) => return (None, false),
+            Err(cause) => drop(port.fail(task, None, &cause)),
+        }
+        (None, true)
+    }
+
+    /// After a failure: whether neither this device nor a reader in this process will touch the
+    /// buffers again. A faulted device runs nothing more, so it counts as drained.
+    fn has_drained(&mut self) -> bool {
+        self.lease.revoke();
+        let streams = &mut *self.call.device.streams();
+        let [main, download] = *self
+            .last_fences
+            .get_or_insert_with(|| [streams.main.fence(), streams.download.fence()]);
+        streams.main.has_reached(main).unwrap_or(true)
+            && streams.download.has_reached(download).unwrap_or(true)
+            && !self.lease.has_readers()
+    }
+}

@@ -1,0 +1,120 @@
+//! Device and pinned memory that calls borrow.
+//!
+//! Device memory must not be freed while another process has it mapped, and mappings outlast calls.
+//! So each mapping is a reader of its block's lease. Evicting a block revokes the lease, and the
+//! block is freed once it has no reader.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ucc_base::Result;
+use ucc_base::lock::{LEAF, Mutex};
+
+use crate::flags::{FlagPool, Flags, FlagsHandle};
+use crate::hal::{Allocation, Device, KeepAlive, Space};
+
+/// Other processes map device memory in units of this size, so no block shares one.
+const SMALLEST_DEVICE_BLOCK: usize = 2 << 20;
+const SMALLEST_PINNED_BLOCK: usize = 64 << 10;
+/// Idle blocks beyond this many bytes are evicted when the pool has to grow.
+const IDLE_BYTES: usize = 256 << 20;
+/// How long a closing pool waits for its readers.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// The blocks that wait for their readers. They are the process's, since they may outlive a context.
+static EVICTED: Mutex<Vec<PoolBlock>, LEAF> = Mutex::new(Vec::new());
+
+/// A borrower returns a block to its pool by dropping it, which calls no driver.
+#[derive(Clone)]
+pub struct PoolBlock {
+    allocation: Allocation,
+    memory: KeepAlive,
+    lease: Flags,
+}
+
+impl PoolBlock {
+    pub fn allocation(&self) -> &Allocation {
+        &self.allocation
+    }
+
+    pub fn lease(&self) -> FlagsHandle {
+        self.lease.handle()
+    }
+
+    fn is_idle(&self) -> bool {
+        KeepAlive::strong_count(&self.memory) == 1
+    }
+}
+
+#[derive(Default)]
+pub struct Pool {
+    /// From the least recently borrowed on.
+    blocks: Vec<PoolBlock>,
+}
+
+impl Pool {
+    /// Blocks that can be freed are put in `retired`, as [`Device::import`] does with mappings.
+    pub fn borrow(
+        &mut self,
+        device: &dyn Device,
+        flags: &FlagPool,
+        (space, bytes): (Space, usize),
+        retired: &mut Vec<KeepAlive>,
+    ) -> Result<PoolBlock> {
+        let size = block_size(space, bytes);
+        let fits = |block: &PoolBlock| {
+            let Allocation { space: its_space, bytes, .. } = block.allocation;
+            its_space == space && (size..=size * 2).contains(&bytes) && block.is_idle()
+        };
+        let block = match self.blocks.iter().rposition(fits) {
+            Some(index) => Ok(self.blocks.remove(index)),
+            None => {
+                let block = device.allocate(space, size).and_then(|(allocation, memory)| {
+                    Ok(PoolBlock { allocation, memory, lease: flags.take(0)? })
+                });
+                self.evict(space, if block.is_ok() { IDLE_BYTES } else { 0 });
+                block
+            }
+        };
+        retired.extend(take_unmapped());
+        block.inspect(|block| self.blocks.push(block.clone()))
+    }
+
+    fn evict(&mut self, space: Space, kept_bytes: usize) {
+        let is_spare = |block: &PoolBlock| block.allocation.space == space && block.is_idle();
+        let spare = self.blocks.iter().filter(|block| is_spare(block));
+        let mut bytes: usize = spare.map(|block| block.allocation.bytes).sum();
+        let gone = self.blocks.extract_if(.., |block| {
+            let goes = bytes > kept_bytes && is_spare(block);
+            bytes = bytes.saturating_sub(if goes { block.allocation.bytes } else { 0 });
+            goes
+        });
+        EVICTED.lock().extend(gone.inspect(|block| block.lease.revoke()));
+    }
+}
+
+impl Drop for Pool {
+    /// Peers close their mappings with their own contexts, which is usually about now.
+    fn drop(&mut self) {
+        self.blocks.iter().for_each(|block| block.lease.revoke());
+        let start = Instant::now();
+        while self.blocks.iter().any(|it| it.lease.has_readers()) && start.elapsed() < LINGER {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        EVICTED.lock().append(&mut self.blocks);
+        drop(take_unmapped());
+    }
+}
+
+fn take_unmapped() -> Vec<KeepAlive> {
+    let mut evicted = EVICTED.lock();
+    evicted.extract_if(.., |it| !it.lease.has_readers()).map(|it| Arc::new(it) as _).collect()
+}
+
+/// Rounds up by at most a quarter, so that calls of similar sizes share blocks.
+fn block_size(space: Space, bytes: usize) -> usize {
+    let smallest =
+        if space == Space::Device { SMALLEST_DEVICE_BLOCK } else { SMALLEST_PINNED_BLOCK };
+    let bytes = bytes.clamp(1, isize::MAX as usize / 2);
+    bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(smallest))
+}
