@@ -1,5 +1,6 @@
 //! Device memory between nodes, on the stand-in driver.
 
+use cudarc::driver::sys;
 use ucc::cuda::{DeviceBuffer, Gpu, Stream};
 use ucc::*;
 use ucc_fake_cuda::FakeCuda;
@@ -59,12 +60,20 @@ fn device_memory_is_staged_for_plain_and_stream_ordered_posts() {
     );
 }
 
+/// Calls the driver directly, as UCX does.
+///
 /// # Safety
-/// Both ends are valid for `bytes`.
+/// Both ends are valid for `bytes`, and a GPU is selected.
 unsafe fn copy_by_driver(to: *mut u8, from: *const u8, bytes: usize) {
-    let stream = Stream::new(&select_gpu().unwrap()).unwrap();
+    let stream = std::ptr::null_mut();
     // SAFETY: the caller's contract.
-    unsafe { stream.copy(to, from, bytes) }.and_then(|()| stream.synchronize()).unwrap();
+    let statuses = unsafe {
+        [
+            sys::cuMemcpyAsync(to as u64, from as u64, bytes, stream),
+            sys::cuStreamSynchronize(stream),
+        ]
+    };
+    assert_eq!(statuses, [sys::CUresult::CUDA_SUCCESS; 2]);
 }
 
 /// No UCX can use the stand-in driver, so a transport of the tests' plays the CUDA-aware one.
