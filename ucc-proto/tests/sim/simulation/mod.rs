@@ -48,7 +48,7 @@ struct World {
 /// Returns the cases that the run has met.
 pub fn run(mut dice: Dice) -> Vec<&'static str> {
     let fault = dice.pick(&[Fault::None, Fault::None, Fault::Mismatch, Fault::Abort, Fault::Death]);
-    let (fault_step, faulty_team) = (dice.below(600), dice.below(TEAMS));
+    let (fault_step, faulty_team) = (dice.below(1000), dice.below(TEAMS));
     let mut world = World::new(dice);
     let faulty_rank = world.pick_rank();
     if fault == Fault::Mismatch {
@@ -78,6 +78,8 @@ pub fn run(mut dice: Dice) -> Vec<&'static str> {
 fn workload(dice: &mut Dice, ranks: usize, is_flooded: bool) -> Vec<Message> {
     let count = if is_flooded { 60 } else { 1 + dice.below(40) };
     let calls = [0, dice.pick(&[0, 1, 1 << 40])];
+    // Many alike in one direction are what the fast paths are for.
+    let are_alike = dice.one_in(6);
     let message = |_| {
         let mut pair = (dice.below(ranks), dice.below(ranks));
         let most_bytes =
@@ -85,6 +87,8 @@ fn workload(dice: &mut Dice, ranks: usize, is_flooded: bool) -> Vec<Message> {
         let mut bytes = dice.below(most_bytes);
         if is_flooded && !dice.one_in(5) {
             (pair, bytes) = ((0, 1), 24_000);
+        } else if are_alike {
+            (pair, bytes) = ((0, 1), 240);
         }
         let (team, tag) = (dice.below(TEAMS) as u64, dice.below(2) as u32);
         let key = Key { team, call: dice.pick(&calls), tag };

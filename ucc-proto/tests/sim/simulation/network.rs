@@ -21,6 +21,8 @@ struct Wire {
     /// How many more packets must arrive before the receiver is alerted.
     alert_after: Option<usize>,
     bytes_read: usize,
+    /// For how many more steps nothing arrives.
+    stall: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,6 +42,11 @@ struct Exposure {
 }
 
 impl Exposure {
+    /// A reader learns only of a revocation, not of an ordinary end.
+    fn is_revoked(&self) -> bool {
+        matches!(self.lease, Lease::Revoked | Lease::Recalled)
+    }
+
     fn is_open(&self) -> bool {
         matches!(self.lease, Lease::Recallable | Lease::Firm)
     }
@@ -92,7 +99,9 @@ impl Network {
             dead: None,
             may_call_driver: false,
             ranks,
-            wires: (0..ranks * ranks).map(|_| Wire::default()).collect(),
+            wires: (0..ranks * ranks)
+                .map(|_| Wire { stall: dice.pick(&[0, 0, 0, 50, 600]), ..Wire::default() })
+                .collect(),
             capacity: dice.pick(&[1, 2, 8, 1000]),
             packet_bytes: dice.pick(&[MIN_PACKET_BYTES, 4096, 64 << 10]).max(eager_max / 8),
             piece_bytes: dice.pick(&[CHUNK_MULTIPLE * 7, 4096]),
@@ -124,7 +133,8 @@ impl Network {
     pub fn step(&mut self) {
         for wire in &mut self.wires {
             let travelling = wire.packets.len() - wire.arrived - wire.queued;
-            if travelling > 0 {
+            wire.stall = wire.stall.saturating_sub(1);
+            if travelling > 0 && wire.stall == 0 {
                 let count = self.dice.below(travelling + 1);
                 wire.arrived += count;
                 wire.alert_after = wire.alert_after.map(|after| after.saturating_sub(count));
@@ -135,7 +145,7 @@ impl Network {
             // SAFETY: no buffer is freed during a run, and `release` has checked the destination.
             unsafe { std::ptr::copy(piece.from as *const u8, piece.to as *mut u8, piece.bytes) };
             piece.outcome =
-                Poll::Ready(self.exposures[piece.key].is_open() && !self.dice.one_in(12));
+                Poll::Ready(!self.exposures[piece.key].is_revoked() && !self.dice.one_in(12));
         }
     }
 
@@ -394,7 +404,7 @@ unsafe impl Link for SimLink {
 
     fn end_read(&mut self, _: PeerId, key: &RemoteKey, _: usize) -> bool {
         let mut net = self.net();
-        let is_revoked = !net.exposures[key[0] as usize].is_open();
+        let is_revoked = net.exposures[key[0] as usize].is_revoked();
         if is_revoked {
             net.note("revoked");
         }
