@@ -69,27 +69,15 @@ unsafe impl Link for Fetching {
         Protocol::rendezvous_if(bytes > PIECE_BYTES)
     }
 
-    unsafe fn expose(
-        &mut self,
-        _: PeerId,
-        data: *const u8,
-        bytes: usize,
-        _: Choice,
-    ) -> Option<RemoteKey> {
+    unsafe fn expose(&mut self, _: PeerId, from: MemoryRange, _: Choice) -> Option<RemoteKey> {
         static KEYS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
         let number = KEYS.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-        (bytes > PIECE_BYTES).then_some([data as u64, number, 0, 0])
-    }
-
-    unsafe fn expose_device(
-        &mut self,
-        id: PeerId,
-        data: *const u8,
-        bytes: usize,
-    ) -> Option<RemoteKey> {
-        // SAFETY: the caller's contract.
-        unsafe { self.expose(id, data, bytes, 0) }
-            .map(|[address, number, ..]| [address, number, 1, 0])
+        (from.bytes > PIECE_BYTES).then_some([
+            from.address as u64,
+            number,
+            from.is_on_device.into(),
+            0,
+        ])
     }
 
     fn reaches_devices(&self) -> bool {
@@ -100,15 +88,8 @@ unsafe impl Link for Fetching {
         Access::Get(Pieces { bytes: PIECE_BYTES, are_on_device: key[2] == 1 })
     }
 
-    unsafe fn start_get(
-        &mut self,
-        _: PeerId,
-        key: &RemoteKey,
-        piece: usize,
-        (to, bytes): (*mut u8, usize),
-        _: bool,
-    ) {
-        self.pieces.insert((*key, piece), (to as usize, bytes, false));
+    unsafe fn start_get(&mut self, _: PeerId, key: &RemoteKey, piece: usize, to: MemoryRange) {
+        self.pieces.insert((*key, piece), (to.address as usize, to.bytes, false));
     }
 
     fn poll_get(&mut self, _: PeerId, key: &RemoteKey, piece: usize, _: Caller) -> Poll<bool> {

@@ -13,7 +13,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use ucc_proto::transport::{Pieces, RemoteKey};
+use ucc_proto::transport::{MemoryRange, Pieces, RemoteKey};
 
 use crate::packet::BULK_TAG;
 use crate::ucx::{Endpoint, Place, Request, Worker};
@@ -56,20 +56,32 @@ fn piece_bytes(bytes: usize) -> usize {
     bytes.div_ceil(pieces).next_multiple_of(4096)
 }
 
-/// Counts the transfers that involve device memory, for which UCX's progress may call the driver.
-#[derive(Clone, Default)]
-pub(crate) struct DeviceTransfers(Arc<()>);
+/// What the transfers with all peers share.
+pub(crate) struct Transfers {
+    next_tag: u64,
+    /// Each piece that involves device memory holds a clone.
+    on_device: Arc<()>,
+}
 
-impl DeviceTransfers {
-    pub fn are_in_flight(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
+impl Transfers {
+    pub fn new() -> Self {
+        // A random start keeps two senders from using the same tags.
+        Self { next_tag: ucc_base::host::unique_token(), on_device: Arc::default() }
+    }
+
+    pub fn involve_devices(&self) -> bool {
+        Arc::strong_count(&self.on_device) > 1
+    }
+
+    fn piece(&self, request: Request, bytes: usize, is_on_device: bool) -> Piece {
+        Piece { bytes, request, _on_device: is_on_device.then(|| self.on_device.clone()) }
     }
 }
 
 struct Piece {
     bytes: usize,
     request: Request,
-    _device: Option<DeviceTransfers>,
+    _on_device: Option<Arc<()>>,
 }
 
 /// The transfers with one peer.
@@ -170,35 +182,32 @@ impl Bulk {
         self.generation == 0 && self.endpoint.is_some()
     }
 
-    /// Starts to send a message, under tags from `next_tag` on.
+    /// Starts to send a message.
     ///
     /// # Safety
     /// The bytes stay as they are until the receiver has them, or the transfers are stopped.
     pub unsafe fn send(
         &mut self,
         worker: &Worker,
-        next_tag: &mut u64,
-        (data, bytes): (*const u8, usize),
-        device: Option<&DeviceTransfers>,
+        all: &mut Transfers,
+        from: MemoryRange,
     ) -> Option<RemoteKey> {
         self.is_ready(worker).then_some(())?;
-        let (endpoint, step) = (self.endpoint.as_ref()?, piece_bytes(bytes));
+        let (endpoint, step) = (self.endpoint.as_ref()?, piece_bytes(from.bytes));
         let mut rndv = RndvDescriptor {
-            first_tag: *next_tag,
-            bytes: bytes as u64,
+            first_tag: all.next_tag,
+            bytes: from.bytes as u64,
             started: 0,
             generation: self.generation,
-            is_on_device: device.is_some().into(),
+            is_on_device: from.is_on_device.into(),
         };
-        for offset in (0..bytes).step_by(step) {
-            let (tag, bytes) = (rndv.tag(rndv.started as usize), step.min(bytes - offset));
-            let piece = (data.wrapping_add(offset), bytes, Place::of(device.is_some()));
-            *next_tag = next_tag.wrapping_add(1);
+        for offset in (0..from.bytes).step_by(step) {
+            let (tag, bytes) = (rndv.tag(rndv.started as usize), step.min(from.bytes - offset));
+            let piece = (from.address.wrapping_add(offset).cast_const(), bytes, Place::of(&from));
+            all.next_tag = all.next_tag.wrapping_add(1);
             // SAFETY: the caller's contract.
             let Ok(request) = (unsafe { worker.send(endpoint, tag, piece) }) else { break };
-            self.sends.extend(
-                request.map(|request| (tag, Piece { bytes, request, _device: device.cloned() })),
-            );
+            self.sends.extend(request.map(|it| (tag, all.piece(it, bytes, from.is_on_device))));
             rndv.started += 1;
         }
         Some(bytemuck::cast(rndv))
@@ -219,17 +228,17 @@ impl Bulk {
     pub unsafe fn receive(
         &mut self,
         worker: &Worker,
-        (rndv, piece): (&RndvDescriptor, usize),
-        to: (*mut u8, usize, Place),
-        device: &DeviceTransfers,
+        all: &Transfers,
+        (rndv, piece): (RndvDescriptor, usize),
+        to: MemoryRange,
     ) {
-        let tag = rndv.tag(piece);
-        if self.is_current(rndv) && self.endpoint.is_some()
+        let (tag, place) = (rndv.tag(piece), (to.address, to.bytes, Place::of(&to)));
+        if self.is_current(&rndv) && self.endpoint.is_some()
             // SAFETY: the caller's contract.
-            && let Ok(request) = unsafe { worker.receive((tag, u64::MAX), to) }
+            && let Ok(request) = unsafe { worker.receive((tag, u64::MAX), place) }
         {
-            let _device = (to.2 == Place::Any || rndv.is_on_device != 0).then(|| device.clone());
-            self.receives.insert(tag, Piece { bytes: to.1, request, _device });
+            let is_on_device = to.is_on_device || rndv.is_on_device != 0;
+            self.receives.insert(tag, all.piece(request, to.bytes, is_on_device));
         }
     }
 }

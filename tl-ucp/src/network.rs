@@ -9,6 +9,7 @@ use ucc_base::{Error, ErrorKind};
 use ucc_proto::transport::{Caller, Event, PeerId};
 
 use crate::buffer::{Buffer, HEADROOM, Pool, capacity_for};
+use crate::bulk::Transfers;
 use crate::packet::{BULK_TAG, MAX_PACKET_BYTES, PacketBuf};
 use crate::peer::{Local, Peer};
 use crate::ucx::{Place, Request, Worker};
@@ -43,12 +44,7 @@ unsafe impl Send for Network {}
 impl Network {
     pub fn new(worker: Worker, key: u64) -> Self {
         let mut network = Self {
-            local: Local {
-                worker,
-                pool: Pool::default(),
-                key,
-                device_transfers: Default::default(),
-            },
+            local: Local { worker, pool: Pool::default(), key, transfers: Transfers::new() },
             peers: Vec::new(),
             peers_by_key: FxHashMap::default(),
             attended: Vec::new(),
@@ -76,7 +72,7 @@ impl Network {
     /// Whether `caller` may poll. UCX may call the CUDA driver for a transfer of device memory.
     #[inline]
     pub fn may_poll(&self, caller: Caller) -> bool {
-        caller == Caller::Program || !self.local.device_transfers.are_in_flight()
+        caller == Caller::Program || !self.local.transfers.involve_devices()
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use ucc_base::Error;
 use ucc_proto::transport::Header;
 
 use crate::buffer::{HEADROOM, Pool};
-use crate::bulk::{Bulk, DeviceTransfers};
+use crate::bulk::{Bulk, Transfers};
 use crate::packet::{Kind, PacketBuf, Prefix, cost};
 use crate::ucx::{Endpoint, Place, Request, Status, Worker};
 
@@ -22,7 +22,7 @@ pub(crate) struct Local {
     pub worker: Worker,
     pub pool: Pool,
     pub key: u64,
-    pub device_transfers: DeviceTransfers,
+    pub transfers: Transfers,
 }
 
 #[derive(Default)]

@@ -5,8 +5,8 @@ use std::task::Poll;
 use ucc_base::config::Config;
 use ucc_base::{Error, ErrorKind, Result, logging};
 use ucc_proto::transport::{
-    Access, Caller, Choice, Event, Header, Link, Packet, PeerId, Protocol, RemoteKey, SendPattern,
-    Sent, Transport,
+    Access, Caller, Choice, Event, Header, Link, MemoryRange, Packet, PeerId, Protocol, RemoteKey,
+    SendPattern, Sent, Transport,
 };
 
 use crate::address::AddressHeader;
@@ -17,7 +17,6 @@ use crate::keepalive::Keepalive;
 use crate::network::Network;
 use crate::packet::{BULK_TAG, MAX_PAYLOAD_BYTES, PacketBuf};
 use crate::peer::{Health, Local, Peer};
-use crate::ucx::Place;
 use crate::{settings, tuning};
 
 pub(crate) struct Ucp {
@@ -27,8 +26,6 @@ pub(crate) struct Ucp {
     eager_max: usize,
     reaches_devices: bool,
     keepalive: Keepalive,
-    /// It starts at random, so that no two senders use the same.
-    next_tag: u64,
     /// Each peer's oldest packet, outside the lock while the endpoint reads it.
     current_packets: Vec<Option<PacketBuf>>,
     /// What is left to report of a network that had to be dropped.
@@ -57,31 +54,10 @@ impl Ucp {
             eager_max: config.get(&settings::EAGER_MAX)?.0,
             reaches_devices,
             keepalive,
-            next_tag: ucc_base::host::unique_token(),
             current_packets: Vec::new(),
             last_events: Vec::new(),
             progress: AsyncProgress::start(Network::new(worker, key))?,
         })
-    }
-
-    /// # Safety
-    /// As for [`Link::expose`].
-    unsafe fn start_send(
-        &mut self,
-        id: PeerId,
-        message: (*const u8, usize),
-        on_device: bool,
-    ) -> Option<RemoteKey> {
-        let mut next_tag = self.next_tag;
-        let key = self.with_peer(id, |peer, local| {
-            (message.1 >= tuning::RENDEZVOUS_BYTES && peer.open_bulk(&local.worker))
-                .then_some(())?;
-            let device = on_device.then_some(&local.device_transfers);
-            // SAFETY: the caller's contract.
-            unsafe { peer.bulk.send(&local.worker, &mut next_tag, message, device) }
-        });
-        self.next_tag = next_tag;
-        key?
     }
 
     /// `None` means that the network is closed.
@@ -195,25 +171,13 @@ unsafe impl Link for Ucp {
         Protocol::rendezvous_if(bytes > self.eager_max)
     }
 
-    unsafe fn expose(
-        &mut self,
-        id: PeerId,
-        data: *const u8,
-        bytes: usize,
-        _: Choice,
-    ) -> Option<RemoteKey> {
-        // SAFETY: the caller's contract.
-        unsafe { self.start_send(id, (data, bytes), false) }
-    }
-
-    unsafe fn expose_device(
-        &mut self,
-        id: PeerId,
-        data: *const u8,
-        bytes: usize,
-    ) -> Option<RemoteKey> {
-        // SAFETY: the caller's contract.
-        self.reaches_devices.then(|| unsafe { self.start_send(id, (data, bytes), true) })?
+    unsafe fn expose(&mut self, id: PeerId, from: MemoryRange, _: Choice) -> Option<RemoteKey> {
+        self.with_peer(id, |peer, local| {
+            (from.bytes >= tuning::RENDEZVOUS_BYTES && peer.open_bulk(&local.worker))
+                .then_some(())?;
+            // SAFETY: the caller's contract.
+            unsafe { peer.bulk.send(&local.worker, &mut local.transfers, from) }
+        })?
     }
 
     fn unexpose(&mut self, id: PeerId, key: &RemoteKey, revoke: bool) {
@@ -241,18 +205,10 @@ unsafe impl Link for Ucp {
         self.reaches_devices
     }
 
-    unsafe fn start_get(
-        &mut self,
-        id: PeerId,
-        key: &RemoteKey,
-        piece: usize,
-        (to, bytes): (*mut u8, usize),
-        to_device: bool,
-    ) {
-        let (rndv, to) = (RndvDescriptor::of(key), (to, bytes, Place::of(to_device)));
+    unsafe fn start_get(&mut self, id: PeerId, key: &RemoteKey, piece: usize, to: MemoryRange) {
         // SAFETY: the caller's contract.
         self.with_peer(id, |peer, local| unsafe {
-            peer.bulk.receive(&local.worker, (&rndv, piece), to, &local.device_transfers)
+            peer.bulk.receive(&local.worker, &local.transfers, (RndvDescriptor::of(key), piece), to)
         });
     }
 
@@ -306,25 +262,29 @@ mod tests {
     #[test]
     #[ignore = "needs UCX"]
     fn a_proxy_leaves_a_device_transfer_to_the_progress_thread() {
-        let source = vec![7u8; 3 << 20];
+        let mut source = vec![7u8; 3 << 20];
         let mut target = vec![0; source.len()];
         let mut config = Config::default();
         config.set("NET_DEVICES", "lo");
         let [mut sender, mut receiver] = [(); 2].map(|()| Ucp::open(&config).unwrap());
         sender.connect(PEER, &receiver.address()).unwrap();
         receiver.connect(PEER, &sender.address()).unwrap();
-        sender.reaches_devices = true;
+        let range = |it: &mut [u8], is_on_device| MemoryRange {
+            address: it.as_mut_ptr(),
+            bytes: it.len(),
+            is_on_device,
+        };
         let events = &mut Vec::new();
         let key = until(|| {
             sender.progress_as(Caller::Program, events);
             receiver.progress_as(Caller::Program, events);
             // SAFETY: `source` outlives the link.
-            unsafe { sender.expose_device(PEER, source.as_ptr(), source.len()) }
+            unsafe { sender.expose(PEER, range(&mut source, true), 0) }
         });
         let Access::Get(pieces) = receiver.access(PEER, &key, source.len()) else { panic!() };
         assert!(pieces.are_on_device && pieces.bytes == source.len());
         // SAFETY: `target` outlives the link.
-        unsafe { receiver.start_get(PEER, &key, 0, (target.as_mut_ptr(), target.len()), false) };
+        unsafe { receiver.start_get(PEER, &key, 0, range(&mut target, false)) };
         assert!(until(|| {
             assert!(!sender.progress_as(Caller::Proxy, events));
             receiver.progress_as(Caller::Program, events);

@@ -3,7 +3,7 @@
 use ucc_base::Result;
 use ucc_base::copy::{Method, PAGE};
 use ucc_proto::transport::{
-    Access, Choice, Header, Link, PeerId, Protocol, RemoteKey, Role, SendPattern, Sent,
+    Access, Choice, Header, Link, MemoryRange, PeerId, Protocol, RemoteKey, Role, SendPattern, Sent,
 };
 
 use super::{Shm, peer_in};
@@ -172,11 +172,10 @@ unsafe impl Link for Shm {
     unsafe fn expose(
         &mut self,
         id: PeerId,
-        data: *const u8,
-        bytes: usize,
+        from: MemoryRange,
         choice: Choice,
     ) -> Option<RemoteKey> {
-        let label = Label::from(choice);
+        let (label, data, bytes) = (Label::from(choice), from.address, from.bytes);
         let lease = (label.way == Way::SINGLE_COPY).then(|| self.free_leases.pop_back())??;
         peer_in(&mut self.peers, id).exposed += 1;
         let (inode, fd, offset) = match locate(data, bytes) {
@@ -233,19 +232,12 @@ unsafe impl Link for Shm {
         Access::Read { page_offset: address as usize % PAGE }
     }
 
-    unsafe fn read(
-        &mut self,
-        id: PeerId,
-        key: &RemoteKey,
-        offset: usize,
-        to: *mut u8,
-        bytes: usize,
-    ) -> bool {
+    unsafe fn read(&mut self, id: PeerId, key: &RemoteKey, offset: usize, to: MemoryRange) -> bool {
         let RndvDescriptor { address, .. } = bytemuck::cast(*key);
-        let (process, from) = (&peer_in(&mut self.peers, id).process, address as usize);
+        let (process, from) =
+            (&peer_in(&mut self.peers, id).process, address.wrapping_add(offset as u64) as usize);
         // SAFETY: the caller's contract.
-        unsafe { process.read(from.wrapping_add(offset), to, bytes, &mut self.bounce_buffer) }
-            .is_ok()
+        unsafe { process.read(from, to.address, to.bytes, &mut self.bounce_buffer) }.is_ok()
     }
 
     fn end_read(&mut self, id: PeerId, key: &RemoteKey, bytes: usize) -> bool {

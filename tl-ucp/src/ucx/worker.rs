@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use ucc_base::{Error, ErrorKind, Result};
+use ucc_proto::transport::MemoryRange;
 use ucc_ucx_sys::*;
 
 use super::failures::Failures;
@@ -35,8 +36,8 @@ pub(crate) enum Place {
 }
 
 impl Place {
-    pub fn of(is_on_device: bool) -> Self {
-        if is_on_device { Self::Any } else { Self::Host }
+    pub fn of(range: &MemoryRange) -> Self {
+        if range.is_on_device { Self::Any } else { Self::Host }
     }
 
     fn params(self, flags: u32) -> ucp_request_param_t {

@@ -77,6 +77,22 @@ impl Protocol {
     }
 }
 
+/// Bytes that a link exposes or writes.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct MemoryRange {
+    pub address: *mut u8,
+    pub bytes: usize,
+    pub is_on_device: bool,
+}
+
+impl MemoryRange {
+    #[inline]
+    pub(crate) fn on_host(address: *mut u8, bytes: usize) -> Self {
+        Self { address, bytes, is_on_device: false }
+    }
+}
+
 /// How a receiver should get the bytes of a [`RemoteKey`].
 #[derive(Clone, Copy, Debug)]
 pub enum Access {
@@ -163,25 +179,11 @@ pub unsafe trait Link: Transport {
         self.send(peer, header, payload, version)
     }
 
-    /// Lets the peer read host memory. Without a key, it asks for packets.
+    /// Lets the peer read a message. Without a key, it asks for packets.
     ///
     /// # Safety
     /// The bytes stay as they are until [`unexpose`](Self::unexpose).
-    unsafe fn expose(
-        &mut self,
-        _: PeerId,
-        _: *const u8,
-        bytes: usize,
-        _: Choice,
-    ) -> Option<RemoteKey> {
-        None
-    }
-
-    /// As [`expose`](Self::expose), for device memory. It may call the driver.
-    ///
-    /// # Safety
-    /// The same.
-    unsafe fn expose_device(&mut self, _: PeerId, _: *const u8, bytes: usize) -> Option<RemoteKey> {
+    unsafe fn expose(&mut self, peer: PeerId, from: MemoryRange, _: Choice) -> Option<RemoteKey> {
         None
     }
 
@@ -199,18 +201,11 @@ pub unsafe trait Link: Transport {
         Access::Push
     }
 
-    /// Copies `bytes` of a key from `offset` on. On `false` the endpoint asks for packets.
+    /// Copies the bytes of a key from `offset` on. On `false` the endpoint asks for packets.
     ///
     /// # Safety
-    /// `to` is writable host memory of that length.
-    unsafe fn read(
-        &mut self,
-        _: PeerId,
-        _: &RemoteKey,
-        offset: usize,
-        to: *mut u8,
-        bytes: usize,
-    ) -> bool {
+    /// `to` is writable host memory.
+    unsafe fn read(&mut self, _: PeerId, key: &RemoteKey, offset: usize, to: MemoryRange) -> bool {
         false
     }
 
@@ -219,7 +214,8 @@ pub unsafe trait Link: Transport {
         false
     }
 
-    /// Whether [`start_get`](Self::start_get) can write to device memory.
+    /// Whether [`expose`](Self::expose) and [`start_get`](Self::start_get) take device memory. With
+    /// that they may call the driver.
     fn reaches_devices(&self) -> bool {
         false
     }
@@ -227,16 +223,8 @@ pub unsafe trait Link: Transport {
     /// Starts to bring in one piece of a key. Pieces are started, and polled, in their order.
     ///
     /// # Safety
-    /// `to` is writable for its length, until the piece has ended or is cancelled.
-    unsafe fn start_get(
-        &mut self,
-        peer: PeerId,
-        key: &RemoteKey,
-        piece: usize,
-        to: (*mut u8, usize),
-        to_device: bool,
-    ) {
-    }
+    /// `to` is writable until the piece has ended or is cancelled.
+    unsafe fn start_get(&mut self, peer: PeerId, key: &RemoteKey, piece: usize, to: MemoryRange) {}
 
     /// Whether a piece has come. If it has failed, the endpoint cancels, and asks for packets.
     fn poll_get(&mut self, peer: PeerId, key: &RemoteKey, piece: usize, _: Caller) -> Poll<bool> {

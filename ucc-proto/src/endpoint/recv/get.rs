@@ -8,7 +8,7 @@ use std::task::{Poll, ready};
 
 use crate::endpoint::wire::Head;
 use crate::endpoint::{BufferPool, Channel, Completion, Endpoint, Sink, Token};
-use crate::transport::{Access, Caller, PeerId, Pieces, RemoteKey};
+use crate::transport::{Access, Caller, MemoryRange, PeerId, Pieces, RemoteKey};
 
 /// Pieces in flight at once, so that one travels while another is reduced.
 const DEPTH: usize = 2;
@@ -159,9 +159,10 @@ impl Channel<'_> {
         let (count, length_of) = (bytes.div_ceil(step), |piece| step.min(bytes - piece * step));
         while get.finished < count {
             for piece in get.started..count.min(get.finished + DEPTH) {
-                let to = (get.place_of(piece), length_of(piece));
+                let (address, bytes) = (get.place_of(piece), length_of(piece));
+                let to = MemoryRange { address, bytes, is_on_device: to_device };
                 // SAFETY: a bounce buffer is reserved, and the poster vouches for other places.
-                unsafe { transport.start_get(self.id, &key, piece, to, to_device) };
+                unsafe { transport.start_get(self.id, &key, piece, to) };
                 get.started += 1;
             }
             let (piece, place) = (get.finished, get.place_of(get.finished));

@@ -5,7 +5,7 @@ use ucc_base::{Error, ErrorKind, Result};
 
 use crate::endpoint::wire::Head;
 use crate::endpoint::{Channel, Kind, Sink};
-use crate::transport::{Access, RemoteKey};
+use crate::transport::{Access, MemoryRange, RemoteKey};
 
 /// A reduction reads a peer's memory in pieces that stay in cache until they are used.
 const BOUNCE_BYTES: usize = 128 << 10;
@@ -52,18 +52,18 @@ impl Channel<'_> {
     fn read(&mut self, index: usize, sink: Sink, key: &RemoteKey, in_page: usize) -> Result<bool> {
         let (recv, transport) = (&mut self.peer.posted[index], &mut self.link.transport);
         if let Sink::Copy { to, .. } = sink {
+            let to = MemoryRange::on_host(to, recv.bytes);
             // SAFETY: the contract of `Endpoint::recv`.
-            return Ok(unsafe { transport.read(self.id, key, 0, to, recv.bytes) });
+            return Ok(unsafe { transport.read(self.id, key, 0, to) });
         }
         let bounce = &mut self.shared.bounce_buffer;
         bounce.resize(BOUNCE_BYTES + PAGE, 0);
         let start = in_page.wrapping_sub(bounce.as_ptr().addr()) % PAGE;
         while recv.received < recv.bytes {
             let piece = &mut bounce[start..][..BOUNCE_BYTES.min(recv.bytes - recv.received)];
+            let to = MemoryRange::on_host(piece.as_mut_ptr(), piece.len());
             // SAFETY: `piece` is writable for its length.
-            if !unsafe {
-                transport.read(self.id, key, recv.received, piece.as_mut_ptr(), piece.len())
-            } {
+            if !unsafe { transport.read(self.id, key, recv.received, to) } {
                 return Ok(false);
             }
             recv.take(sink, piece, None)?;

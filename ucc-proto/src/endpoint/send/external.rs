@@ -7,7 +7,7 @@
 use super::{PayloadKind, PendingSend};
 use crate::endpoint::wire::Head;
 use crate::endpoint::{Endpoint, Envelope, Kind, Token};
-use crate::transport::{PeerId, RemoteKey};
+use crate::transport::{MemoryRange, PeerId, RemoteKey};
 
 /// An external message that is being sent.
 #[derive(Clone, Copy)]
@@ -61,8 +61,10 @@ impl Endpoint {
         data: *const u8,
         token: Token,
     ) -> Option<SendHandle> {
+        let link = &mut self.channel(to).link.transport;
+        let from = MemoryRange { address: data.cast_mut(), bytes, is_on_device: true };
         // SAFETY: the caller's contract.
-        let key = Some(unsafe { self.channel(to).link.transport.expose_device(to, data, bytes)? });
+        let key = Some(link.reaches_devices().then(|| unsafe { link.expose(to, from, 0) })??);
         let handle = self.new_handle(to, (envelope, bytes));
         let send = PendingSend::new(handle.head, token, PayloadKind::Device, data, bytes);
         self.enqueue(to, PendingSend { key, ..send });

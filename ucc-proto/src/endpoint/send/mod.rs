@@ -13,7 +13,9 @@ use super::credit::Allowance;
 use super::links::Path;
 use super::wire::{Head, SHORT_ID};
 use super::{Channel, Completion, Endpoint, Envelope, Kind, Token};
-use crate::transport::{Choice, MIN_PACKET_BYTES, PeerId, Protocol, RemoteKey, SendPattern, Sent};
+use crate::transport::{
+    Choice, MIN_PACKET_BYTES, MemoryRange, PeerId, Protocol, RemoteKey, SendPattern, Sent,
+};
 
 /// What helps a link to choose how a message travels.
 #[derive(Clone, Copy, Default)]
@@ -168,8 +170,9 @@ impl Endpoint {
         let mut send = PendingSend::new(head, token, PayloadKind::Host, data, bytes);
         (send.version, send.choice) = (version, choice);
         if is_rendezvous {
+            let from = MemoryRange::on_host(data.cast_mut(), bytes);
             // SAFETY: the caller's contract. An answer or a cancellation ends the exposure.
-            send.key = unsafe { link.transport.expose(to, data, bytes, choice) };
+            send.key = unsafe { link.transport.expose(to, from, choice) };
         }
         // Messages start in order, so that equal keys match in order.
         match if peer.sends.outbox.is_empty() { channel.advance(&mut send) } else { Step::Blocked }

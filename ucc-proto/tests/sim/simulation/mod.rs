@@ -92,6 +92,7 @@ fn workload(dice: &mut Dice, ranks: usize, is_flooded: bool) -> Vec<Message> {
         }
         let (team, tag) = (dice.below(TEAMS) as u64, dice.below(2) as u32);
         let key = Key { team, call: dice.pick(&calls), tag };
+        let key = if are_alike { Key { team: 0, call: 0, tag: 0 } } else { key };
         Message::new(dice, pair, key, bytes / ELEMENT_BYTES * ELEMENT_BYTES)
     };
     (0..count).map(message).collect()

@@ -183,20 +183,6 @@ impl SimLink {
     fn net(&self) -> MutexGuard<'_, Network> {
         self.network.try_lock().unwrap()
     }
-
-    fn expose_as(
-        &self,
-        data: *const u8,
-        bytes: usize,
-        lease: Lease,
-        is_on_device: bool,
-    ) -> Option<RemoteKey> {
-        let mut net = self.net();
-        (!net.dice.one_in(6)).then(|| {
-            net.exposures.push(Exposure { address: data as usize, bytes, is_on_device, lease });
-            [net.exposures.len() as u64 - 1, 0, 0, 0]
-        })
-    }
 }
 
 impl Transport for SimLink {
@@ -320,28 +306,13 @@ unsafe impl Link for SimLink {
         }
     }
 
-    unsafe fn expose(
-        &mut self,
-        _: PeerId,
-        data: *const u8,
-        bytes: usize,
-        choice: Choice,
-    ) -> Option<RemoteKey> {
-        self.expose_as(
-            data,
-            bytes,
-            if choice == 1 { Lease::Recallable } else { Lease::Firm },
-            false,
-        )
-    }
-
-    unsafe fn expose_device(
-        &mut self,
-        _: PeerId,
-        data: *const u8,
-        bytes: usize,
-    ) -> Option<RemoteKey> {
-        self.expose_as(data, bytes, Lease::Firm, true)
+    unsafe fn expose(&mut self, _: PeerId, from: MemoryRange, choice: Choice) -> Option<RemoteKey> {
+        let (mut net, MemoryRange { address, bytes, is_on_device }) = (self.net(), from);
+        let lease = if choice == 1 { Lease::Recallable } else { Lease::Firm };
+        (!net.dice.one_in(6)).then(|| {
+            net.exposures.push(Exposure { address: address as usize, bytes, is_on_device, lease });
+            [net.exposures.len() as u64 - 1, 0, 0, 0]
+        })
     }
 
     fn recall(&mut self, key: &RemoteKey) -> bool {
@@ -381,15 +352,9 @@ unsafe impl Link for SimLink {
         access
     }
 
-    unsafe fn read(
-        &mut self,
-        _: PeerId,
-        key: &RemoteKey,
-        offset: usize,
-        to: *mut u8,
-        bytes: usize,
-    ) -> bool {
+    unsafe fn read(&mut self, _: PeerId, key: &RemoteKey, offset: usize, to: MemoryRange) -> bool {
         let net = &mut *self.net();
+        let MemoryRange { address: to, bytes, .. } = to;
         net.assert_lent(to as usize, bytes);
         if net.dice.one_in(4) {
             net.note("failed read");
@@ -415,15 +380,9 @@ unsafe impl Link for SimLink {
         true
     }
 
-    unsafe fn start_get(
-        &mut self,
-        _: PeerId,
-        key: &RemoteKey,
-        index: usize,
-        (to, bytes): (*mut u8, usize),
-        to_device: bool,
-    ) {
-        let (net, key, to) = (&mut *self.net(), key[0] as usize, to as usize);
+    unsafe fn start_get(&mut self, _: PeerId, key: &RemoteKey, index: usize, to: MemoryRange) {
+        let MemoryRange { address, bytes, is_on_device: to_device } = to;
+        let (net, key, to) = (&mut *self.net(), key[0] as usize, address as usize);
         let (exposure, offset) = (&net.exposures[key], index * net.piece_bytes);
         let (from, needs_driver) = (exposure.address + offset, to_device || exposure.is_on_device);
         assert!(!needs_driver || net.may_call_driver, "a proxy may call the driver");
