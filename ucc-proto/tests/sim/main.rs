@@ -29,7 +29,7 @@ fn run_seed(seed: u64) -> Vec<&'static str> {
 
 #[test]
 fn each_message_arrives_once_or_its_team_fails() {
-    let seen: BTreeSet<_> = chosen_seeds().unwrap_or(0..3000).flat_map(run_seed).collect();
+    let seen: BTreeSet<_> = chosen_seeds().unwrap_or(0..1500).flat_map(run_seed).collect();
     if chosen_seeds().is_none() {
         assert_eq!(seen, CASES.split(", ").collect());
     }

@@ -40,6 +40,8 @@ struct World {
     reducers: [Reducer; 2],
     /// Whether rank 0 sends rank 1 far more than its credit before any receive is posted.
     is_flooded: bool,
+    /// Whether a rank posts one receive at a time, as blocking calls do.
+    is_blocking: bool,
     has_fast_paths: bool,
     may_fail: [bool; TEAMS],
     has_failed: Vec<[bool; TEAMS]>,
@@ -102,6 +104,7 @@ impl World {
     fn new(mut dice: Dice) -> Self {
         let (ranks, is_flooded, has_fast_paths) =
             (2 + dice.below(3), dice.one_in(10), !dice.one_in(4));
+        let is_blocking = dice.one_in(3);
         let messages = workload(&mut dice, ranks, is_flooded);
         let eager_max = if is_flooded { 32 << 10 } else { dice.pick(&[0, 1000, 32 << 10]) };
         let (reach, unexpected_max) = (dice.pick(&[Reach::Node, Reach::Network]), dice.below(2));
@@ -124,6 +127,7 @@ impl World {
             messages,
             reducers: message::reducers(),
             is_flooded,
+            is_blocking,
             has_fast_paths,
             may_fail: [false; TEAMS],
             has_failed: vec![[false; TEAMS]; ranks],

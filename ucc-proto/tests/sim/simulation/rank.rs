@@ -69,6 +69,9 @@ impl World {
 
     fn post_recv(&mut self, index: usize) {
         let is_alone = !self.has_posted(self.messages[index].to, Side::Recv);
+        if self.is_blocking && !is_alone {
+            return;
+        }
         let way = self.net().dice.below(10);
         let message = &mut self.messages[index];
         let (endpoint, from) = (&mut self.endpoints[message.to], peer_id(message.to, message.from));
