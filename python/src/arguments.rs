@@ -109,7 +109,12 @@ pub struct Arguments {
 
 impl Arguments {
     /// The call, which is in place if it has neither a source nor a root.
-    pub fn call(&self, memory: Memory, timeout: Option<Duration>) -> raw::Call<'_> {
+    pub fn call(
+        &self,
+        memory: Memory,
+        timeout: Option<Duration>,
+        tag: Option<u16>,
+    ) -> raw::Call<'_> {
         let Operation { collective, datatype, op } = &self.operation;
         let (src, dst) = (self.src.buffer(*datatype, memory), self.dst.buffer(*datatype, memory));
         let mut call = raw::Call::new(*collective, src, dst);
@@ -117,6 +122,7 @@ impl Arguments {
         call.op = op.clone();
         call.root = self.root;
         call.timeout = timeout;
+        call.tag = tag;
         call
     }
 }

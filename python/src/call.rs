@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use ucc::Memory;
-use ucc::raw::{self, Direction, RawStream, Transfer};
+use ucc::raw::{self, Buffer, Direction, RawStream, Transfer};
+use ucc::{Collective, Memory};
 
-use crate::arguments::{Arguments, Given, Operation, Reader};
+use crate::arguments::{Arguments, Operation, Reader};
 use crate::dlpack::Span;
 use crate::request::Request;
 use crate::team::{Team, duration};
 use crate::tensors::{Access, Tensors};
 
 pub enum Kind {
-    Collective(Arguments),
+    Collective(Arguments, Option<u16>),
     Transfer { direction: Direction, peer: usize, tag: u32, span: Span },
 }
 
@@ -33,8 +33,8 @@ impl Call {
         let memory = if self.tensors.device.is_some() { Memory::Device } else { Memory::Host };
         match self.kind {
             // SAFETY: the caller's contract, and `self` holds the buffers.
-            Kind::Collective(ref arguments) => unsafe {
-                team.init(&arguments.call(memory, self.timeout))
+            Kind::Collective(ref arguments, tag) => unsafe {
+                team.init(&arguments.call(memory, self.timeout, tag))
             },
             Kind::Transfer { direction, peer, tag, span: Span { address, bytes, .. } } => {
                 let data = std::ptr::with_exposed_provenance_mut(address);
@@ -49,26 +49,41 @@ impl Call {
 #[pymethods]
 impl Team {
     /// Runs a blocking collective on host memory to its end. Any other is returned, ready to post.
+    #[expect(clippy::too_many_arguments, reason = "an object of options would cost each call")]
     fn collective<'py>(
         this: &Bound<'py, Self>,
         operation: &Operation,
-        input: Given<'py>,
-        output: Given<'py>,
+        input: &Bound<'py, PyAny>,
+        output: &Bound<'py, PyAny>,
         root: usize,
         timeout: f64,
         is_blocking: bool,
+        tag: Option<u16>,
     ) -> PyResult<Option<Call>> {
         let (py, team, timeout) = (this.py(), this.get(), duration(timeout));
         let mut tensors = Tensors::default();
         let reader = Reader { py, team, tensors: &mut tensors };
-        let arguments = reader.read(operation, &input, &output, root)?;
+        let read = || reader.read(operation, &input.extract()?, &output.extract()?, root);
+        let arguments = read().inspect_err(|_| team.skip(py, tag))?;
         if !is_blocking || tensors.device.is_some() {
-            let kind = Kind::Collective(arguments);
+            let kind = Kind::Collective(arguments, tag);
             return Ok(Some(Call { team: this.clone().unbind(), kind, tensors, timeout }));
         }
         // SAFETY: `tensors` holds the buffers until this returns.
-        team.detached(py, |team| unsafe { team.run(&arguments.call(Memory::Host, timeout)) })?;
+        team.detached(py, |team| unsafe { team.run(&arguments.call(Memory::Host, timeout, tag)) })?;
         tensors.write_back(py, team).map(|()| None)
+    }
+
+    /// Gives a collective that was refused here its place in the team's order. Ranks that accepted
+    /// theirs then get an error, and not the next call's data.
+    #[cold]
+    fn skip(&self, py: Python<'_>, tag: Option<u16>) {
+        py.detach(|| {
+            let mut impossible = raw::Call::new(Collective::Fanin, Buffer::NONE, Buffer::NONE);
+            (impossible.root, impossible.tag) = (usize::MAX, tag);
+            // SAFETY: the call has no buffers.
+            drop(unsafe { self.raw.init(&impossible) });
+        });
     }
 
     /// Makes a send or a receive ready.

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch._C import _is_tracing
 
+from ._callbacks import this_thread
 from ._errors import invalid, unsupported
 from ._group import Group
-from ._native import Call, Operation
-from ._order import Request, this_thread
+from ._native import Call, Operation, Request
+from ._order import Turn
 from ._tensors import overwrite
 from ._work import DONE, Finisher, StreamWork, Work
 
@@ -26,34 +27,45 @@ _TAG_LIMIT = 1 << 32
 
 
 def collective(
-    group: Group, operation: Operation, source: Side, output: Side, opts: Any, root: int = 0
+    group: Group,
+    operation: Operation,
+    source: Side,
+    output: Side,
+    opts: Any,
+    root: int = 0,
+    turn: Turn | None = None,
 ) -> Work:
     """Without ``opts`` the call is asynchronous."""
     if (team := group.team) is None:
         raise invalid(_DESTROYED)
     if _is_tracing():
-        raise unsupported(_TRACING)
+        raise group.refuse(unsupported(_TRACING))
     seconds, is_blocking = group.timeout, False
     if opts is not None:
         is_blocking = not opts.asyncOp
         if (timeout := opts.timeout) > _NO_TIME:  # torch's "none" is -1 ms
             seconds = timeout.total_seconds()
     order = group.order
-    must_take_turns = bool(order.queue or this_thread.reservations)
-    if must_take_turns and is_blocking:
-        order.wait_for_turn(seconds)
-        must_take_turns = False
-    call = team.collective(operation, source, output, root, seconds, is_blocking)
+    if turn is not None:
+        tag = turn.tag
+    elif this_thread.callback is None:
+        tag = None
+        order.program_calls += 1
+    else:
+        with order.turn(seconds) as turn:
+            return collective(group, operation, source, output, opts, root, turn)
+    try:
+        order.is_in_call = True
+        call = team.collective(operation, source, output, root, seconds, is_blocking, tag)
+    finally:
+        order.is_in_call = False
     if call is None:
         return DONE
     if type(output) is tuple:
         output = output[0]
     results: Any = [] if output is None else output if type(output) is list else [output]
     if (device := call.device) is None:
-        posted = order.post(call, seconds) if must_take_turns else call.post()
-        return _hand_over(group, call, posted, results, is_collective=True)
-    if must_take_turns:
-        order.wait_for_turn(seconds)
+        return _hand_over(group, call, call.post(), results, is_collective=True)
     stream = torch.cuda.current_stream(device)
     for tensor in call.held:  # First, so that no exception can leave the memory unprotected.
         tensor.record_stream(stream)
@@ -97,7 +109,7 @@ def _hand_over(
     finishers: list[Finisher] = [functools.partial(overwrite, *pair) for pair in call.write_backs]
     if finishers and (device := call.device) is not None:
         finishers.append(lambda: torch.cuda.current_stream(device).synchronize())
-    work = Work((request,), results, finishers, source, group.order if is_collective else None)
+    work = Work((request,), results, finishers, source)
     group.track(work, is_collective)
     if finishers:
         work.finish_unattended()

@@ -1,124 +1,75 @@
-"""Gives each callback of a collective's future its place in the group's order.
+"""Tells where each callback of a future was attached, and which one a thread is running.
 
-The place is where the program attaches the callback, and torch tells a backend nothing of that. Nor
-can the futures be of a subclass, since only those that torch makes pass an error on to DDP. So
-torch's own methods are wrapped, and do as before for every other future.
+torch tells a backend neither. Nor can the futures be of a subclass, since a program makes its own.
+So torch's methods are wrapped. Callbacks still run when and where torch runs them.
 """
 
 import functools
 import threading
-import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
-from torch.futures import Future
 
-from . import _completion
-from ._order import Order, Reservation, inside_callback, this_thread
-
-_Attach = Callable[[Any, Callable[[Any], Any]], Any]
-"""torch's ``then`` or ``add_done_callback``."""
-
-_callbacks_of: "weakref.WeakKeyDictionary[Any, Callbacks]" = weakref.WeakKeyDictionary()
-_last_given = threading.local()
+Key = tuple[float, ...]
+"""Sorts a group's callbacks in the order of attaching."""
 
 
-class Callbacks:
-    """The callbacks of one future, and of the futures that ``then`` derives from it."""
+class Listener(Protocol):
+    """A group's order."""
 
-    def __init__(self, order: Order) -> None:
-        self.order = order
-        self._lock = threading.Lock()
-        self._running = threading.RLock()
-        # Each callback's future, its place, and the future that torch runs it from.
-        self._pending: list[tuple[Any, Reservation, Future[None]]] = []
+    def add(self, line: int, parent: Key | None) -> Key: ...
+    def remove(self, key: Key) -> None: ...
 
-    def adopt(self, future: Any) -> None:
-        _callbacks_of[future] = _last_given.callbacks = self
 
-    def add(self, attach: _Attach, future: Any, callback: Callable[[Any], Any]) -> Any:
-        reservations = self.order.reserve()
+listeners: list[Listener] = []
+torchs_then: Callable[[Any, Callable[[Any], Any]], Any] = torch._C.Future.then
 
-        def run(_trigger: object) -> Any:
-            with inside_callback(reservations):
-                return callback(future)
 
-        trigger: Future[None] = Future()
-        if (derived := attach(trigger, run)) is not None:
-            _callbacks_of[derived] = self
-        with self._lock:
-            if not future.done():
-                self._pending.append((future, reservations[self.order], trigger))
-                return derived
-        trigger.set_result(None)
-        return derived
+class Callback:
+    """A function from when it is attached until it returns, or its future is dropped."""
 
-    def run(self) -> bool:
-        """Run those that are due, or wait for the thread that does, and say whether that is done.
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+        line = getattr(getattr(function, "__code__", None), "co_firstlineno", 0)
+        parents = {} if (parent := this_thread.callback) is None else parent.keys
+        self.keys: dict[Listener, Key] = {
+            order: order.add(line, parents.get(order)) for order in listeners.copy()
+        }
 
-        They run in the group's order, since one may wait for its turn. For the same reason a
-        callback leaves this to the completion threads.
-        """
-        if this_thread.reservations:
-            return False
-        with self._running:
-            while (trigger := self._take_next()) is not None:
-                trigger.set_result(None)
-        return True
+    def __call__(self, future: Any) -> Any:
+        outer, this_thread.callback = this_thread.callback, self
+        try:
+            return self._function(future)
+        finally:
+            this_thread.callback = outer
+            self._end()
 
-    def _take_next(self) -> Future[None] | None:
-        with self._lock:
-            if not (due := [entry for entry in self._pending if entry[0].done()]):
-                return None
-            first = min(due, key=lambda entry: self.order.position(entry[1]))
-            self._pending.remove(first)
-            return first[2]
+    def _end(self) -> None:
+        while self.keys:
+            order, key = self.keys.popitem()
+            order.remove(key)
+
+    __del__ = _end
+
+
+class _Thread(threading.local):
+    callback: Callback | None = None
+
+
+this_thread = _Thread()
 
 
 @functools.cache
 def wrap_futures() -> None:
     """Hear of the callbacks that are attached from now on."""
-    add_done_callback = torch._C.Future.add_done_callback
-    collect_all = torch._C._collect_all
 
-    def ordered(attach: _Attach) -> _Attach:
+    def noting(attach: Callable[[Any, Callback], Any]) -> Callable[..., Any]:
         @functools.wraps(attach)
-        def attach_in_order(future: Any, callback: Callable[[Any], Any]) -> Any:
-            if (callbacks := _callbacks_of.get(future)) is None:
-                return attach(future, callback)
-            return callbacks.add(attach, future, callback)
+        def attach_noted(future: Any, function: Callable[[Any], Any]) -> Any:
+            return attach(future, Callback(function))
 
-        return attach_in_order
-
-    @functools.wraps(collect_all)
-    def collect_in_order(futures: Iterable[Any]) -> Any:
-        collected = collect_all(futures := list(futures))
-        parts = [_callbacks_of.get(future) for future in futures]
-        orders = {part.order if part else None for part in parts}
-        if len(orders) == 1 and (order := orders.pop()) is not None:
-            (callbacks := Callbacks(order)).adopt(collected)
-            add_done_callback(collected, lambda _: _completion.soon(callbacks.run))
-        return collected
+        return attach_noted
 
     for name in ("then", "add_done_callback"):
-        setattr(torch._C.Future, name, ordered(getattr(torch._C.Future, name)))
-    torch._C._collect_all = collect_in_order
-
-
-@functools.cache
-def wrap_work() -> None:
-    """Behind a ``Backend``, torch gives the program new handles of the work and its future."""
-    torchs_get_future = dist.Work.get_future
-
-    # With this name and ``self``, pybind11 does not take it for a subclass's override.
-    @functools.wraps(torchs_get_future)
-    def get_future(self: dist.Work) -> Any:
-        _last_given.callbacks = None
-        future = torchs_get_future(self)
-        if _last_given.callbacks is not None:
-            _last_given.callbacks.adopt(future)
-        return future
-
-    dist.Work.get_future = get_future  # type: ignore[method-assign]
+        setattr(torch._C.Future, name, noting(getattr(torch._C.Future, name)))

@@ -6,9 +6,11 @@ import threading
 from collections.abc import Callable, Iterable
 
 from . import _NAME, _native
-from ._order import Request
 
 _Action = Callable[[], object]
+
+_FEW_THREADS = 8
+_PATIENCE_SECONDS = 0.02
 
 
 class _Pool:
@@ -18,6 +20,10 @@ class _Pool:
         self._threads: list[threading.Thread] = []
         self._busy_threads = 0
         self._is_stopping = False
+
+    def start(self) -> None:
+        if not self._threads:
+            self.keep_one_free()
 
     def keep_one_free(self) -> None:
         """A future's callback may wait for another future, as PowerSGD's does."""
@@ -46,8 +52,12 @@ class _Pool:
             if self._is_stopping:
                 return False
             self._busy_threads += 1
+            # While the busy ones keep ending, one more would only wait with them.
+            is_last_of_many = self._busy_threads >= max(len(self._threads), _FEW_THREADS)
+            is_relieved = is_last_of_many and self._changed.wait(_PATIENCE_SECONDS)
         try:
-            self.keep_one_free()
+            if not is_relieved:
+                self.keep_one_free()
             action()
         except Exception:
             logging.getLogger(_NAME).exception("cannot finish a call")
@@ -61,17 +71,11 @@ class _Pool:
 _pool = _Pool()
 
 
-def after_each(requests: Iterable[Request], action: _Action) -> None:
+def after_each(requests: Iterable[_native.Request], action: _Action) -> None:
     """Call ``action`` on another thread each time that one of ``requests`` ends."""
-    _pool.keep_one_free()
+    _pool.start()
     for request in requests:
         request.watch(action)
-
-
-def soon(action: _Action) -> None:
-    """Call ``action`` on another thread."""
-    _pool.keep_one_free()
-    _native.announce(action)
 
 
 def stop() -> None:

@@ -1,5 +1,6 @@
 """The life of a group: meeting through torch's store, calls in flight, and closing."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -13,16 +14,18 @@ from torch._C._distributed_c10d import Store
 
 from . import _NAME, _callbacks, _completion, _native
 from ._errors import to_exception
-from ._order import Order, this_thread
+from ._order import Order
 from ._work import Work
 
 GRACE_SECONDS = 5.0
 """How long a closing group waits for calls that are still running."""
 _FIRST_SWEEP = 8
+_WATCHDOG_SECONDS = 0.2
 
 _lock = threading.Lock()
 _context: Callable[[], _native.Context | None] = lambda: None  # noqa: E731
 _open_groups: dict["Group", None] = {}
+_watchdog: "_Watchdog | None" = None
 
 
 class Group:
@@ -46,14 +49,26 @@ class Group:
         self._next_sweep = _FIRST_SWEEP
         self._context: _native.Context | None = _shared_context()
         make_exception = functools.partial(to_exception, global_ranks)
-        allgather = _store_allgather(store, rank, size, timeout, make_exception)
+        # A store can outlive its groups, and torch gives the old names to new ones.
+        prefix = f"{_NAME}/{store.add(f'{_NAME}/generation/{rank}', 1)}"
+        allgather = _store_allgather(store, prefix, rank, size, timeout, make_exception)
         team = self._context.team(rank, size, allgather, make_exception)
         # The rank that serves the store may exit once all the others have read it.
-        team.collective(_native.Operation("barrier"), None, None, 0, self.timeout, True)
+        team.collective(_native.Operation("barrier"), None, None, 0, self.timeout, True, None)
         self.team: _native.Team | None = team
-        self.order = Order(self.abort)
+        self.order = Order(team, size, store, f"{prefix}/stalled callback")
         _callbacks.wrap_futures()
-        _open_groups[self] = None
+        _set_open(self, True)
+
+    def refuse(self, error: Exception) -> Exception:
+        """Give a refused collective its place, so that the next does not meet its peers."""
+        if (team := self.team) is not None:
+            with self.order.turn(self.timeout) as turn:
+                team.skip(turn.tag)
+        return error
+
+    def has_running_calls(self) -> bool:
+        return not all(work.is_idle() for work in list(self._pending))
 
     def track(self, work: Work, is_collective: bool) -> None:
         """Keep ``work`` until it ends."""
@@ -61,23 +76,24 @@ class Group:
             for earlier in list(self._pending):
                 earlier.tidy()
             self._next_sweep = max(_FIRST_SWEEP, 2 * len(self._pending))
+        if _callbacks.this_thread.callback is None:
+            work.place = self.order.program_calls
         work.enter(self._pending, is_collective)
         if self.batch is not None:
             self.batch.append(work)
 
     def running_collectives(self) -> list[Work]:
-        """Those that come before this thread's next."""
+        """In a callback, not those that the program made after attaching it: peers may not have."""
         works = [work for work, is_collective in self._pending.copy().items() if is_collective]
-        if not this_thread.reservations:
+        callback = _callbacks.this_thread.callback
+        if callback is None or (key := callback.keys.get(self.order)) is None:
             return works
-        self.order.wait_for_turn(self.timeout)
-        return [work for work in works if not work.is_deferred()]
+        return [work for work in works if work.place <= key[0]]
 
     def abort(self, reason: str) -> None:
         """Fail the group on every rank."""
         if self.team is not None:
             self.team.abort(reason)
-        self.order.release()
 
     def close(self) -> None:
         """Let running calls end, or else stop them. Afterwards nothing touches their tensors."""
@@ -89,7 +105,36 @@ class Group:
                 self.abort("it closed the process group while a call was still running")
                 work.advance(float("inf"))
         self.team = self._context = None
-        _open_groups.pop(self, None)
+        self.order.close()
+        _set_open(self, False)
+
+
+class _Watchdog(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(name="ucc-watchdog", daemon=True)
+        self.must_stop = threading.Event()
+
+    def run(self) -> None:
+        while not self.must_stop.wait(_WATCHDOG_SECONDS):
+            for group in list(_open_groups):
+                with contextlib.suppress(RuntimeError):  # The group's own calls report its failure.
+                    group.order.look_for_stall(group.has_running_calls, group.timeout)
+
+
+def _set_open(group: Group, is_open: bool) -> None:
+    """The watchdog runs while this process has an open group."""
+    global _watchdog
+    with _lock:
+        if is_open:
+            _open_groups[group] = None
+            if _watchdog is None or not _watchdog.is_alive():
+                (_watchdog := _Watchdog()).start()
+            return
+        _open_groups.pop(group, None)
+        if _watchdog is not None and all(it._process != os.getpid() for it in _open_groups):
+            _watchdog.must_stop.set()
+            _watchdog.join()
+            _watchdog = None
 
 
 def _shared_context() -> _native.Context:
@@ -103,18 +148,17 @@ def _shared_context() -> _native.Context:
 
 def _store_allgather(
     store: Store,
+    prefix: str,
     rank: int,
     size: int,
     timeout: timedelta,
     make_exception: Callable[[str, str, int], Exception],
 ) -> Callable[[bytes], bytes]:
-    # A store can outlive its groups, and torch gives the old names to new ones.
-    generation = store.add(f"{_NAME}/generation/{rank}", 1)
     rounds = itertools.count()
 
     def allgather(mine: bytes) -> bytes:
-        prefix = f"{_NAME}/{generation}/{next(rounds)}"
-        keys = [f"{prefix}/rank {peer}" for peer in range(size)]
+        number = next(rounds)
+        keys = [f"{prefix}/{number}/rank {peer}" for peer in range(size)]
         store.set(keys[rank], mine)  # type: ignore[arg-type]
         try:
             store.wait(keys, timeout)

@@ -29,7 +29,9 @@ class Team:
         root: int,
         timeout: float,
         is_blocking: bool,
+        tag: int | None,
     ) -> Call | None: ...
+    def skip(self, tag: int | None) -> None: ...
     def transfer(
         self, is_send: bool, tensor: Tensor, peer: int, tag: int, timeout: float
     ) -> Call: ...

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
@@ -37,50 +38,53 @@ class Operations:
     _group: Group
 
     def allreduce(self, tensors: _Tensors, opts: Any = None) -> Work:
-        tensor = _only(tensors)
+        tensor = self._only(tensors)
         op = _SUM if opts is None else opts.reduceOp
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, op)
-        return collective(self._group, reduction("allreduce", tensor.dtype, op), None, tensor, opts)
+        operation = reduction(self._group, "allreduce", tensor.dtype, op)
+        return collective(self._group, operation, None, tensor, opts)
 
     def reduce(self, tensors: _Tensors, opts: Any) -> Work:
-        tensor, root = _only(tensors), self._rank("root", opts.rootRank)
-        operation = reduction("reduce", tensor.dtype, opts.reduceOp)
+        tensor, root = self._only(tensors), self._root(opts.rootRank)
+        operation = reduction(self._group, "reduce", tensor.dtype, opts.reduceOp)
         return collective(self._group, operation, None, tensor, opts, root)
 
     def broadcast(self, tensors: _Tensors, opts: Any) -> Work:
-        tensor, root = _only(tensors), self._rank("root", opts.rootRank)
+        tensor, root = self._only(tensors), self._root(opts.rootRank)
         return collective(self._group, _BCAST, None, tensor, opts, root)
 
     def allgather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any = None) -> Work:
-        return collective(self._group, _ALLGATHERV, _only(inputs), list(_only(outputs)), opts)
+        return collective(
+            self._group, _ALLGATHERV, self._only(inputs), list(self._only(outputs)), opts
+        )
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return collective(self._group, _ALLGATHER, tensor, output, opts)
 
     def gather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
-        tensor, root = _only(inputs), self._rank("root", opts.rootRank)
-        blocks = list(_only(outputs)) if root == self._group.rank else None
+        tensor, root = self._only(inputs), self._root(opts.rootRank)
+        blocks = list(self._only(outputs)) if root == self._group.rank else None
         return collective(self._group, _GATHERV, tensor, blocks, opts, root)
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
-        root = self._rank("root", opts.rootRank)
+        root = self._root(opts.rootRank)
         whole = output if root == self._group.rank else None
         return collective(self._group, _GATHER, tensor, whole, opts, root)
 
     def scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work:
-        tensor, root = _only(outputs), self._rank("root", opts.rootRank)
-        blocks = list(_only(inputs)) if root == self._group.rank else None
+        tensor, root = self._only(outputs), self._root(opts.rootRank)
+        blocks = list(self._only(inputs)) if root == self._group.rank else None
         return collective(self._group, _SCATTERV, blocks, tensor, opts, root)
 
     def reduce_scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any = None) -> Work:
-        output, op = _only(outputs), _SUM if opts is None else opts.reduceOp
-        operation = reduction("reduce_scatterv", output.dtype, op)
-        return collective(self._group, operation, list(_only(inputs)), output, opts)
+        output, op = self._only(outputs), _SUM if opts is None else opts.reduceOp
+        operation = reduction(self._group, "reduce_scatterv", output.dtype, op)
+        return collective(self._group, operation, list(self._only(inputs)), output, opts)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         op = _SUM if opts is None else opts.reduceOp
-        operation = reduction("reduce_scatter", output.dtype, op)
+        operation = reduction(self._group, "reduce_scatter", output.dtype, op)
         return collective(self._group, operation, tensor, output, opts)
 
     def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any = None) -> Work:
@@ -107,34 +111,32 @@ class Operations:
         return Work.joining([*earlier, collective(self._group, _BARRIER, None, None, opts)])
 
     def send(self, tensors: _Tensors, peer: int, tag: int) -> Work:
-        tensor, peer = _only(tensors), self._rank("destination", peer)
-        return transfer(self._group, tensor, peer, tag, is_send=True)
+        return self._transfer(tensors, peer, tag, is_send=True)
 
     def recv(self, tensors: _Tensors, peer: int, tag: int) -> Work:
-        tensor, peer = _only(tensors), self._rank("source", peer)
-        return transfer(self._group, tensor, peer, tag, is_send=False)
+        return self._transfer(tensors, peer, tag, is_send=False)
 
     def recv_anysource(self, _tensors: _Tensors, _tag: int) -> Work:
         raise unsupported("cannot receive from any source: give recv or irecv its src")
 
     def allreduce_coalesced(self, tensors: _Tensors, opts: Any = None) -> Work:
-        return _each(self.allreduce, opts, [[tensor] for tensor in tensors])
+        return self._each(self.allreduce, opts, [[tensor] for tensor in tensors])
 
     def allgather_coalesced(
         self, outputs: list[_Tensors], inputs: _Tensors, opts: Any = None
     ) -> Work:
-        by_input = [[list(blocks)] for blocks in zip(*outputs, strict=True)]
-        return _each(self.allgather, opts, by_input, [[tensor] for tensor in inputs])
+        by_input = [[[it for it in row if it is not None]] for row in zip_longest(*outputs)]
+        return self._each(self.allgather, opts, by_input, [[tensor] for tensor in inputs])
 
     def all_gather_single_coalesced(
         self, outputs: _Tensors, inputs: _Tensors, opts: Any = None
     ) -> Work:
-        return _each(self.all_gather_single, opts, outputs, inputs)
+        return self._each(self.all_gather_single, opts, outputs, inputs)
 
     def reduce_scatter_single_coalesced(
         self, outputs: _Tensors, inputs: _Tensors, opts: Any = None
     ) -> Work:
-        return _each(self.reduce_scatter_single, opts, outputs, inputs)
+        return self._each(self.reduce_scatter_single, opts, outputs, inputs)
 
     def start_coalescing(self) -> None:
         self._group.batch = []
@@ -166,7 +168,7 @@ class Operations:
     def _allreduce_sparse(self, tensor: Tensor, op: ReduceOp) -> Work:
         """Every rank gathers all entries and adds them in rank order. It blocks, to learn sizes."""
         if op != _SUM:
-            raise unsupported("sparse tensors can only be summed")
+            raise self._group.refuse(unsupported("sparse tensors can only be summed"))
         mine = tensor.detach().coalesce()
         indices, values = mine.indices().t(), mine.values()
         counts = indices.new_empty(self._group.size)
@@ -179,21 +181,42 @@ class Operations:
         overwrite(tensor, total.coalesce())
         return Work((), [tensor])
 
-    def _rank(self, role: str, rank: int) -> int:
+    def _root(self, rank: int) -> int:
         if not 0 <= rank < self._group.size:
-            raise invalid(f"the {role} {rank} is not in a group of {self._group.size}")
+            raise self._group.refuse(self._outside("root", rank))
         return rank
 
+    def _only(self, items: Sequence[_Item]) -> _Item:
+        if len(items) != 1:
+            raise self._group.refuse(_not_one(items))
+        return items[0]
 
-def _only(items: Sequence[_Item]) -> _Item:
-    if len(items) != 1:
-        raise invalid(f"a call takes one tensor from each process, not {len(items)}")
-    return items[0]
+    def _transfer(self, tensors: _Tensors, peer: int, tag: int, is_send: bool) -> Work:
+        if len(tensors) != 1:
+            raise _not_one(tensors)
+        if not 0 <= peer < self._group.size:
+            raise self._outside("destination" if is_send else "source", peer)
+        return transfer(self._group, tensors[0], peer, tag, is_send)
+
+    def _outside(self, role: str, rank: int) -> Exception:
+        return invalid(f"the {role} {rank} is not in a group of {self._group.size}")
+
+    def _each(self, operation: Callable[..., Work], opts: Any, *columns: Sequence[Any]) -> Work:
+        """A coalesced call: ``operation`` on each row of arguments, whose last is the input."""
+        works: list[Work] = []
+        skipped = len(columns[-1])
+        try:
+            if len({len(column) for column in columns}) > 1:
+                raise invalid("a coalesced call needs as many outputs as inputs")
+            for row in zip(*columns, strict=True):
+                skipped -= 1
+                works.append(operation(*row, opts))
+        except (ValueError, NotImplementedError) as error:
+            for _ in range(skipped):
+                self._group.refuse(error)
+            raise
+        return DONE if all(work is DONE for work in works) else Work.joining(works)
 
 
-def _each(operation: Callable[..., Work], opts: Any, *columns: Sequence[Any]) -> Work:
-    """A coalesced call: ``operation`` on each row of arguments."""
-    if len({len(column) for column in columns}) > 1:
-        raise invalid("a coalesced call needs as many outputs as inputs")
-    works = [operation(*row, opts) for row in zip(*columns, strict=True)]
-    return DONE if all(work is DONE for work in works) else Work.joining(works)
+def _not_one(items: Sequence[object]) -> Exception:
+    return invalid(f"a call takes one tensor from each process, not {len(items)}")

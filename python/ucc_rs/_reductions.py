@@ -4,6 +4,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from ._errors import unsupported
+from ._group import Group
 from ._native import Operation
 
 _DATATYPES = {
@@ -29,16 +30,16 @@ _BOOL_OPS = {name: op for name, op in _OPS.items() if name != "AVG"} | {"SUM": "
 _known: dict[tuple[str, torch.dtype, int], Operation] = {}
 
 
-def reduction(collective: str, dtype: torch.dtype, op: ReduceOp) -> Operation:
+def reduction(group: Group, collective: str, dtype: torch.dtype, op: ReduceOp) -> Operation:
     # The hash of a ReduceOp is its number, and is the quickest way to get at that.
     key = (collective, dtype, hash(op))
-    return _known.get(key) or _known.setdefault(key, _translate(collective, dtype, op))
+    return _known.get(key) or _known.setdefault(key, _translate(group, collective, dtype, op))
 
 
-def _translate(collective: str, dtype: torch.dtype, op: ReduceOp) -> Operation:
+def _translate(group: Group, collective: str, dtype: torch.dtype, op: ReduceOp) -> Operation:
     name: str = op.op.name  # type: ignore[attr-defined]
     datatype = _DATATYPES.get(str(dtype).removeprefix("torch."))
     native_op = (_BOOL_OPS if dtype is torch.bool else _OPS).get(name)
     if datatype is None or native_op is None:
-        raise unsupported(f"cannot reduce {dtype} with ReduceOp.{name}")
+        raise group.refuse(unsupported(f"cannot reduce {dtype} with ReduceOp.{name}"))
     return Operation(collective, datatype, native_op)

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions, AllreduceCoalescedOptions, Backend, Store
 
-from ._callbacks import wrap_work
 from ._group import Group
 from ._operations import Operations
 from ._work import Work
@@ -183,7 +182,6 @@ def create(options: Any, whole_group: bool) -> UccBackend | UccProcessGroup:
     if not whole_group:
         with contextlib.suppress(TypeError):  # Earlier releases give Python no constructor.
             backend = UccBackend(rank, size)
-            wrap_work()
     front = UccProcessGroup(store, rank, size) if backend is None else backend
     front._group = Group(store, rank, size, options.timeout, options.global_ranks_in_group)
     return front

@@ -11,10 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from . import _NAME, _completion
-from ._callbacks import Callbacks
+from . import _NAME, _completion, _native
+from ._callbacks import this_thread, torchs_then
 from ._errors import CommunicationError
-from ._order import Deferred, Order, Request
 
 Finisher = Callable[[], object]
 
@@ -22,27 +21,26 @@ Finisher = Callable[[], object]
 class Work(dist.Work):
     """Requests that count as one call. Whichever thread first sees them ended finishes it."""
 
+    place = 0
+    """How many collectives the program had made with this one. 0 for that of a callback."""
     _error: Exception | None = None
     _promise: Future[list[Tensor]] | None = None
     _future: Future[list[Tensor]] | None = None
-    _callbacks: Callbacks | None = None
     _registry: dict["Work", bool] | None = None
     # The outcome is known first. The work has ended when the future's callbacks have run too.
     _has_outcome = False
     _has_ended = False
     _is_watched = False
+    _resolving: "threading.RLock"
 
     def __init__(
         self,
-        requests: Sequence[Request],
+        requests: Sequence[_native.Request],
         results: list[Tensor],
         finishers: Sequence[Finisher] = (),
         source: int | None = None,
-        order: Order | None = None,
     ) -> None:
-        """A collective has the ``order`` of its group."""
         super().__init__()
-        self._order = order
         self._requests = requests
         self._results = results
         self._finishers = finishers
@@ -59,9 +57,7 @@ class Work(dist.Work):
         streams = {work.stream if isinstance(work, StreamWork) else None for work in works}
         if len(streams) == 1 and (stream := streams.pop()) is not None:
             return StreamWork(requests, results, stream)
-        orders = {work._order for work in works if work is not DONE}
-        order = orders.pop() if len(orders) == 1 else None
-        return Work(requests, results, [work.wait for work in works], order=order)
+        return Work(requests, results, finishers=[work.wait for work in works])
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not self._has_ended and not self.advance(
@@ -101,18 +97,16 @@ class Work(dist.Work):
         self.advance(0)
         with self._lock:
             if self._future is None:
-                self._promise = self._new_future()
+                self._resolving = threading.RLock()
+                promise = self._new_future()
                 # DDP crashes on a future whose exception was set from Python. A future whose
                 # callback raised gives it a proper error.
-                self._future = self._promise.then(lambda promise: promise.value())
-                if self._order is not None:
-                    self._callbacks = Callbacks(self._order)
+                self._future = torchs_then(promise, lambda promise: promise.value())
                 if self._has_outcome:
-                    self._resolve(self._promise)
+                    self._resolve(promise)
                 else:
+                    self._promise = promise
                     self.finish_unattended()
-            if self._callbacks is not None:
-                self._callbacks.adopt(self._future)
             return self._future
 
     def advance(self, seconds: float) -> bool:
@@ -125,13 +119,19 @@ class Work(dist.Work):
                 return False
             error = error or its_error
         self._finish(error)
-        if self._callbacks is None or self._callbacks.run():
-            self._has_ended = True
+        if (promise := self._promise) is not None:
+            # One callback must not wait for another, whose collectives may come after its own.
+            if this_thread.callback is not None:
+                return True
+            with self._resolving:
+                if not promise.done():
+                    self._resolve(promise)
+        self._has_ended = True
         return True
 
-    def is_deferred(self) -> bool:
-        """Whether it still waits for a callback that comes before it in its group's order."""
-        return any(type(it) is Deferred and not it.has_started for it in self._requests)
+    def is_idle(self) -> bool:
+        """Whether its requests have ended. Unlike ``advance``, this runs no callback."""
+        return all(request.wait(0)[0] for request in self._requests)
 
     def enter(self, registry: dict["Work", bool], is_collective: bool) -> None:
         """Stay in ``registry`` until the end, so that barriers and closing can wait for it."""
@@ -163,8 +163,6 @@ class Work(dist.Work):
             self._requests, self._finishers = (), ()
             if self._registry is not None:
                 self._registry.pop(self, None)
-            if self._promise is not None:
-                self._resolve(self._promise)
 
     def _new_future(self) -> Future[list[Tensor]]:
         return Future(devices=list({tensor.device for tensor in self._results if tensor.is_cuda}))
@@ -180,7 +178,7 @@ class StreamWork(Work):
     """A collective that is queued on a CUDA stream. Waiting orders streams, and not the host."""
 
     def __init__(
-        self, requests: Sequence[Request], results: list[Tensor], stream: torch.cuda.Stream
+        self, requests: Sequence[_native.Request], results: list[Tensor], stream: torch.cuda.Stream
     ) -> None:
         super().__init__(requests, results)
         self.stream = stream
