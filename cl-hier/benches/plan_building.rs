@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use criterion::Criterion;
 use ucc_cl_hier::scale::Job;
-use ucc_plan::{Collective, Knobs};
+use ucc_plan::{Collective, Params};
 
 fn main() {
     let mut criterion = Criterion::default()
@@ -22,7 +22,7 @@ fn main() {
                 let algorithm = job.default_algorithm();
                 // Rank 0 is the root and a leader, so its plan is the largest.
                 group.bench_function(format!("{collective}/{}", algorithm.name), |bencher| {
-                    bencher.iter(|| job.plan(algorithm, &Knobs::default(), black_box(0)));
+                    bencher.iter(|| job.plan(algorithm, &Params::default(), black_box(0)));
                 });
             }
             group.finish();

@@ -2,15 +2,15 @@
 //!
 //! ```
 //! use ucc_cl_hier::scale::Job;
-//! use ucc_plan::{Collective, Knobs};
+//! use ucc_plan::{Collective, Params};
 //!
 //! let job = Job::new(Collective::Allreduce, 1 << 20, 2, 4);
-//! let cost = job.cost(job.default_algorithm(), &Knobs::default());
+//! let cost = job.cost(job.default_algorithm(), &Params::default());
 //! assert_eq!(cost.busiest_node_bytes, 1 << 20);
 //! ```
 
 use ucc_plan::Collective::{self, *};
-use ucc_plan::{Algorithm, BlockTable, Extent, Knobs, Message, Plan, Repeat, Shape, Topology};
+use ucc_plan::{Algorithm, BlockTable, Extent, Message, Params, Plan, Repeat, Shape, Topology};
 
 /// A call and the team that makes it.
 #[derive(Clone, Debug)]
@@ -80,28 +80,28 @@ impl Job {
     }
 
     /// The plan of one rank.
-    pub fn plan(&self, algorithm: &Algorithm, knobs: &Knobs, rank: usize) -> Plan {
+    pub fn plan(&self, algorithm: &Algorithm, params: &Params, rank: usize) -> Plan {
         let is_bystander = self.shape.collective.has_root() && rank != self.shape.root;
         let shape = Shape { in_place: self.shape.in_place && !is_bystander, ..self.shape };
-        algorithm.plan(&shape, &self.topology, rank, knobs)
+        algorithm.plan(&shape, &self.topology, rank, params)
     }
 
     /// Builds every rank's plan, one at a time, and counts.
-    pub fn cost(&self, algorithm: &Algorithm, knobs: &Knobs) -> Cost {
-        self.cost_of_ranks(algorithm, knobs, 0..self.topology.size())
+    pub fn cost(&self, algorithm: &Algorithm, params: &Params) -> Cost {
+        self.cost_of_ranks(algorithm, params, 0..self.topology.size())
     }
 
     /// The same for some ranks' plans.
     pub fn cost_of_ranks(
         &self,
         algorithm: &Algorithm,
-        knobs: &Knobs,
+        params: &Params,
         ranks: impl IntoIterator<Item = usize>,
     ) -> Cost {
         let mut total = Cost::default();
         let mut node_bytes = vec![0; self.topology.nodes().len()];
         for rank in ranks {
-            let cost = self.count(&self.plan(algorithm, knobs, rank), rank);
+            let cost = self.count(&self.plan(algorithm, params, rank), rank);
             let leaving_node = &mut node_bytes[self.topology.node_of(rank)];
             *leaving_node = cost.network_bytes.saturating_add(*leaving_node);
             total = Cost {

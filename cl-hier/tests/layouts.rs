@@ -4,7 +4,7 @@ use ucc_cl_hier::algorithms;
 use ucc_cl_hier::scale::Job;
 use ucc_plan::Collective::{self, *};
 use ucc_plan::verify::{Scenario, sweep};
-use ucc_plan::{Algorithm, Knobs, Topology};
+use ucc_plan::{Algorithm, Params, Topology};
 
 fn sweep_all(topology: &Topology, variants: std::ops::Range<usize>) {
     for algorithm in algorithms() {
@@ -12,8 +12,8 @@ fn sweep_all(topology: &Topology, variants: std::ops::Range<usize>) {
     }
 }
 
-fn verify(scenario: &Scenario, algorithm: &Algorithm, knobs: &Knobs) {
-    if let Err(fault) = scenario.verify(&scenario.plans(algorithm, knobs)) {
+fn verify(scenario: &Scenario, algorithm: &Algorithm, params: &Params) {
+    if let Err(fault) = scenario.verify(&scenario.plans(algorithm, params)) {
         panic!("{} {}: {fault}\n{scenario:?}", algorithm.collective, algorithm.name);
     }
 }
@@ -66,7 +66,7 @@ fn layouts_that_users_reported_pass_from_every_root() {
             {
                 let scenario = Scenario::new(algorithm.collective, topology.clone());
                 let scenario = scenario.count(count).root(root).in_place(|_| in_place);
-                verify(&scenario, algorithm, &Knobs::default());
+                verify(&scenario, algorithm, &Params::default());
             }
         }
     }
@@ -74,10 +74,10 @@ fn layouts_that_users_reported_pass_from_every_root() {
 
 #[test]
 fn counts_pass_beyond_32_bits() {
-    let knobs = Knobs { fragment_bytes: Some(1 << 30), ..Knobs::default() };
+    let params = Params { fragment_bytes: Some(1 << 30), ..Params::default() };
     for algorithm in algorithms() {
         let scenario = Scenario::new(algorithm.collective, Topology::new([0, 1, 0, 1, 1]));
-        verify(&scenario.count((1 << 32) + 17), algorithm, &knobs);
+        verify(&scenario.count((1 << 32) + 17), algorithm, &params);
     }
 }
 
@@ -85,7 +85,7 @@ fn counts_pass_beyond_32_bits() {
 fn long_vectors_are_pipelined_in_bounded_scratch() {
     for algorithm in algorithms().iter().filter(|algorithm| algorithm.collective.moves_data()) {
         let job = Job::new(algorithm.collective, (1 << 36) + 1, 5, 4);
-        let cost = job.cost(algorithm, &Knobs::default());
+        let cost = job.cost(algorithm, &Params::default());
         assert!(cost.scratch_bytes <= 16 << 20, "{algorithm:?}: {cost:?}");
         assert!(cost.rounds > 1000 || algorithm.name == "node_split", "{algorithm:?}: {cost:?}");
     }
@@ -123,7 +123,7 @@ fn the_nodes_part_of_an_alltoall_is_one_batch() {
     for collective in [Alltoall, Alltoallv] {
         let mut job = Job::new(collective, 1 << 20, 9, 8);
         job.topology.accelerated = true;
-        let plan = job.plan(job.default_algorithm(), &Knobs::default(), 11);
+        let plan = job.plan(job.default_algorithm(), &Params::default(), 11);
         let [round] = &plan.lanes[1].stages[0].rounds[..] else { panic!("{plan:?}") };
         let peers: Vec<_> = round.sends.iter().map(|send| send.peer).collect();
         assert_eq!(peers, [12, 13, 14, 15, 8, 9, 10]);
@@ -133,7 +133,7 @@ fn the_nodes_part_of_an_alltoall_is_one_batch() {
 #[test]
 fn alltoall_offsets_do_not_wrap_at_720_ranks() {
     let job = Job::new(Alltoall, 4 << 22, 90, 8);
-    let plan = job.plan(job.default_algorithm(), &Knobs::default(), 3);
+    let plan = job.plan(job.default_algorithm(), &Params::default(), 3);
     let rounds = plan.lanes.iter().flat_map(|lane| &lane.stages).flat_map(|stage| &stage.rounds);
     let sends: Vec<_> = rounds.flat_map(|round| &round.sends).collect();
     assert_eq!(sends.len(), 719);

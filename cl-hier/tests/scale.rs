@@ -3,7 +3,7 @@
 use ucc_cl_hier::scale::{Job, cluster};
 use ucc_plan::Collective::{self, *};
 use ucc_plan::verify::Scenario;
-use ucc_plan::{Algorithm, Knobs, Topology};
+use ucc_plan::{Algorithm, Params, Topology};
 
 fn named(collective: Collective, name: &str) -> &'static Algorithm {
     let mut all = ucc_plan::algorithms().iter().chain(ucc_cl_hier::algorithms());
@@ -12,14 +12,14 @@ fn named(collective: Collective, name: &str) -> &'static Algorithm {
 
 #[test]
 fn costs_match_a_count_by_hand() {
-    let cost = Job::new(Alltoallv, 100, 3, 2).cost(named(Alltoallv, "direct"), &Knobs::default());
+    let cost = Job::new(Alltoallv, 100, 3, 2).cost(named(Alltoallv, "direct"), &Params::default());
     assert_eq!((cost.rounds, cost.messages, cost.network_messages), (1, 30, 24));
     assert_eq!((cost.network_bytes, cost.busiest_node_bytes, cost.network_peers), (2400, 800, 4));
 
-    let knobs = Knobs { fragment_bytes: Some(400), ..Knobs::default() };
-    let cost = Job::new(Allreduce, 1000, 2, 2).cost(named(Allreduce, "ring"), &knobs);
+    let params = Params { fragment_bytes: Some(400), ..Params::default() };
+    let cost = Job::new(Allreduce, 1000, 2, 2).cost(named(Allreduce, "ring"), &params);
     assert_eq!((cost.rounds, cost.messages, cost.network_bytes), (3 * 6, 3 * 6 * 4, 2 * 1500));
-    let cost = Job::new(Bcast, 1000, 2, 2).cost(named(Bcast, "direct"), &knobs);
+    let cost = Job::new(Bcast, 1000, 2, 2).cost(named(Bcast, "direct"), &params);
     assert_eq!((cost.rounds, cost.messages, cost.network_bytes), (3, 9, 2000));
 }
 
@@ -35,7 +35,7 @@ fn two_nodes_of_four_move_each_byte_across_once() {
             (ReduceScatter, 4),
         ] {
             let job = Job::new(collective, bytes, 2, 4);
-            let cost = job.cost(job.default_algorithm(), &Knobs::default());
+            let cost = job.cost(job.default_algorithm(), &Params::default());
             assert_eq!(cost.busiest_node_bytes, blocks * bytes, "{collective}");
         }
     }
@@ -48,7 +48,7 @@ fn short_calls_take_logarithmic_rounds_at_4096_ranks() {
             let job = Job::new(collective, 8, nodes, ranks_per_node);
             let (algorithm, size) = (job.default_algorithm(), job.topology.size());
             let ranks = (0..10).chain((10..size).step_by(509)).chain([size / 2, size - 1]);
-            let cost = job.cost_of_ranks(algorithm, &Knobs::default(), ranks);
+            let cost = job.cost_of_ranks(algorithm, &Params::default(), ranks);
             assert!(cost.rounds <= 12, "{algorithm:?} on {nodes} nodes: {cost:?}");
             if !collective.is_vector() {
                 assert!(cost.network_peers <= 64, "{algorithm:?} on {nodes} nodes: {cost:?}");
@@ -61,7 +61,7 @@ fn short_calls_take_logarithmic_rounds_at_4096_ranks() {
 fn verify_logarithmic(topology: Topology, algorithms: &[(Collective, &str)]) {
     for &(collective, name) in algorithms {
         let scenario = Scenario::new(collective, topology.clone()).count(3).root(777);
-        let plans = scenario.plans(named(collective, name), &Knobs::default());
+        let plans = scenario.plans(named(collective, name), &Params::default());
         let report = scenario.verify(&plans).unwrap_or_else(|fault| panic!("{name}: {fault}"));
         let trees = if name == "dbt" { 2 } else { 1 };
         assert!(report.depth <= 10 * trees + 2, "{collective} {name}: {report:?}");

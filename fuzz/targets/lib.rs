@@ -22,7 +22,7 @@ pub fn apply(config: &Config) {
         let transports = &["shm", "ucp"];
         let query = Query { shape, bytes: count, on_device: false, topology, transports };
         if let Ok(choice) = selector.select(&query) {
-            choice.algorithm.plan(shape, topology, 1, &choice.knobs);
+            choice.algorithm.plan(shape, topology, 1, &choice.params);
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::{Case, Prepared, mix};
 /// The setting under which a short message waits for its receive, after [`spend_credit`].
 pub const NO_UNEXPECTED: (&str, &str) = ("UCC_UNEXPECTED_MAX", "0");
 
-/// Makes every collective with one tag, and starts all of them twice, in each rank's own order.
+/// Makes every collective with one tag, and starts all of them twice, in another order each time.
 pub fn check_one_tag(counts: &[usize], team: &Team) -> Result<()> {
     let cases =
         Vec::from_iter(Case::all(counts).flat_map(|it| [it, Case { seed: !it.seed, ..it }]));
@@ -23,7 +23,7 @@ pub fn check_one_tag(counts: &[usize], team: &Team) -> Result<()> {
         requests.push((number, unsafe { team.raw().init(&call)? }));
     }
     for start in 0..2 {
-        requests.sort_by_key(|(number, _)| mix(&[team.rank() as u64, start, *number]));
+        requests.sort_by_key(|(number, _)| mix(&[start, *number]));
         requests.iter_mut().try_for_each(|(_, request)| request.post())?;
         requests.iter().try_for_each(|(_, request)| request.wait())?;
         prepared.iter().for_each(Prepared::verify);

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::slice;
 use std::time::Duration;
 
-use ucc::internals::Renewal;
+use ucc::internals::Bindings;
 use ucc::raw::{self, Buffer, Call, Counts, Direction, Elements, Transfer};
 use ucc::{Collective, Collective::*, Memory, Result};
 
@@ -149,7 +149,7 @@ impl Arguments {
 
     /// Splits a plain host call into what a cached request must share with it, and the rest.
     #[inline(always)]
-    pub fn for_cache(&self, team: &raw::Team) -> Option<(ArgsKey, Renewal)> {
+    pub fn for_cache(&self, team: &raw::Team) -> Option<(ArgsKey, Bindings)> {
         const OWN_MATCHING: u64 = UCC_COLL_ARGS_FIELD_ACTIVE_SET | UCC_COLL_ARGS_FIELD_TAG;
         if self.mask & OWN_MATCHING != 0 || self.has(UCC_COLL_ARGS_FLAG_TIMEOUT) {
             return None;
@@ -176,7 +176,7 @@ impl Arguments {
 
     /// Inlined once for each collective, which settles most of its questions.
     #[inline(always)]
-    fn split(&self, collective: Collective, team: &raw::Team) -> Option<(ArgsKey, Renewal)> {
+    fn split(&self, collective: Collective, team: &raw::Team) -> Option<(ArgsKey, Bindings)> {
         // SAFETY: see the type.
         let root = if collective.has_root() { unsafe { (*self.args).root } } else { 0 };
         let (src, dst) = self.sides(collective, root as usize, team);
@@ -190,7 +190,10 @@ impl Arguments {
             UCC_MEMORY_TYPE_HOST => Memory::Host,
             _ => Memory::Unknown,
         });
-        Some(([kinds, self.flags, root, src_side.count, dst_side.count], Renewal { bases, memory }))
+        Some((
+            [kinds, self.flags, root, src_side.count, dst_side.count],
+            Bindings { bases, memory },
+        ))
     }
 
     /// A side of a predefined datatype that is not declared to be on a device. Blocks count as 0.

@@ -11,7 +11,7 @@ use ucc_plan::{BlockTable, Collective, Plan};
 use ucc_proto::endpoint::{Completion, Endpoint, Envelope, Token};
 use ucc_proto::transport::{Caller, Counters};
 
-pub use crate::roster::Roster;
+pub use crate::members::TeamMembers;
 pub use crate::route::Flow;
 use crate::route::Route;
 
@@ -53,7 +53,7 @@ pub struct DeviceJob {
     /// What it does.
     pub plan: Arc<SharedPlan>,
     /// Its team.
-    pub members: Arc<Roster>,
+    pub members: Arc<TeamMembers>,
     /// That of the call, with tag 0.
     pub envelope: Envelope,
     /// The addresses of the source, the destination and the scratch, which the accelerator provides.
@@ -110,7 +110,13 @@ pub trait Accelerator: Send + Sync {
     fn awaited_ranks(&self, task: TaskId) -> Vec<usize>;
 
     /// Adds the flow, the staging and the transport to the route of a task on a device.
-    fn describe(&self, task: TaskId, of: Option<Collective>, members: &Roster, route: &mut Route);
+    fn describe(
+        &self,
+        task: TaskId,
+        of: Option<Collective>,
+        members: &TeamMembers,
+        route: &mut Route,
+    );
 
     /// Its name and what ranks have read in place, once that has happened.
     fn counters(&self) -> Option<(&'static str, Counters)>;

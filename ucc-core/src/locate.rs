@@ -6,9 +6,9 @@ use std::sync::Arc;
 use ucc_plan::{BlockTable, Extent};
 
 use crate::accelerator::{Accelerator, DeviceId, Presence};
-use crate::call::{Buffer, Call, Elements, Memory, Transfer};
-use crate::roster::Roster;
-use crate::{Error, ErrorKind, Result, validate};
+use crate::call::{Buffer, Call, Elements, Memory, Transfer, validate};
+use crate::members::TeamMembers;
+use crate::{Error, ErrorKind, Result};
 
 /// The device that holds some of a call's buffers, if any does.
 pub(crate) type Located = Result<Option<DeviceId>>;
@@ -36,7 +36,7 @@ impl Locator {
     }
 
     #[inline(always)]
-    pub fn device_of_call(&self, call: &Call, members: &Roster) -> Located {
+    pub fn device_of_call(&self, call: &Call, members: &TeamMembers) -> Located {
         if self.is_host(call.src.memory) && self.is_host(call.dst.memory) {
             return Ok(None);
         }
@@ -45,7 +45,7 @@ impl Locator {
 
     /// Only validation tells which sides are used, and where their blocks are.
     #[inline(never)]
-    fn query_call(&self, call: &Call, members: &Roster) -> Located {
+    fn query_call(&self, call: &Call, members: &TeamMembers) -> Located {
         thread_local!(static BLOCKS: Cell<BlockTable> = Cell::default());
         let mut blocks = BLOCKS.try_with(Cell::take).unwrap_or_default();
         let checked = validate::check(call, members.rank, members.peers.len(), &mut blocks)?;

@@ -8,13 +8,13 @@ use std::collections::HashMap;
 use ucc_plan::Topology;
 
 use crate::accelerator::Presence;
-use crate::context::Shared;
-use crate::endpoint::SELF;
 use crate::host::{self, CoreSet};
+use crate::members::{Routes, TeamMembers};
 use crate::oob::CheckedOob;
-use crate::roster::{Roster, Routes};
-use crate::transport::{PeerId, Reach, TransportEntry};
-use crate::{Error, ErrorKind, Oob, Result, logging};
+use crate::progress::Shared;
+use crate::{Error, ErrorKind, Oob, Result, config, logging};
+use ucc_proto::endpoint::SELF;
+use ucc_proto::transport::{PeerId, Reach, TransportEntry};
 
 /// What a rank first tells the others. The digests of its agreed settings follow it.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -37,44 +37,42 @@ struct Hello {
     cores: CoreSet,
 }
 
-/// Returns an id for a team of these ranks, and their roster.
-pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, Roster)> {
+/// Returns an id for a team of these ranks, and its members.
+pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, TeamMembers)> {
     let oob = &mut CheckedOob::new(oob)?;
     let (rank, size) = (oob.rank, oob.size);
     let hellos = greet(shared, oob).await?;
     let mut topology = Topology::new(hellos.iter().map(|hello| hello.node));
-    let ranks_per_core = ranks_per_core(&hellos);
-    topology.crowded = ranks_per_core > 1;
+    let ranks_per_core = match shared.config.get(&config::core::OVERSUBSCRIBED)? {
+        None => ranks_per_core(&hellos),
+        Some(true) => ranks_per_core(&hellos).max(2),
+        Some(false) => 1,
+    };
+    topology.oversubscribed = ranks_per_core > 1;
     topology.accelerated = hellos.iter().any(|hello| hello.has_device != 0);
     topology.cache_bytes = hellos.iter().map(|hello| hello.cache_bytes).min().unwrap_or(0) as usize;
-    shared.pace.note_crowding(ranks_per_core);
+    shared.backoff.note_ranks_per_core(ranks_per_core);
 
-    let peers: Vec<PeerId> = {
-        let engine = &mut *shared.lock();
-        let known = hellos.iter().map(|hello| {
-            *engine.peers_by_token.entry(hello.token).or_insert_with(|| engine.endpoint.add_peer())
-        });
-        known.collect()
-    };
+    let peers = Vec::from_iter(hellos.iter().map(|hello| shared.lock().peer(hello.token)));
     let processes = hellos.iter().map(|hello| hello.process).collect();
-    let mut roster = Roster { rank, peers, processes, topology, routes: Routes::default() };
+    let mut members = TeamMembers { rank, peers, processes, topology, routes: Routes::default() };
     let all_share = hellos.iter().all(|hello| hello.shares_device != 0);
-    roster.routes.device = shared
+    members.routes.device = shared
         .components
         .accelerator
         .as_ref()
         .filter(|_| all_share)
         .and_then(|it| it.transport_name());
-    route(shared, oob, &mut roster).await?;
+    route(shared, oob, &mut members).await?;
     if rank == 0 {
         logging::emit!(
             Info,
             "{size} ranks on {} node(s) talk over {}",
-            roster.topology.nodes().len(),
-            roster.transports().join("+")
+            members.topology.nodes().len(),
+            members.transports().join("+")
         );
     }
-    Ok((hellos[0].nonce, roster))
+    Ok((hellos[0].nonce, members))
 }
 
 /// Ends the other ranks' [`wire_up`] with this error.
@@ -162,32 +160,32 @@ fn ranks_per_core(hellos: &[Hello]) -> u32 {
 
 /// Tries the transports in order until every pair of ranks has one. A transport that fails on any
 /// rank is dropped by all, and one that no pair needs is never opened.
-async fn route(shared: &Shared, oob: &mut CheckedOob<'_>, roster: &mut Roster) -> Result<()> {
-    let nodes = roster.topology.nodes().len();
-    let (mut lacks_near, mut lacks_far) = (nodes < roster.peers.len(), nodes > 1);
+async fn route(shared: &Shared, oob: &mut CheckedOob<'_>, members: &mut TeamMembers) -> Result<()> {
+    let nodes = members.topology.nodes().len();
+    let (mut lacks_near, mut lacks_far) = (nodes < members.peers.len(), nodes > 1);
     let mut failures = Vec::new();
     for entry in &shared.components.transports {
         let (near, far) = (lacks_near, lacks_far && entry.reach() == Reach::Network);
         if !near && !far {
             continue;
         }
-        let own_node = roster.topology.node_of(roster.rank);
+        let own_node = members.topology.node_of(members.rank);
         let is_served = |&(rank, &peer): &(usize, &PeerId)| {
-            peer != SELF && if roster.topology.node_of(rank) == own_node { near } else { far }
+            peer != SELF && if members.topology.node_of(rank) == own_node { near } else { far }
         };
         let served: Vec<_> =
-            roster.peers.iter().enumerate().filter(is_served).map(|(r, &p)| (r, p)).collect();
+            members.peers.iter().enumerate().filter(is_served).map(|(r, &p)| (r, p)).collect();
         match connect(shared, oob, entry, &served).await? {
             Ok(()) => {
-                roster.routes.within_node =
-                    roster.routes.within_node.or(near.then_some(entry.name()));
-                roster.routes.between_nodes =
-                    roster.routes.between_nodes.or(far.then_some(entry.name()));
+                members.routes.within_node =
+                    members.routes.within_node.or(near.then_some(entry.name()));
+                members.routes.between_nodes =
+                    members.routes.between_nodes.or(far.then_some(entry.name()));
                 // Ranks that share device memory send each other addresses, which a transport of
                 // the user's could change.
-                roster.routes.device =
-                    roster.routes.device.filter(|_| !near || entry.is_built_in());
-                roster.topology.crowded |= near && entry.reach() == Reach::Network;
+                members.routes.device =
+                    members.routes.device.filter(|_| !near || entry.is_built_in());
+                members.topology.oversubscribed |= near && entry.reach() == Reach::Network;
                 (lacks_near, lacks_far) = (false, lacks_far && !far);
             }
             Err(error) => failures.push(format!("{} failed: {error}", entry.name())),
@@ -203,11 +201,11 @@ async fn route(shared: &Shared, oob: &mut CheckedOob<'_>, roster: &mut Roster) -
             format!("no transport connects {between}: {cause}"),
         ));
     }
-    if roster.rank == 0 && !failures.is_empty() {
+    if members.rank == 0 && !failures.is_empty() {
         logging::emit!(
             Warn,
             "all ranks fall back to {}: {failures}",
-            roster.packet_transports().join(", ")
+            members.packet_transports().join(", ")
         );
     }
     Ok(())
@@ -259,7 +257,7 @@ fn open(shared: &Shared, entry: &TransportEntry) -> Result<usize> {
     let endpoint = &mut shared.lock().endpoint;
     Ok(endpoint.find_link(entry.name()).unwrap_or_else(|| {
         if let Some(doorbell) = link.doorbell() {
-            shared.pace.offer_doorbell(doorbell);
+            shared.backoff.set_doorbell(doorbell);
         }
         endpoint.add_link(entry, link)
     }))

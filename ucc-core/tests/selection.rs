@@ -203,9 +203,9 @@ fn a_radix_of_one_is_refused() {
 }
 
 #[test]
-fn knobs_reach_their_own_algorithm() {
+fn params_reach_their_own_algorithm() {
     let radices = "TL_UCP_ALLREDUCE_KN_RADIX=0-64:host:3,4 TL_UCP_ALLREDUCE_SRA_KN_RADIX=7";
-    let radix = |call: Call, more| call.choice(&format!("{radices} {more}")).knobs.radix;
+    let radix = |call: Call, more| call.choice(&format!("{radices} {more}")).params.radix;
     assert_eq!(radix(LOCAL, "TUNE=@knomial"), Some(3));
     assert_eq!(radix(Call { bytes: 65, ..LOCAL }, "TUNE=@knomial"), Some(4));
     assert_eq!(radix(LOCAL, "TUNE=@sra_knomial TL_UCP_KN_RADIX=0"), Some(7));
@@ -214,21 +214,21 @@ fn knobs_reach_their_own_algorithm() {
 
     let alltoall = Call { collective: Alltoall, ..WIDE };
     assert_eq!(
-        alltoall.choice("TUNE=@0 TL_UCP_ALLTOALL_PAIRWISE_NUM_POSTS=0").knobs.window,
+        alltoall.choice("TUNE=@0 TL_UCP_ALLTOALL_PAIRWISE_NUM_POSTS=0").params.window,
         Some(4)
     );
 
     let pipeline =
         "TUNE=@1 TL_UCP_ALLREDUCE_SRA_KN_PIPELINE=thresh=1k:fragsize=4K:nfrags=4:pdepth=3:parallel";
     let cuts =
-        [1 << 10, 8 << 10, 1 << 20].map(|bytes| Call { bytes, ..LOCAL }.choice(pipeline).knobs);
-    assert_eq!(cuts.map(|knobs| knobs.fragment_bytes.unwrap()), [usize::MAX, 2 << 10, 4 << 10]);
+        [1 << 10, 8 << 10, 1 << 20].map(|bytes| Call { bytes, ..LOCAL }.choice(pipeline).params);
+    assert_eq!(cuts.map(|params| params.fragment_bytes.unwrap()), [usize::MAX, 2 << 10, 4 << 10]);
     assert_eq!(cuts[2].pipeline_depth, Some(3));
     for (name, setting) in
         [("two_shot", "ALLREDUCE_TWO_SHOT"), ("ring", "ALLREDUCE_RING"), ("dbt", "DBT")]
     {
         let settings = format!("TUNE=@{name} TL_SHM_{setting}_PIPELINE=fragsize=16");
-        assert_eq!(LOCAL.choice(&settings).knobs.fragment_bytes, Some(16));
+        assert_eq!(LOCAL.choice(&settings).params.fragment_bytes, Some(16));
     }
 }
 

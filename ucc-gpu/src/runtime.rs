@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ucc_base::lock::{LEAF, Mutex};
 use ucc_base::{Error, Result};
 use ucc_core::Route;
-use ucc_core::accelerator::{Accelerator, DeviceJob, Port, Roster, TaskId};
+use ucc_core::accelerator::{Accelerator, DeviceJob, Port, TaskId, TeamMembers};
 use ucc_plan::Collective;
 use ucc_proto::endpoint::{Completion, Token};
 use ucc_proto::transport::{Caller, Counters};
@@ -118,7 +118,13 @@ impl Accelerator for GpuRuntime {
         self.stream_ordered.awaited_ranks(task)
     }
 
-    fn describe(&self, task: TaskId, of: Option<Collective>, members: &Roster, route: &mut Route) {
+    fn describe(
+        &self,
+        task: TaskId,
+        of: Option<Collective>,
+        members: &TeamMembers,
+        route: &mut Route,
+    ) {
         (route.flow, route.staging) =
             (Some(self.driver.policy().flow(of)), self.tasks.staging(task));
         let mut others = (0..members.peers.len()).filter(|&rank| rank != members.rank);

@@ -1,7 +1,7 @@
 //! An entry of the registry.
 
 use crate::compose::{Builder, Call, Case};
-use crate::{Collective, Knobs, Plan, Shape, Topology};
+use crate::{Collective, Params, Plan, Shape, Topology};
 
 /// One way to do one collective.
 #[derive(Clone, Copy, Debug)]
@@ -102,9 +102,9 @@ impl Algorithm {
     }
 
     /// Writes the plan of `rank` for a call that it [supports](Self::supports).
-    pub fn plan(&self, shape: &Shape, topology: &Topology, rank: usize, knobs: &Knobs) -> Plan {
+    pub fn plan(&self, shape: &Shape, topology: &Topology, rank: usize, params: &Params) -> Plan {
         let mut plan = Builder::new(topology.size(), shape.element_bytes);
-        (self.generate)(&mut plan, &Call { shape, topology, rank, knobs });
+        (self.generate)(&mut plan, &Call { shape, topology, rank, params });
         plan.finish()
     }
 }

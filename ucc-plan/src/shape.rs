@@ -39,7 +39,7 @@ pub struct Shape {
 /// What a user may tune. `None`, or a value too small to mean anything, leaves the choice to the
 /// algorithm. All ranks must pass the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Knobs {
+pub struct Params {
     /// The radix of trees, recursive k-ing and Bruck's algorithms.
     pub radix: Option<usize>,
     /// How many peers a windowed exchange serves in one round.
@@ -57,7 +57,7 @@ pub struct Topology {
     nodes: Vec<Vec<usize>>,
     /// Whether a round within a node goes through the kernel: some node has more ranks than cores,
     /// or its ranks talk over the network.
-    pub crowded: bool,
+    pub oversubscribed: bool,
     /// Whether some rank can use a GPU, where each round costs a submission.
     pub accelerated: bool,
     /// The smallest private cache (L2) of any rank's core.
@@ -77,7 +77,7 @@ impl Topology {
             nodes[node].push(rank);
             node_of.push(node);
         }
-        Self { node_of, nodes, crowded: false, accelerated: false, cache_bytes: 512 << 10 }
+        Self { node_of, nodes, oversubscribed: false, accelerated: false, cache_bytes: 512 << 10 }
     }
 
     /// The number of ranks.

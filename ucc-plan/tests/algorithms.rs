@@ -2,7 +2,7 @@
 
 use ucc_plan::Collective::{self, *};
 use ucc_plan::verify::{Scenario, sweep};
-use ucc_plan::{Algorithm, BlockTable, Knobs, Plan, Topology, algorithms, default_algorithm};
+use ucc_plan::{Algorithm, BlockTable, Params, Plan, Topology, algorithms, default_algorithm};
 
 fn node(size: usize) -> Topology {
     Topology::new(vec![0; size])
@@ -18,17 +18,17 @@ fn sweep_all(sizes: impl Iterator<Item = usize>, variants: usize) {
     }
 }
 
-fn verified(scenario: &Scenario, algorithm: &Algorithm, knobs: &Knobs) -> Vec<Plan> {
-    let plans = scenario.plans(algorithm, knobs);
+fn verified(scenario: &Scenario, algorithm: &Algorithm, params: &Params) -> Vec<Plan> {
+    let plans = scenario.plans(algorithm, params);
     if let Err(fault) = scenario.verify(&plans) {
-        panic!("{} {}: {fault}\n{knobs:?}\n{scenario:?}", algorithm.collective, algorithm.name);
+        panic!("{} {}: {fault}\n{params:?}\n{scenario:?}", algorithm.collective, algorithm.name);
     }
     plans
 }
 
 fn default_plans(scenario: Scenario, topology: &Topology, bytes: usize) -> Vec<Plan> {
     let algorithm = default_algorithm(algorithms(), bytes, &scenario.shape(0), topology).unwrap();
-    verified(&scenario, algorithm, &Knobs::default())
+    verified(&scenario, algorithm, &Params::default())
 }
 
 fn rounds(plan: &Plan) -> usize {
@@ -56,18 +56,18 @@ fn reductions_pass_with_every_radix_at_15_and_28_ranks() {
         for (size, radix) in [15, 28].into_iter().flat_map(|n| (2..=n).map(move |k| (n, k))) {
             let scenario =
                 Scenario::new(algorithm.collective, node(size)).count(1000).root(radix - 1);
-            verified(&scenario, algorithm, &Knobs { radix: Some(radix), ..Knobs::default() });
+            verified(&scenario, algorithm, &Params { radix: Some(radix), ..Params::default() });
         }
     }
 }
 
 #[test]
 fn counts_pass_beyond_32_bits() {
-    let knobs = Knobs { fragment_bytes: Some(1 << 30), ..Knobs::default() };
+    let params = Params { fragment_bytes: Some(1 << 30), ..Params::default() };
     for algorithm in algorithms() {
         for in_place in [false, true] {
             let scenario = Scenario::new(algorithm.collective, node(5)).count((1 << 32) + 17);
-            verified(&scenario.root(3).in_place(|_| in_place), algorithm, &knobs);
+            verified(&scenario.root(3).in_place(|_| in_place), algorithm, &params);
         }
     }
 }
@@ -78,17 +78,18 @@ fn default_fragments_pass() {
         for (topology, in_place) in [(node(2), true), (node(3), false), (Topology::new(0..7), true)]
         {
             let scenario = Scenario::new(algorithm.collective, topology).count((1 << 20) + 3);
-            verified(&scenario.root(1).in_place(|_| in_place), algorithm, &Knobs::default());
+            verified(&scenario.root(1).in_place(|_| in_place), algorithm, &Params::default());
         }
     }
 }
 
 #[test]
 fn a_thousand_fragments_pass() {
-    let knobs = Knobs { fragment_bytes: Some(4096), pipeline_depth: Some(2), ..Knobs::default() };
+    let params =
+        Params { fragment_bytes: Some(4096), pipeline_depth: Some(2), ..Params::default() };
     let scenario = Scenario::new(Allreduce, node(4)).count((1 << 20) + 3);
     for algorithm in algorithms().iter().filter(|algorithm| scenario.suits(algorithm)) {
-        verified(&scenario, algorithm, &knobs);
+        verified(&scenario, algorithm, &params);
     }
 }
 
@@ -96,7 +97,7 @@ fn a_thousand_fragments_pass() {
 fn neither_scratch_nor_plan_grows_with_the_count() {
     for (algorithm, in_place) in algorithms().iter().flat_map(|a| [(a, false), (a, true)]) {
         let scenario = Scenario::new(algorithm.collective, node(11)).count((1 << 40) + 1);
-        for plan in scenario.in_place(|_| in_place).plans(algorithm, &Knobs::default()) {
+        for plan in scenario.in_place(|_| in_place).plans(algorithm, &Params::default()) {
             assert!(plan.scratch_bytes <= 4 << 20, "{algorithm:?}: {}", plan.scratch_bytes);
             assert!(rounds(&plan) <= 64, "{algorithm:?}: {} rounds", rounds(&plan));
         }
@@ -114,7 +115,7 @@ fn placement_changes_no_message_where_ranks_may_differ() {
     for algorithm in algorithms().iter().filter(|a| !must_agree.contains(&a.collective)) {
         let [apart, in_place] = [false, true].map(|in_place| {
             let scenario = Scenario::new(algorithm.collective, node(6)).count(9);
-            scenario.in_place(|_| in_place).plans(algorithm, &Knobs::default())
+            scenario.in_place(|_| in_place).plans(algorithm, &Params::default())
         });
         assert!(apart.iter().map(sends).eq(in_place.iter().map(sends)), "{algorithm:?}");
     }
@@ -129,7 +130,7 @@ fn every_call_has_one_default() {
     {
         let shape = Scenario::new(collective, topology.clone()).shape(0);
         for (turn, bytes) in (0..48).map(|bits| (1 << bits) - 1).chain([usize::MAX]).enumerate() {
-            (topology.crowded, topology.accelerated) = (turn % 2 == 1, turn % 3 == 2);
+            (topology.oversubscribed, topology.accelerated) = (turn % 2 == 1, turn % 3 == 2);
             let mut scores: Vec<_> =
                 algorithms().iter().map(|a| a.default_score(bytes, &shape, &topology)).collect();
             scores.sort_unstable_by(|a, b| b.cmp(a));
@@ -187,7 +188,7 @@ fn allreduce_fragments_follow_the_cache_unless_rounds_are_dear() {
     };
     assert_eq!(passes(|topology| topology.cache_bytes = 512 << 10), 16);
     assert_eq!(passes(|topology| topology.cache_bytes = 1 << 20), 8);
-    assert_eq!(passes(|topology| topology.crowded = true), 4);
+    assert_eq!(passes(|topology| topology.oversubscribed = true), 4);
     assert_eq!(passes(|topology| topology.accelerated = true), 1);
 }
 
@@ -195,7 +196,7 @@ fn allreduce_fragments_follow_the_cache_unless_rounds_are_dear() {
 fn no_rank_of_a_double_tree_sends_more_than_the_vector() {
     let dbt = algorithms().iter().find(|a| a.collective == Bcast && a.name == "dbt").unwrap();
     for size in 1..=64 {
-        for plan in Scenario::new(Bcast, node(size)).count(100).plans(dbt, &Knobs::default()) {
+        for plan in Scenario::new(Bcast, node(size)).count(100).plans(dbt, &Params::default()) {
             let stages = plan.lanes.iter().flat_map(|lane| &lane.stages);
             let sends = stages.flat_map(|stage| &stage.rounds).flat_map(|round| &round.sends);
             assert!(sends.map(|send| send.span.bytes()).sum::<usize>() <= 100, "{size} ranks");

@@ -5,7 +5,7 @@ use ucc_plan::Collective::{self, *};
 use ucc_plan::verify::FaultKind::{self, *};
 use ucc_plan::verify::Scenario;
 use ucc_plan::{
-    Builder, Input, Knobs, Length, LocalCopy, Plan, Repeat, Round, Span, Start, Topology,
+    Builder, Input, Length, LocalCopy, Params, Plan, Repeat, Round, Span, Start, Topology,
     algorithms,
 };
 
@@ -14,15 +14,15 @@ fn call(collective: Collective) -> Scenario {
     Scenario::new(collective, Topology::new([0; 4])).count(8)
 }
 
-fn good_plans(scenario: &Scenario, name: &str, knobs: Knobs) -> Vec<Plan> {
+fn good_plans(scenario: &Scenario, name: &str, params: Params) -> Vec<Plan> {
     let algorithm = algorithms().iter().find(|a| a.name == name && scenario.suits(a)).unwrap();
-    let plans = scenario.plans(algorithm, &knobs);
+    let plans = scenario.plans(algorithm, &params);
     scenario.verify(&plans).unwrap();
     plans
 }
 
 fn fault(scenario: Scenario, name: &str, damage: impl FnOnce(&mut [Plan])) -> FaultKind {
-    let mut plans = good_plans(&scenario, name, Knobs { radix: Some(2), ..Knobs::default() });
+    let mut plans = good_plans(&scenario, name, Params { radix: Some(2), ..Params::default() });
     damage(&mut plans);
     scenario.verify(&plans).unwrap_err().kind
 }
@@ -135,7 +135,7 @@ fn finds_races() {
 #[test]
 fn only_the_first_two_inputs_may_be_the_output() {
     let scenario = call(ReduceScatter).in_place(|_| true);
-    let mut plans = good_plans(&scenario, "direct", Knobs::default());
+    let mut plans = good_plans(&scenario, "direct", Params::default());
     rounds(&mut plans[2])[0].reduces[0].inputs.swap(0, 1);
     scenario.verify(&plans).unwrap();
     assert_eq!(round_fault(scenario, "direct", |round| round.reduces[0].inputs.swap(0, 2)), Race);
@@ -225,10 +225,10 @@ fn finds_ranks_that_leave_early() {
 
 #[test]
 fn no_round_of_any_algorithm_can_be_left_out() {
-    let knobs = Knobs { radix: Some(2), fragment_bytes: Some(24), ..Knobs::default() };
+    let params = Params { radix: Some(2), fragment_bytes: Some(24), ..Params::default() };
     for algorithm in algorithms() {
         let scenario = Scenario::new(algorithm.collective, Topology::new([0; 5])).count(60);
-        let plans = scenario.plans(algorithm, &knobs);
+        let plans = scenario.plans(algorithm, &params);
         for (rank, plan) in plans.iter().enumerate() {
             for round in 0..plan.lanes[0].stages[0].rounds.len() {
                 let mut broken = plans.clone();

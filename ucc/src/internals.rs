@@ -4,11 +4,11 @@
 
 pub use ucc_cl_hier::scale;
 pub use ucc_core::{
-    Callback, Components, PendingTeam, Reducer, Renewal, cache_slot, config, copy, host, logging,
+    Bindings, Callback, Components, PendingTeam, Reducer, cache_slot, config, copy, host, logging,
     select, transport,
 };
 pub use ucc_gpu::hal;
-pub use ucc_plan::{Algorithm, Knobs, Shape, Topology};
+pub use ucc_plan::{Algorithm, Params, Shape, Topology};
 pub use ucc_tl_cuda::{Cuda, Kernel, Module};
 
 pub use crate::components::{allows, layers, settings};

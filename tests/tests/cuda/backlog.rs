@@ -18,7 +18,7 @@ fn calls_in_flight_with_one_tag_keep_their_own_data() {
             };
             let mut requests = (0..150).map(make).collect::<Result<Vec<_>>>()?;
             for factor in [3, 9] {
-                let (first, second) = requests.split_at_mut(50 * team.rank());
+                let (first, second) = requests.split_at_mut(10 * factor as usize);
                 second.iter_mut().chain(first).try_for_each(|request| request.start())?;
                 for (call, request) in (0..).zip(&mut requests) {
                     assert_eq!(request.wait()?.dst.to_vec()?, [factor * call; 50]);

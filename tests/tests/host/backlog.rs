@@ -105,3 +105,64 @@ fn ten_thousand_teams_fail_one_by_one_with_their_calls_in_flight() {
         world.barrier()
     });
 }
+
+#[test]
+fn blocking_sends_may_run_past_the_limit_while_their_receiver_waits_for_a_later_one() {
+    let job = Ranks::new(2).env("UCC_UNEXPECTED_MAX", "1M").run(|context| {
+        let world = context.world();
+        for (count, bytes) in [(40_000, 1), (200, 64 << 10)] {
+            let mut data = vec![0u8; bytes];
+            if world.rank() == 1 {
+                world.run(RecvFrom::new([0], 0, 1))?;
+            }
+            for index in 0..count {
+                if world.rank() == 0 {
+                    world.run(SendTo::new(vec![index as u8; bytes], 1, 0))?;
+                } else {
+                    world.run(RecvFrom::new(&mut data, 0, 0))?;
+                    assert!(data == vec![index as u8; bytes]);
+                }
+            }
+            if world.rank() == 0 {
+                world.run(SendTo::new([0], 1, 1))?;
+            }
+        }
+        Ok(())
+    });
+    job.inspect(|outputs| assert_eq!(outputs[1].matches("UCC_UNEXPECTED_MAX").count(), 1));
+}
+
+#[test]
+fn a_send_that_times_out_for_lack_of_credit_names_the_setting() {
+    Ranks::new(2).env("UCC_UNEXPECTED_MAX", "1M").run(|context| {
+        let world = context.world();
+        if world.rank() == 1 {
+            let mut receive = world.post(RecvFrom::new([0], 0, 1))?;
+            while !receive.test() {}
+            return Ok(());
+        }
+        let send = || world.run(SendTo::new([0u8; 4096], 1, 0).timeout(Duration::from_secs(2)));
+        let error = (0..10_000).find_map(|_| send().err()).unwrap();
+        assert!(error.to_string().contains("UCC_UNEXPECTED_MAX"), "{error}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_team_is_known_as_closed_however_many_close_after_it() {
+    Ranks::new(2).env("UCC_UNEXPECTED_MAX", "1M").run(|context| {
+        let (world, me) = (context.world(), context.world().rank());
+        let mut teams = (0..5000).map(|_| world.duplicate()).collect::<Result<Vec<_>>>()?;
+        teams.truncate([5000, 0][me]);
+        world.barrier()?;
+        if me == 0 {
+            assert_eq!(teams[2000].barrier().unwrap_err().kind(), ErrorKind::PeerLost);
+            // These are dropped on arrival, so they never use up the credit.
+            (0..5000).try_for_each(|_| teams[0].run(SendTo::new([0u8; 4096], 1, 0)))?;
+        }
+        // Polling, unlike waiting, never lifts the limit.
+        let mut barrier = world.post(Barrier::new())?;
+        while !barrier.test() {}
+        barrier.wait().map(drop)
+    });
+}

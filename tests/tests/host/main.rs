@@ -5,6 +5,7 @@ mod allocation;
 mod backlog;
 mod descriptors;
 mod extension;
+mod fast_paths;
 mod faults;
 mod halo;
 mod hooks;

@@ -91,3 +91,25 @@ fn another_timeout_applies() {
         world.barrier()
     });
 }
+
+#[test]
+fn a_start_that_one_rank_refuses_leaves_its_data_to_no_later_run() {
+    Ranks::new(2).run(|context| {
+        for tag in [None, Some(3)] {
+            let team = context.world().duplicate()?;
+            let call = |value: i32, op| {
+                let call = Allreduce::new([value], [0], op);
+                if let Some(tag) = tag { call.tag(tag) } else { call }
+            };
+            let mut persistent = team.persistent(call(0, Op::Sum))?;
+            let kinds = [1, 10, 100].map(|value| {
+                let op = if (team.rank(), value) == (0, 10) { Op::Max } else { Op::Sum };
+                *persistent.get_mut().unwrap() = call(value, op);
+                persistent.run().map(|call| call.dst).map_err(|error| error.kind())
+            });
+            let second = [ErrorKind::InvalidArgument, ErrorKind::Mismatch][team.rank()];
+            assert_eq!(kinds, [Ok([2]), Err(second), Err(ErrorKind::Mismatch)]);
+        }
+        Ok(())
+    });
+}

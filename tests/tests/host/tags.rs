@@ -94,3 +94,57 @@ fn every_tag_again_and_again_takes_no_more_memory() {
         Ok(())
     });
 }
+
+#[test]
+fn runs_match_in_the_order_of_their_starts_whichever_request_they_belong_to() {
+    Ranks::new(2).run(|context| {
+        let (world, bcast) = (context.world(), |value| Bcast::new([value], 0).tag(7));
+        if world.rank() == 1 {
+            return (1..=6).try_for_each(|value| {
+                assert_eq!(world.post(bcast(0))?.wait()?.buffer, [value]);
+                Ok(())
+            });
+        }
+        let (never_started, mut kept) = (world.persistent(bcast(0))?, world.persistent(bcast(0))?);
+        drop(never_started);
+        (1..=6).try_for_each(|value| {
+            kept.get_mut()?.buffer = [value];
+            if value % 3 == 1 { world.run(bcast(value)) } else { kept.run().map(drop) }
+        })
+    });
+}
+
+#[test]
+fn a_call_made_before_a_refusal_does_not_take_the_refused_ones_place() {
+    Ranks::new(2).run(|context| {
+        let (world, me) = (context.world(), context.world().rank());
+        let mut first = world.persistent(Bcast::new([1], 1).tag(7))?;
+        let second = world.persistent(Bcast::new([2], [9, 1][me]).tag(7));
+        let outcome = first.run().map(|first| first.buffer);
+        match second {
+            Ok(mut second) => drop(second.run()),
+            Err(_) => assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Mismatch),
+        }
+        assert_eq!(world.barrier().unwrap_err().kind(), ErrorKind::Mismatch);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_refusal_is_found_however_many_refusals_follow_it() {
+    Ranks::new(2).run(|context| {
+        for tag in [None, Some(3)] {
+            let team = context.world().duplicate()?;
+            let bcast = |root| {
+                let call = Bcast::new([0], root);
+                team.run(if let Some(tag) = tag { call.tag(tag) } else { call })
+            };
+            assert!((0..[3000, 1000][team.rank()]).all(|_| bcast(9).is_err()));
+            if team.rank() == 1 {
+                assert_eq!(bcast(0).unwrap_err().kind(), ErrorKind::Mismatch);
+            }
+            context.world().barrier()?;
+        }
+        Ok(())
+    });
+}

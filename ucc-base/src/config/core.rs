@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{AnySetting, BySize, Bytes, NameList, Pipeline, Setting, Switch, Tune};
+use super::{AnySetting, BySize, Bytes, FastPathList, NameList, Pipeline, Setting, Switch, Tune};
 use crate::copy::Method;
 
 /// Declares settings whose help is also their rustdoc, and the list of them.
@@ -40,6 +40,12 @@ settings! {
     COPY_METHOD: Option<Method> = "COPY_METHOD", "auto",
         "How a rank copies its own block, or one in a shared buffer. With auto it measures each \
          method as the job runs.";
+    OVERSUBSCRIBED: Option<bool> = "OVERSUBSCRIBED", "auto",
+        "Whether ranks outnumber their cores. They then yield at once, and prefer fewer rounds. With \
+         auto the cores that they may run on are counted, which misses a container's CPU quota.", agreed;
+    FAST_PATHS: FastPathList = "FAST_PATHS", "all",
+        "The fast paths that may run, for finding a fault. request_cache needs call_cache, and \
+         short_send and short_recv are parts of inline.";
     ABORT_ON_ERROR: Option<bool> = "ABORT_ON_ERROR", "auto",
         "Whether a failed collective of the C interface ends the process. With auto it does under \
          Open MPI, which would otherwise miss the error or retry on damaged buffers.";

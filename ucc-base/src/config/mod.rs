@@ -26,7 +26,7 @@ pub use file::decode;
 use section::{Machine, Section, TeamCondition};
 pub use setting::{AnySetting, Setting};
 pub use tuning::{BySize, Pipeline, Tune};
-pub use value::{Bytes, NameList, Switch, Value};
+pub use value::{Bytes, FastPathList, NameList, Switch, Value};
 
 /// One value as the user gave it.
 #[derive(Clone)]

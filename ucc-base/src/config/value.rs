@@ -185,6 +185,24 @@ impl Value for NameList {
     }
 }
 
+/// A choice among the fast paths.
+#[derive(Debug)]
+pub struct FastPathList(pub NameList);
+
+const FAST_PATHS: [&str; 6] =
+    ["inline", "call_cache", "request_cache", "short_send", "short_recv", "eager_recv"];
+
+impl Value for FastPathList {
+    fn parse(text: &str) -> Result<Self, String> {
+        let is_known = |list: &NameList| list.listed.iter().all(|name| is_any(name, &FAST_PATHS));
+        NameList::parse(text).ok().filter(is_known).map(Self).ok_or_else(expected::<Self>)
+    }
+
+    fn syntax() -> String {
+        format!("all, ^all, or a list such as a,b or ^a,b of {}", FAST_PATHS.join(", "))
+    }
+}
+
 #[doc(hidden)] // Not API.
 impl Value for Method {
     fn parse(text: &str) -> Result<Self, String> {

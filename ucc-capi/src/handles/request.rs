@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use ucc::internals::Renewal;
+use ucc::internals::Bindings;
 use ucc::raw::RawStream;
 use ucc::{Result, raw};
 
@@ -45,13 +45,13 @@ impl Request {
     /// The cached request with this call's key, given its buffers.
     #[inline(always)]
     fn from_cache(context: &Context, team: &raw::Team, arguments: Arguments) -> Option<Box<Self>> {
-        let (key, renewal) = key_of(context, team, &arguments)?;
+        let (key, bindings) = key_of(context, team, &arguments)?;
         let mut request = context.cache.take(&key)?;
         let Self { raw: Some(raw), key: Some(own), .. } = &mut *request else { return None };
         if *own != key {
             context.cache.put(request);
             // SAFETY: the C contract. Only idle requests that no stream has seen have keys.
-        } else if unsafe { raw.renew(renewal, || arguments.alltoallv_blocks(team.size())) } {
+        } else if unsafe { raw.reuse(bindings, || arguments.alltoallv_blocks(team.size())) } {
             return Some(request);
         } else {
             request.retire();
@@ -63,7 +63,7 @@ impl Request {
     fn new(context: &'static Context, team: &raw::Team, arguments: Arguments) -> Result<Box<Self>> {
         let mut raw = arguments.request(team, &context.policy)?;
         let key = key_of(context, team, &arguments).map(|(key, _)| key);
-        let key = key.filter(|_| raw.prepare_renewal());
+        let key = key.filter(|_| raw.prepare_reuse());
         let (status, callback) = (AtomicI32::new(FINALIZED), arguments.callback());
         let fresh = Self { status, context, callback, raw: Some(raw), key };
         Ok(match SPARE.try_with(|spare| spare.borrow_mut().pop()) {
@@ -101,9 +101,9 @@ fn key_of(
     context: &Context,
     team: &raw::Team,
     arguments: &Arguments,
-) -> Option<(CacheKey, Renewal)> {
-    let (args, renewal) = arguments.for_cache(team)?;
-    Some((context.cache.key(args, std::ptr::from_ref(team).addr()), renewal))
+) -> Option<(CacheKey, Bindings)> {
+    let (args, bindings) = arguments.for_cache(team)?;
+    Some((context.cache.key(args, std::ptr::from_ref(team).addr()), bindings))
 }
 
 /// The right to end a request, whose status says that it is in progress.

@@ -10,7 +10,7 @@ use crate::support::*;
 
 static CLIENT: LazyLock<PathBuf> = LazyLock::new(|| {
     let files =
-        "harness life_cycle teams collectives requests renewal faults events cuda".split(' ');
+        "harness life_cycle teams collectives requests bindings faults events cuda".split(' ');
     compile("client", |cc| {
         cc.arg("-I")
             .arg(source("include"))
@@ -97,6 +97,19 @@ scenarios! {
     a_shorter_source_at_the_destination_is_not_in_place [2] "does not fit";
 
     thread_engines [2] "was destroyed before the event came";
+}
+
+#[test]
+fn the_request_cache_is_counted_and_can_be_switched_off() {
+    for (setting, is_on) in
+        [("all", true), ("^inline", true), ("^request_cache", false), ("^all", false)]
+    {
+        let scenarios = "like_calls_have_their_own_buffers_and_arguments every_collective";
+        let mut command = client(scenarios, 2);
+        let log = succeed(command.env("UCC_FAST_PATHS", setting).env("UCC_LOG_LEVEL", "debug"));
+        assert_says(&log, &["having taken these paths"]);
+        assert_eq!(log.contains("fast.request_cache="), is_on, "{log}");
+    }
 }
 
 #[test]

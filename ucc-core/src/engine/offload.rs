@@ -1,126 +1,98 @@
 //! The engine's side of the tasks that the accelerator runs.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
+use std::time::Instant;
 
-use super::operation::Planned;
-use super::{Engine, OperationId, TeamSlot};
-use crate::accelerator::{Accelerator, DeviceId, DeviceJob, SharedPlan};
-use crate::endpoint::{Envelope, Key};
-use crate::roster::Roster;
-use crate::transport::PeerId;
-use crate::{Error, ErrorKind, Result};
+use ucc_base::{Error, ErrorKind, Result};
+use ucc_proto::transport::PeerId;
 
-impl Planned {
-    fn share(&self, members: &Arc<Roster>) -> Arc<SharedPlan> {
-        let share = || {
-            let (origin, team) = (self.origin, Arc::clone(members));
-            let compare = move || {
-                origin.is_some_and(|(shape, algorithm, knobs)| {
-                    ucc_plan::rounds_are_aligned(shape, team.peers.len(), |shape, rank| {
-                        algorithm.plan(shape, &team.topology, rank, &knobs)
-                    })
-                })
-            };
-            let rounds_are_aligned = LazyLock::new(Box::new(compare) as _);
-            Arc::new(SharedPlan { plan: self.plan.clone(), rounds_are_aligned })
-        };
-        Arc::clone(self.shared.get_or_init(share))
-    }
-}
+use super::tasks::Role;
+use super::{Engine, TeamSlot};
+use crate::accelerator::{Accelerator, DeviceJob, TaskId};
 
 impl Engine {
     pub(super) fn accelerator(&self) -> &dyn Accelerator {
         self.accelerator.as_deref().expect("only an accelerator has offloaded tasks")
     }
 
-    /// Whether the accelerator has running tasks or graphs to poll.
-    #[inline(always)]
-    pub fn has_offloaded(&self) -> bool {
-        self.offloaded > 0
-    }
-
-    /// The device of a task that `post` has begun and left to the accelerator.
-    #[inline(always)]
-    pub fn offloaded_to(&self, id: OperationId) -> Option<DeviceId> {
-        self.operation(id).device
-    }
-
-    pub fn device_job(&mut self, id: OperationId) -> DeviceJob {
-        self.operation_mut(id).was_offloaded = true;
-        let (job, members) = (&self.operation(id).job, &self.team(self.team_of(id)).roster);
-        let key = Key { team: job.team_id, call: job.call, tag: 0 };
+    pub fn device_job(&mut self, id: TaskId) -> DeviceJob {
+        self.tasks[id].was_offloaded = true;
+        let (job, members) = (&self.tasks[id].job, self.members_of(id));
         DeviceJob {
             task: id,
-            plan: job.planned.share(members),
+            plan: job.compiled().share(members),
             members: Arc::clone(members),
-            envelope: Envelope { key, signature: job.signature },
+            envelope: job.call_envelope(),
             bases: job.bases.map(|base| base as usize),
             blocks: job.blocks.clone(),
             reducer: job.reducer.clone(),
         }
     }
 
+    /// The job for a post on a stream. A run that follows one in flight meets no peer on the host,
+    /// so it needs no number of its own, and [`count_run`](Self::count_run) counts it afterwards.
+    pub fn stream_job(&mut self, id: TaskId) -> DeviceJob {
+        if !self.tasks[id].is_running() {
+            self.tasks[id].job.call = self.number_run(id);
+        }
+        self.device_job(id)
+    }
+
+    pub fn count_run(&mut self, id: TaskId) {
+        self.number_run(id);
+    }
+
     #[inline(never)]
-    pub fn begin_offloaded(&mut self, id: OperationId) -> Result<()> {
-        self.begin(id)?;
-        self.operation_mut(id).is_offloaded = true;
-        self.offloaded += 1;
-        Ok(())
+    pub fn begin_offloaded(&mut self, id: TaskId) -> Result<()> {
+        self.begin(id, Role::Offloaded { is_blocking: self.tasks[id].role == Role::Blocking })
     }
 
-    pub fn finish_offloaded(&mut self, id: OperationId, outcome: Result<()>) {
-        self.operation_mut(id).is_offloaded = false;
-        self.offloaded -= 1;
-        self.finish(id, outcome);
+    pub fn note_progress(&mut self, id: TaskId, is_new_run: bool) {
+        let timer = &mut self.tasks[id].timer;
+        if is_new_run { timer.restart(Instant::now) } else { timer.note_progress() }
     }
 
-    pub fn note_progress(&mut self, id: OperationId, is_new_run: bool) {
-        let operation = self.operation_mut(id);
-        if is_new_run { operation.restart_clock() } else { operation.stall = None }
+    pub fn fork(&mut self, id: TaskId) -> Result<TaskId> {
+        let task = &self.tasks[id];
+        let (slot, job, timeout) = (task.team(), task.job.clone(), task.timer.timeout);
+        self.teams[slot].check()?;
+        let id = self.claim_uncached(slot);
+        let fork = &mut self.tasks[id];
+        (fork.job, fork.timer.timeout, fork.role, fork.was_offloaded) =
+            (job, timeout, Role::Plain, true);
+        self.tasks.count_graphs(1);
+        Ok(id)
     }
 
-    pub fn fork(&mut self, id: OperationId) -> Result<OperationId> {
-        let operation = self.operation(id);
-        let (slot, job, timeout) = (operation.team, operation.job.clone(), operation.timeout);
-        self.team_failure(slot).map_or(Ok(()), Err)?;
-        let fork = self.next_free();
-        let operation = self.operation_mut(fork);
-        (operation.job, operation.timeout) = (job, timeout);
-        (operation.is_blocking, operation.was_offloaded) = (false, true);
-        self.claim(fork, slot);
-        self.offloaded += 1;
-        Ok(fork)
-    }
-
-    pub fn release_fork(&mut self, id: OperationId) {
-        self.offloaded -= 1;
+    pub fn release_fork(&mut self, id: TaskId) {
+        self.tasks.count_graphs(-1);
         self.release(id);
     }
 
     /// Each running task with each peer that its stream waits for.
-    pub(super) fn stream_waits(&self) -> Vec<(OperationId, PeerId)> {
-        let offloaded = self.running.iter().filter(|&id| self.operation(id).is_offloaded);
+    pub(super) fn stream_waits(&self) -> Vec<(TaskId, PeerId)> {
+        let offloaded = self.tasks.running().filter(|&id| self.tasks[id].is_offloaded());
         let waits = offloaded.flat_map(|id| {
-            let peers = &self.team(self.team_of(id)).roster.peers;
+            let peers = &self.members_of(id).peers;
             self.accelerator().awaited_ranks(id).into_iter().map(move |rank| (id, peers[rank]))
         });
         waits.collect()
     }
 
     #[cold]
-    pub fn fail_offloaded(&mut self, id: OperationId, peer: Option<usize>, cause: &Error) -> Error {
-        let (slot, call) = (self.team_of(id), self.operation(id).job.signature);
-        let (team, rank) = (self.team(slot), self.team(slot).roster.rank);
+    pub fn fail_offloaded(&mut self, id: TaskId, peer: Option<usize>, cause: &Error) -> Error {
+        let (slot, call) = (self.tasks[id].team(), self.tasks[id].job.signature);
+        let (team, rank) = (&self.teams[slot], self.members_of(id).rank);
         if let Some(peer) = peer {
-            self.on_failed(team.roster.peers[peer], team.id, cause);
-            self.settle();
+            self.on_failed(team.members.peers[peer], team.id, cause);
+            self.process_completions();
         } else if cause.rank().is_some() {
             self.fail_team(slot, cause.clone());
         } else {
             let message = format!("{call} failed on rank {rank}'s GPU: {cause}");
             self.fail_team(slot, Error::at_rank(cause.kind(), rank, message));
         }
-        self.team_failure(slot).unwrap_or_else(|| cause.clone())
+        self.teams[slot].check().err().unwrap_or_else(|| cause.clone())
     }
 
     /// Passes on why a call was refused. A faulted device also fails the team: this rank cannot try
@@ -130,7 +102,7 @@ impl Engine {
         if cause.kind() != ErrorKind::Transport || cause.rank().is_some() {
             return cause;
         }
-        let rank = self.team(slot).roster.rank;
+        let rank = self.teams[slot].members.rank;
         let error =
             Error::at_rank(cause.kind(), rank, format!("rank {rank}'s GPU has failed: {cause}"));
         self.fail_team(slot, error.clone());

@@ -1,126 +1,191 @@
-//! Starts operations, and moves their lanes on as steps finish.
+//! The life of a task: it starts, moves on as its steps complete, ends, and is released.
 
-use super::host::{HostLane, Position};
-use super::operation::State;
-use super::{Engine, OperationId};
-use crate::endpoint::{Completion, Token};
-use crate::{Error, ErrorKind, Result};
+use ucc_base::{Op, Result};
+use ucc_proto::endpoint::{Completion, Token};
+use ucc_proto::transport::Caller;
+
+use super::tasks::Role;
+use super::{Engine, TeamSlot};
+use crate::accelerator::TaskId;
+use crate::callback::Notify;
 
 impl Engine {
-    /// Marks an operation as running. After `Ok`, it ends through `finish`.
+    /// Starts a task and runs it until it must wait. `Ok(true)` says that it has succeeded inline.
+    /// After `Ok(false)`, it ends through `finish`. One on a device is only begun: the caller gives
+    /// it to the accelerator.
     #[inline(always)]
-    pub(super) fn begin(&mut self, id: OperationId) -> Result<()> {
-        let operation = &mut *self.operations[id.0 as usize];
-        if operation.is_running() {
-            return Err(Error::new(ErrorKind::InvalidArgument, "the request is still running"));
+    pub fn start(&mut self, id: TaskId) -> Result<bool> {
+        self.tasks[id].check_idle()?;
+        self.tasks[id].job.call = self.number_run(id);
+        let may_inline =
+            self.fast_paths.inline.is_on && (!self.is_busy() || self.only_receives(id));
+        let (task, mut first_step) = (&mut self.tasks[id], 0);
+        if may_inline && !self.teams.has_failed(task.team()) {
+            // SAFETY: the request's maker vouches for the buffers, and no task sends.
+            let Some(step) = (unsafe { task.job.run_inline(&mut self.endpoint) }) else {
+                task.set_outcome(Ok(()));
+                self.fast_paths.inline.hits += 1;
+                return Ok(true);
+            };
+            first_step = step;
         }
-        if let Some(Some(failure)) = self.teams[operation.team.0].as_ref().map(|team| &team.failure)
-        {
-            operation.state = State::Failed(failure.clone());
-            return Err(failure.clone());
-        }
-        operation.state = State::Running;
-        operation.restart_clock();
-        self.running.insert(id, operation);
-        self.watch.reset_idle();
+        self.start_lanes(id, first_step).map(|()| false)
+    }
+
+    /// Takes the number of a task's next run.
+    #[inline(always)]
+    pub(super) fn number_run(&mut self, id: TaskId) -> u64 {
+        let task = &mut self.tasks[id];
+        let number = task.series.advance();
+        number.unwrap_or_else(|tag| self.teams[task.team()].calls.use_tag(tag, task.job.signature))
+    }
+
+    /// Counts a run of a task that this rank does not start.
+    pub fn refuse_run(&mut self, id: TaskId) {
+        let task = &mut self.tasks[id];
+        self.teams[task.team()].calls.refuse(&mut task.series);
+    }
+
+    /// Posted receives need not keep a collective from running inline. Their keys are not its
+    /// keys, and a packet of theirs in the way only makes it fall back.
+    #[inline(never)]
+    fn only_receives(&mut self, id: TaskId) -> bool {
+        self.tasks.has_only_receivers()
+            && self.tasks[id].job.compiled().is_short()
+            && self.watchdog.may_skip_poll()
+    }
+
+    /// Marks a task as running. After `Ok`, it ends through `finish`.
+    #[inline(always)]
+    pub(super) fn begin(&mut self, id: TaskId, role: Role) -> Result<()> {
+        let task = &mut self.tasks[id];
+        task.check_idle()?;
+        self.teams[task.team()]
+            .check()
+            .inspect_err(|error| task.set_outcome(Err(error.clone())))?;
+        self.tasks.begin(id, role);
+        self.watchdog.reset_idle();
         Ok(())
     }
 
-    /// Starts an operation and runs it until it must wait. `Ok(true)` says that it has succeeded
-    /// without ever counting as running. After `Ok(false)`, it ends through `finish`. One on a
-    /// device is only begun: the caller gives it to the accelerator.
-    #[inline(always)]
-    pub fn start(&mut self, id: OperationId) -> Result<bool> {
-        let operation = &mut *self.operations[id.0 as usize];
-        let mut first_step = 0;
-        if operation.may_sprint
-            && self.running.count() == 0
-            && self.failed_teams == 0
-            && !self.endpoint.is_busy()
-        {
-            let job = &operation.job;
-            // SAFETY: the request's maker vouches for the buffers, and the exchange is idle.
-            match unsafe { job.planned.sprint.run(job, &mut self.endpoint, operation.spins) } {
-                Some(step) => first_step = step,
-                None => {
-                    operation.state = State::Succeeded;
-                    return Ok(true);
-                }
-            }
-        }
-        self.post_from(id, first_step).map(|()| false)
-    }
-
     #[inline(never)]
-    fn post_from(&mut self, id: OperationId, first_step: usize) -> Result<()> {
-        if self.operation(id).device.is_some() {
+    fn start_lanes(&mut self, id: TaskId, first_step: usize) -> Result<()> {
+        if self.tasks[id].device.is_some() {
             return self.begin_offloaded(id);
         }
-        self.begin(id)?;
-        let operation = &mut *self.operations[id.0 as usize];
-        let lanes = operation.job.planned.program.lanes.len();
-        operation.lanes_left = lanes;
-        if operation.positions.len() < lanes {
-            operation.positions.resize(lanes, Position::default());
-        }
+        self.begin(id, self.tasks[id].role)?;
+        let task = &mut self.tasks[id];
+        let lanes = task.lanes.reset(&task.job);
         if lanes == 0 {
             self.finish(id, Ok(()));
         }
-        for lane in 0..lanes as u32 {
+        for lane in 0..lanes {
             // An earlier lane may have failed the team.
-            if self.operation(id).is_running() {
-                let owner = Token { task: id.0, lane, step: 0 };
-                self.drive(owner, |lane| lane.start(first_step));
+            if self.tasks[id].is_running() {
+                self.advance(Token { task: id.0, lane, step: 0 }, Some(first_step));
             }
         }
         if self.endpoint.has_work() {
             self.endpoint.poll_peers();
-            self.settle();
+            self.process_completions();
         }
         Ok(())
     }
 
-    #[inline]
-    pub(super) fn step_done(&mut self, owner: Token, what: Completion) {
-        let operation = &mut *self.operations[owner.task as usize];
-        if operation.is_offloaded {
-            operation.stall = None;
-            self.accelerator().on_completion(owner, what);
-        } else {
-            self.drive(owner, |lane| lane.resume(owner.step as usize));
+    /// Moves one lane on, and ends the task with its last lane.
+    #[inline(always)]
+    fn advance(&mut self, token: Token, first_step: Option<usize>) {
+        let (id, is_only_task) = (TaskId(token.task), self.tasks.running_count() == 1);
+        let (task, io) = (&mut self.tasks[id], (&mut self.endpoint, &mut self.copier));
+        match task.lanes.advance(&task.job, token, first_step, io, is_only_task) {
+            Ok(false) => {}
+            Ok(true) => self.finish(id, Ok(())),
+            Err(error) => self.fail_team(self.tasks[id].team(), error),
         }
     }
 
-    /// Moves one lane on, and ends the operation with its last lane.
-    #[inline(always)]
-    fn drive(&mut self, owner: Token, advance: impl FnOnce(&mut HostLane) -> Result<bool>) {
-        let operation = &mut *self.operations[owner.task as usize];
-        operation.stall = None;
-        let mut lane = HostLane {
-            job: &operation.job,
-            position: &mut operation.positions[owner.lane as usize],
-            // Spinning for one message would hold up any other work.
-            spins: if self.running.count() == 1 && operation.lanes_left == 1 {
-                operation.spins
+    /// Moves the host's tasks as far as they go without waiting, and says whether any did move.
+    #[inline]
+    pub fn poll_endpoint(&mut self, caller: Caller) -> bool {
+        // Awaited packets come first: the transports' events are seldom urgent.
+        let moved = self.endpoint.poll_peers() && self.watchdog.may_skip_transports()
+            || self.endpoint.poll_transports(caller);
+        self.process_completions() | moved
+    }
+
+    /// Acts on what the endpoint has reported, and says whether it had reported anything.
+    #[inline]
+    pub fn process_completions(&mut self) -> bool {
+        let mut acted = false;
+        loop {
+            // Completions go first: a call whose data has all come succeeds, whatever follows.
+            if let Some((token, what)) = self.endpoint.pop_completion() {
+                self.on_completion(token, what);
+            } else if !self.endpoint.has_events() {
+                return acted;
             } else {
-                0
-            },
-            endpoint: &mut self.endpoint,
-            copier: &mut self.copier,
-            owner: Token { step: 0, ..owner },
-        };
-        match advance(&mut lane) {
-            Ok(false) => {}
-            Ok(true) => {
-                operation.lanes_left -= 1;
-                if operation.lanes_left == 0 {
-                    self.finish(OperationId(owner.task), Ok(()));
-                }
+                self.process_event();
             }
-            Err(error) => {
-                let team = operation.team;
-                self.fail_team(team, error);
+            acted = true;
+        }
+    }
+
+    #[inline]
+    fn on_completion(&mut self, token: Token, what: Completion) {
+        let task = &mut self.tasks[TaskId(token.task)];
+        task.timer.note_progress();
+        match task.is_offloaded() {
+            true => self.accelerator().on_completion(token, what),
+            false => self.advance(token, None),
+        }
+    }
+
+    /// Says whom to tell when a running task ends. With [`Notify::Release`] it then frees its slot.
+    #[inline]
+    pub fn set_notify(&mut self, id: TaskId, notify: Notify) {
+        self.tasks[id].set_notify(notify, &mut self.callbacks);
+    }
+
+    #[inline]
+    pub fn finish(&mut self, id: TaskId, outcome: Result<()>) {
+        if let Some(notify) = self.tasks.finish(id, outcome.clone()) {
+            let is_detached = matches!(notify, Notify::Release(_));
+            self.callbacks.push(notify, outcome);
+            if is_detached {
+                self.release(id);
             }
         }
+    }
+
+    /// Frees the slot of a task that is not running.
+    #[inline(always)]
+    pub fn release(&mut self, id: TaskId) {
+        let task = &self.tasks[id];
+        let team = task.team();
+        // A cached call has no custom reduction.
+        if task.was_offloaded || task.cached_call.is_none() {
+            self.release_user_state(id);
+        }
+        self.tasks.release(id);
+        self.release_team(team);
+    }
+
+    /// Leaves what may run the user's destructors to be dropped outside the lock.
+    #[inline(never)]
+    fn release_user_state(&mut self, id: TaskId) {
+        if std::mem::take(&mut self.tasks[id].was_offloaded)
+            && let Some(held) = self.accelerator().release(id)
+        {
+            self.callbacks.push(Notify::Release(held), Ok(()));
+        }
+        let reducer = &mut self.tasks[id].job.reducer;
+        if let Some(custom) = reducer.take_if(|it| matches!(it.op(), Op::Custom(_))) {
+            self.callbacks.push(Notify::DropReducer(custom), Ok(()));
+        }
+    }
+
+    #[inline(always)]
+    pub fn release_team(&mut self, slot: TeamSlot) {
+        self.teams.remove_user(slot, &mut self.endpoint);
     }
 }

@@ -1,119 +1,171 @@
-//! The engine's record of each team.
+//! A context's teams: those that are open, those that are closed, and their failures.
 
-use std::rc::Rc;
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use ucc_plan::Shape;
+use slab::Slab;
+use ucc_base::{Error, Result, host};
+use ucc_proto::endpoint::Endpoint;
 
-use super::Engine;
+use super::call_cache::CallCache;
 use super::numbering::Numbering;
-use super::operation::Planned;
-use crate::roster::Roster;
-use crate::{Error, host};
+use super::ranges::RangeSet;
+use crate::exec::PlanCache;
+use crate::members::TeamMembers;
 
-/// How many closed teams are remembered.
-const CLOSED_TEAMS: usize = 1024;
+/// How many failures are remembered of teams that are not open.
+const OTHER_FAILURES: usize = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct TeamSlot(pub(super) usize);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct TeamSlot(usize);
 
-/// All that selection and planning go by.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct PlanKey {
-    pub shape: Shape,
-    pub selection_bytes: usize,
-    pub on_device: bool,
-}
-
-pub(super) struct TeamState {
-    pub id: u64,
-    pub roster: Arc<Roster>,
-    /// The handle and the requests that keep this record.
-    pub users: usize,
-    pub failure: Option<Error>,
-    pub calls: Numbering,
-    pub plans: FxHashMap<PlanKey, Rc<Planned>>,
-    pub recipes: super::recipes::Recipes,
-    pub last_plan: Option<(PlanKey, Rc<Planned>)>,
+pub(crate) struct TeamState {
+    pub(super) id: u64,
+    pub(super) members: Arc<TeamMembers>,
+    pub(super) calls: Numbering,
+    pub(super) plans: PlanCache,
+    pub(super) call_cache: CallCache,
+    /// The handle and the tasks that keep this record.
+    users: usize,
+    failure: Option<Error>,
     /// How many teams were made from this one with each list of ranks.
     generations: FxHashMap<u64, u64>,
 }
 
-impl Engine {
-    /// The id of the next team that `recipe` (its ranks and label) describes. Each member counts
-    /// the same teams, so they agree without a message, and never reuse an id.
-    pub fn derive_team_id(&mut self, parent: Option<TeamSlot>, recipe: u64) -> u64 {
+impl TeamState {
+    /// The error that has failed the team, if this rank knows of one.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    #[inline(always)]
+    pub(super) fn add_user(&mut self) {
+        self.users += 1;
+    }
+}
+
+#[derive(Default)]
+struct Failures(VecDeque<(u64, Error)>);
+
+impl Failures {
+    fn get(&self, team: u64) -> Option<Error> {
+        self.0.iter().rfind(|failed| failed.0 == team).map(|failed| failed.1.clone())
+    }
+
+    fn insert(&mut self, team: u64, error: Error) {
+        self.0.drain(..self.0.len().saturating_sub(OTHER_FAILURES - 1));
+        self.0.push_back((team, error));
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct TeamTable {
+    open: Slab<TeamState>,
+    by_id: FxHashMap<u64, TeamSlot>,
+    /// How many of the open teams have failed.
+    failed: usize,
+    /// How many teams were made from the context with each list of ranks and label.
+    generations: FxHashMap<u64, u64>,
+    /// The ids of closed teams, whose peers may still send and probe.
+    closed: RangeSet,
+    /// The latest failures of teams that are closed, and of those that this rank has yet to make.
+    closed_failures: Failures,
+    early_failures: Failures,
+}
+
+impl TeamTable {
+    /// The id of the next team whose ranks and label have this digest. Each member counts the same
+    /// teams, so they agree without a message, and never reuse an id. Their ids are consecutive, so
+    /// that any number of them is remembered as one range once they are closed.
+    pub fn derive_id(&mut self, parent: Option<TeamSlot>, digest: u64) -> u64 {
         let (parent_id, generations) = match parent {
-            Some(slot) => {
-                let team = self.team_mut(slot);
-                (team.id, &mut team.generations)
-            }
+            Some(slot) => (self[slot].id, &mut self[slot].generations),
             None => (0, &mut self.generations),
         };
-        let generation = generations.entry(recipe).or_default();
+        let generation = generations.entry(digest).or_default();
         *generation += 1;
-        host::digest([parent_id, recipe, *generation])
+        host::digest([parent_id, digest]).wrapping_add(*generation)
     }
 
-    pub fn add_team(&mut self, id: u64, roster: Arc<Roster>) -> TeamSlot {
-        let failed_early = self.early_failures.iter().position(|(team, _)| *team == id);
-        let failure = failed_early.and_then(|index| self.early_failures.remove(index));
-        self.failed_teams += usize::from(failure.is_some());
-        let team = TeamState {
-            id,
-            roster,
-            users: 1,
-            failure: failure.map(|(_, error)| error),
-            calls: Numbering::default(),
-            plans: FxHashMap::default(),
-            last_plan: None,
-            recipes: Default::default(),
-            generations: FxHashMap::default(),
-        };
-        let slot = self.free_teams.pop().unwrap_or_else(|| {
-            self.teams.push(None);
-            self.teams.len() - 1
-        });
-        self.teams[slot] = Some(team);
-        self.teams_by_id.insert(id, TeamSlot(slot));
-        TeamSlot(slot)
+    pub fn add(&mut self, id: u64, members: Arc<TeamMembers>) -> TeamSlot {
+        let failure = self.early_failures.get(id);
+        self.failed += usize::from(failure.is_some());
+        let (calls, plans, call_cache, generations) = Default::default();
+        let team =
+            TeamState { id, members, calls, plans, call_cache, users: 1, failure, generations };
+        let slot = TeamSlot(self.open.insert(team));
+        self.by_id.insert(id, slot);
+        slot
     }
 
-    #[inline(always)]
-    pub(super) fn team(&self, slot: TeamSlot) -> &TeamState {
-        self.teams[slot.0].as_ref().expect("a team outlives its users")
-    }
-
-    #[inline(always)]
-    pub(super) fn team_mut(&mut self, slot: TeamSlot) -> &mut TeamState {
-        self.teams[slot.0].as_mut().expect("a team outlives its users")
-    }
-
-    pub fn team_failure(&self, slot: TeamSlot) -> Option<Error> {
-        self.team(slot).failure.clone()
-    }
-
+    /// Closes the team if this was its last user.
     #[inline]
-    pub fn release_team(&mut self, slot: TeamSlot) {
-        let team = self.team_mut(slot);
+    pub fn remove_user(&mut self, slot: TeamSlot, endpoint: &mut Endpoint) {
+        let team = &mut self[slot];
         team.users -= 1;
         if team.users == 0 {
-            self.remove_team(slot);
+            self.close(slot, endpoint);
         }
     }
 
     #[cold]
-    fn remove_team(&mut self, slot: TeamSlot) {
-        if let Some(team) = self.teams[slot.0].take() {
-            self.free_teams.push(slot.0);
-            self.teams_by_id.remove(&team.id);
-            self.failed_teams -= usize::from(team.failure.is_some());
-            team.roster.peers.iter().for_each(|&peer| self.endpoint.drop_unexpected(team.id, peer));
-            if self.closed_teams.len() == CLOSED_TEAMS {
-                self.closed_teams.pop_front();
-            }
-            self.closed_teams.push_back((team.id, team.failure));
+    fn close(&mut self, slot: TeamSlot, endpoint: &mut Endpoint) {
+        let team = self.open.remove(slot.0);
+        self.by_id.remove(&team.id);
+        self.failed -= usize::from(team.failure.is_some());
+        team.members.peers.iter().for_each(|&peer| endpoint.drop_unexpected(team.id, peer));
+        self.closed.insert(team.id);
+        team.failure.into_iter().for_each(|error| self.closed_failures.insert(team.id, error));
+    }
+
+    pub(super) fn find(&self, id: u64) -> Option<TeamSlot> {
+        self.by_id.get(&id).copied()
+    }
+
+    /// If a team has failed or is closed: its failure, if any.
+    pub(super) fn ending(&self, id: u64) -> Option<Option<Error>> {
+        match self.find(id) {
+            Some(slot) => self[slot].failure.clone().map(Some),
+            None => self.closed.contains(id).then(|| self.closed_failures.get(id)),
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_failed(&self, slot: TeamSlot) -> bool {
+        self.failed > 0 && self[slot].failure.is_some()
+    }
+
+    /// Records a team's failure, and says whether it is the first.
+    pub(super) fn mark_failed(&mut self, slot: TeamSlot, error: &Error) -> bool {
+        let is_first = !self.has_failed(slot);
+        self[slot].failure.get_or_insert_with(|| error.clone());
+        self.failed += usize::from(is_first);
+        is_first
+    }
+
+    /// Keeps the failure of a team that is not open, in case this rank has yet to make it.
+    pub(super) fn mark_failed_early(&mut self, id: u64, error: Error) {
+        if !self.closed.contains(id) && self.early_failures.get(id).is_none() {
+            self.early_failures.insert(id, error);
+        }
+    }
+}
+
+impl Index<TeamSlot> for TeamTable {
+    type Output = TeamState;
+
+    #[inline(always)]
+    fn index(&self, slot: TeamSlot) -> &TeamState {
+        &self.open[slot.0]
+    }
+}
+
+impl IndexMut<TeamSlot> for TeamTable {
+    #[inline(always)]
+    fn index_mut(&mut self, slot: TeamSlot) -> &mut TeamState {
+        &mut self.open[slot.0]
     }
 }

@@ -1,26 +1,26 @@
-//! Chooses a call's algorithm and its knobs, from only what all ranks share.
+//! Chooses a call's algorithm and its params, from only what all ranks share.
 //!
 //! Each layer offers one algorithm with a score, and the highest score wins. Unless a rule says
 //! otherwise, a layer offers the algorithm that rates the call best, at UCC's score for the layer.
 
-mod knobs;
+mod params;
 mod rules;
 mod tuned;
 
 use std::fmt;
 
-use ucc_plan::{Algorithm, Knobs, Shape, Topology};
+use ucc_plan::{Algorithm, Params, Shape, Topology};
 
 use crate::config::{Config, core};
 use crate::{Error, ErrorKind, Result};
-use knobs::KnobSettings;
+use params::ParamSettings;
 pub use rules::asks_for_one_sided_alltoallv;
 use rules::{Rules, Side, Verdict};
 use tuned::Tuned;
 
-/// Set in the id of a device call whose knobs differ from a host call's. Ranks that such a setting
+/// Set in the id of a device call whose params differ from a host call's. Ranks that such a setting
 /// splits then see a mismatch, rather than run different plans under one id.
-const DEVICE_KNOBS: u16 = 512;
+const DEVICE_PARAMS: u16 = 512;
 
 /// A family of algorithms.
 #[derive(Clone, Copy, Debug)]
@@ -65,7 +65,7 @@ pub struct Choice {
     /// The name of its layer.
     pub layer: &'static str,
     /// What the user has set for it.
-    pub knobs: Knobs,
+    pub params: Params,
     /// Below 1,024, and equal on ranks that chose alike.
     pub id: u16,
     /// The score at which its layer offered it, or 0 if it did not.
@@ -78,7 +78,7 @@ pub struct Choice {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Candidate {
-    /// The algorithm, with the knobs that it would get.
+    /// The algorithm, with the params that it would get.
     pub choice: Choice,
     /// Whether it can plan the call.
     pub supported: bool,
@@ -98,7 +98,7 @@ struct Member {
     listed: bool,
     /// `UCC_TUNE`, then the layer's own.
     rules: Vec<Tuned<Rules>>,
-    knobs: Vec<KnobSettings>,
+    params: Vec<ParamSettings>,
 }
 
 /// What one layer makes of a call.
@@ -125,8 +125,8 @@ impl Selector {
         let mut layers = layers.to_vec();
         layers.sort_by_key(|layer| (!layer.is_flat(), layer.name));
         let algorithms: usize = layers.iter().map(|layer| layer.algorithms.len()).sum();
-        if !layers.first().is_some_and(Layer::is_flat) || algorithms > DEVICE_KNOBS.into() {
-            let message = format!("expected a basic layer, and at most {DEVICE_KNOBS} algorithms");
+        if !layers.first().is_some_and(Layer::is_flat) || algorithms > DEVICE_PARAMS.into() {
+            let message = format!("expected a basic layer, and at most {DEVICE_PARAMS} algorithms");
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         let read_rules = |setting, layer: &Layer, scope: &[Layer]| {
@@ -148,10 +148,10 @@ impl Selector {
                 "hier" => rules.push(read_rules(&core::CL_HIER_TUNE, layer, &[*layer])?),
                 _ => {}
             }
-            let knobs = layer.algorithms.iter().map(|each| KnobSettings::read(config, each));
-            let knobs = knobs.collect::<Result<_>>()?;
+            let params = layer.algorithms.iter().map(|each| ParamSettings::read(config, each));
+            let params = params.collect::<Result<_>>()?;
             let (allowed, listed) = (wanted.allows(layer.name), wanted.names(layer.name));
-            members.push(Member { layer: *layer, first_id, allowed, listed, rules, knobs });
+            members.push(Member { layer: *layer, first_id, allowed, listed, rules, params });
             first_id += layer.algorithms.len();
         }
         Ok(Self { members, transport_rules: read_rules(&core::TL_TUNE, &layers[0], &layers[..1])? })
@@ -173,7 +173,7 @@ impl Selector {
     /// The algorithm behind a [`Choice::id`].
     pub fn algorithm(&self, id: u16) -> Option<&'static Algorithm> {
         let mut all = self.members.iter().flat_map(|member| member.layer.algorithms);
-        all.nth((id & !DEVICE_KNOBS).into())
+        all.nth((id & !DEVICE_PARAMS).into())
     }
 
     /// Every algorithm of the call's collective, with why it is selected or not.
@@ -298,15 +298,15 @@ fn best<'a, 'b>(offers: &'a [Offer<'b>]) -> Option<&'a Offer<'b>> {
 
 impl Offer<'_> {
     fn choice(&self, position: usize, query: &Query) -> Choice {
-        let Member { layer, first_id, knobs: settings, .. } = self.member;
-        let knobs = settings[position].knobs(query);
-        let on_host = || settings[position].knobs(&Query { on_device: false, ..*query });
-        let mark = if query.on_device && knobs != on_host() { DEVICE_KNOBS } else { 0 };
+        let Member { layer, first_id, params: settings, .. } = self.member;
+        let params = settings[position].params(query);
+        let on_host = || settings[position].params(&Query { on_device: false, ..*query });
+        let mark = if query.on_device && params != on_host() { DEVICE_PARAMS } else { 0 };
         let is_offered = self.position == Some(position);
         Choice {
             algorithm: &layer.algorithms[position],
             layer: layer.name,
-            knobs,
+            params,
             id: (first_id + position) as u16 | mark,
             score: if is_offered { self.score } else { 0 },
             tuned: is_offered && self.by.is_some(),

@@ -34,7 +34,7 @@ pub(super) const ALGORITHMS: &[Algorithm] = &[
 /// core on its node are no help.
 fn sharing_wins(case: &Case) -> bool {
     let saved = case.bytes.saturating_mul(case.size().min(8).saturating_sub(3));
-    !(case.cheaper_than_a_round(saved / 2) || case.one_node() && case.topology.crowded)
+    !(case.cheaper_than_a_round(saved / 2) || case.one_node() && case.topology.oversubscribed)
 }
 
 /// Reduces an equal part of the call's vector up each tree, a fragment at a time.

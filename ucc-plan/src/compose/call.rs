@@ -1,7 +1,7 @@
-//! One rank's view of a call: where its data is, and the knobs with their defaults.
+//! One rank's view of a call: where its data is, and the params with their defaults.
 
 use super::{Blocks, Case, Group, Pipeline};
-use crate::{Area, Extent, Knobs, Shape, Span, Topology};
+use crate::{Area, Extent, Params, Shape, Span, Topology};
 
 /// On a GPU each pass is a submission, so fragments only bound the scratch.
 const ACCELERATED_FRAGMENT: usize = 32 << 20;
@@ -20,7 +20,7 @@ pub struct Call<'a> {
     /// The rank whose plan is being written.
     pub rank: usize,
     /// The user's choices.
-    pub knobs: &'a Knobs,
+    pub params: &'a Params,
 }
 
 impl Call<'_> {
@@ -98,7 +98,7 @@ impl Call<'_> {
 
     /// The radix, at least 2, with the algorithm's own default.
     pub fn radix_or(&self, default: usize) -> usize {
-        self.knobs.radix.filter(|&radix| radix >= 2).unwrap_or(default).min(self.size()).max(2)
+        self.params.radix.filter(|&radix| radix >= 2).unwrap_or(default).min(self.size()).max(2)
     }
 
     /// How many peers to serve in a round. By default that keeps the rounds logarithmic, except
@@ -107,14 +107,14 @@ impl Call<'_> {
         let long_blocks = self.block_bytes() >= 64 << 10;
         let logarithmic = self.size().div_ceil(self.size().ilog2().max(1) as usize);
         let default = if long_blocks { 16 } else { logarithmic.max(32) };
-        self.knobs.window.filter(|&window| window > 0).unwrap_or(default).min(self.size())
+        self.params.window.filter(|&window| window > 0).unwrap_or(default).min(self.size())
     }
 
     /// How much a rank should work on between two rounds: little enough to stay in its cache,
     /// unless rounds are dear.
     pub fn working_set(&self) -> usize {
-        let Topology { accelerated, crowded, cache_bytes, .. } = *self.topology;
-        match (accelerated, crowded || self.topology.nodes().len() > 1) {
+        let Topology { accelerated, oversubscribed, cache_bytes, .. } = *self.topology;
+        match (accelerated, oversubscribed || self.topology.nodes().len() > 1) {
             (true, _) => ACCELERATED_FRAGMENT,
             (false, true) => 2 * cache_bytes,
             (false, false) => cache_bytes / 2,
@@ -140,13 +140,13 @@ impl Call<'_> {
 
     /// The size of a fragment, with the algorithm's own default.
     pub fn fragment_or(&self, default: usize) -> usize {
-        let chosen = self.knobs.fragment_bytes.filter(|&bytes| bytes > 0);
+        let chosen = self.params.fragment_bytes.filter(|&bytes| bytes > 0);
         chosen.map_or(default, |bytes| bytes.min(LARGEST_FRAGMENT))
     }
 
     /// The pipeline, with the algorithm's own defaults.
     pub fn pipeline_or(&self, fragment_bytes: usize, depth: usize) -> Pipeline {
-        let depth = self.knobs.pipeline_depth.filter(|&depth| depth > 0).unwrap_or(depth);
+        let depth = self.params.pipeline_depth.filter(|&depth| depth > 0).unwrap_or(depth);
         let fragment_bytes = self.fragment_or(fragment_bytes);
         Pipeline { fragment_bytes, depth: depth.min(DEEPEST_PIPELINE) }
     }

@@ -46,8 +46,8 @@ impl Case<'_> {
 
     /// Whether moving `bytes` more takes less time than another round would.
     pub fn cheaper_than_a_round(&self, bytes: usize) -> bool {
-        let Topology { accelerated, crowded, cache_bytes, .. } = *self.topology;
-        bytes <= if accelerated || crowded { cache_bytes / 2 } else { cache_bytes / 16 }
+        let Topology { accelerated, oversubscribed, cache_bytes, .. } = *self.topology;
+        bytes <= if accelerated || oversubscribed { cache_bytes / 2 } else { cache_bytes / 16 }
     }
 }
 

@@ -7,11 +7,11 @@
 //!
 //! ```
 //! use ucc_plan::verify::Scenario;
-//! use ucc_plan::{Collective, Knobs, Topology, algorithms};
+//! use ucc_plan::{Collective, Params, Topology, algorithms};
 //!
 //! let scenario = Scenario::new(Collective::Allreduce, Topology::new([0; 7])).count(1001);
 //! for algorithm in algorithms().iter().filter(|algorithm| scenario.suits(algorithm)) {
-//!     scenario.verify(&scenario.plans(algorithm, &Knobs::default()))?;
+//!     scenario.verify(&scenario.plans(algorithm, &Params::default()))?;
 //! }
 //! # Ok::<(), ucc_plan::verify::Fault>(())
 //! ```

@@ -8,7 +8,7 @@ use super::memory::{Memory, Region};
 use super::symbols::{RankSet, Run, Symbol, Symbols};
 use super::{Fault, Flaw, Report, structure};
 use crate::Collective::{self, *};
-use crate::{Algorithm, Area, BlockTable, Capacity, Extent, Knobs, Plan, Shape, Topology};
+use crate::{Algorithm, Area, BlockTable, Capacity, Extent, Params, Plan, Shape, Topology};
 
 /// One call of a whole team.
 ///
@@ -79,8 +79,8 @@ impl Scenario {
     }
 
     /// Every rank's plan.
-    pub fn plans(&self, algorithm: &Algorithm, knobs: &Knobs) -> Vec<Plan> {
-        let plan = |rank| algorithm.plan(&self.shape(rank), &self.topology, rank, knobs);
+    pub fn plans(&self, algorithm: &Algorithm, params: &Params) -> Vec<Plan> {
+        let plan = |rank| algorithm.plan(&self.shape(rank), &self.topology, rank, params);
         (0..self.size()).map(plan).collect()
     }
 

@@ -1,30 +1,30 @@
 //! Awkward calls to verify an algorithm with.
 
 use super::Scenario;
-use crate::{Algorithm, Knobs, Topology};
+use crate::{Algorithm, Params, Topology};
 
 /// Verifies `algorithm` on a series of awkward calls. `variants` picks from the series: counts,
-/// element sizes, roots, placement and knobs each go round at a pace of their own.
+/// element sizes, roots, placement and params each go round at a pace of their own.
 ///
-/// Returns the first fault, with the call and the knobs that show it.
+/// Returns the first fault, with the call and the params that show it.
 pub fn sweep(
     algorithm: &Algorithm,
     topology: &Topology,
     variants: impl IntoIterator<Item = usize>,
 ) -> Result<(), String> {
     for variant in variants {
-        let (scenario, knobs) = awkward_call(algorithm, topology, variant);
+        let (scenario, params) = awkward_call(algorithm, topology, variant);
         if scenario.suits(algorithm)
-            && let Err(fault) = scenario.verify(&scenario.plans(algorithm, &knobs))
+            && let Err(fault) = scenario.verify(&scenario.plans(algorithm, &params))
         {
             let (collective, name) = (algorithm.collective, algorithm.name);
-            return Err(format!("{collective} {name}: {fault}\n{knobs:?}\n{scenario:?}"));
+            return Err(format!("{collective} {name}: {fault}\n{params:?}\n{scenario:?}"));
         }
     }
     Ok(())
 }
 
-fn awkward_call(algorithm: &Algorithm, topology: &Topology, variant: usize) -> (Scenario, Knobs) {
+fn awkward_call(algorithm: &Algorithm, topology: &Topology, variant: usize) -> (Scenario, Params) {
     fn pick<T: Copy, const N: usize>(turn: usize, options: [T; N]) -> T {
         options[turn % N]
     }
@@ -42,11 +42,11 @@ fn awkward_call(algorithm: &Algorithm, topology: &Topology, variant: usize) -> (
 
     let passes = pick(variant, [None, Some(2), None, Some(3), Some(1)]);
     let (few, many) = (Some(3), Some(size + 5));
-    let knobs = Knobs {
+    let params = Params {
         radix: pick(variant, [2, 3, 0, 4, 7, 2, size, 5, 1, size / 2, usize::MAX].map(Some)),
         window: pick(variant / 3, [None, Some(1), few, many]),
         fragment_bytes: passes.map(|passes| (count * element_bytes / passes).max(2) - 1),
         pipeline_depth: pick(variant / 5, [None, Some(1), few]),
     };
-    (scenario, knobs)
+    (scenario, params)
 }

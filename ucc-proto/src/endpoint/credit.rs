@@ -97,14 +97,26 @@ impl Endpoint {
     #[cold]
     fn review_refused(&mut self) {
         for index in (0..self.shared.backlog.refused.len()).rev() {
-            let backlog = &mut self.shared.backlog;
-            let id = backlog.refused[index];
-            if backlog.has_room_for(self.peers[id.0].unexpected.bytes()) {
-                backlog.refused.swap_remove(index);
-                self.channel(id).answer_credit(Kind::CreditGranted);
-                self.activate_if_busy(id);
+            let id = self.shared.backlog.refused[index];
+            if self.shared.backlog.has_room_for(self.peers[id.0].unexpected.bytes()) {
+                self.grant_window(id);
             }
         }
+    }
+
+    /// Grants the window that `id` was refused, room or not. Says whether there was one.
+    pub fn grant_window(&mut self, id: PeerId) -> bool {
+        let refused = &mut self.shared.backlog.refused;
+        let Some(index) = refused.iter().position(|&peer| peer == id) else { return false };
+        refused.swap_remove(index);
+        self.channel(id).answer_credit(Kind::CreditGranted);
+        self.activate_if_busy(id);
+        true
+    }
+
+    /// Whether `id` has refused this context a window.
+    pub fn has_refused_credit(&self, id: PeerId) -> bool {
+        self.peers[id.0].credit.next_window == NextWindow::Refused
     }
 
     /// Looks for the window that a peer may have granted. A rank that only sends reads nothing else.

@@ -88,7 +88,7 @@ struct Shared {
     gets: Gets,
     payloads: BufferPool<32>,
     bounce_buffer: Vec<u8>,
-    recallable: Vec<(wire::Head, RemoteKey, usize)>,
+    recallable: Vec<(wire::Head, Option<RemoteKey>, usize)>,
     /// For messages that are read through a mapping.
     copier: Copier,
 }

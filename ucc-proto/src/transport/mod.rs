@@ -80,6 +80,12 @@ pub enum Event {
 pub trait Doorbell: Send + Sync {
     /// Sleeps until a packet may have arrived, at most for `timeout`. It may miss one.
     fn sleep(&self, timeout: Duration);
+
+    /// Whether the caller must sleep by other means.
+    #[doc(hidden)] // Not API.
+    fn is_broken(&self) -> bool {
+        false
+    }
 }
 
 /// Carries packets between contexts. No method may block on a peer.

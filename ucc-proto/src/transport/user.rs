@@ -201,15 +201,16 @@ struct UserDoorbell {
 
 impl Doorbell for UserDoorbell {
     fn sleep(&self, timeout: Duration) {
-        match self.inner.as_ref().filter(|_| !self.has_panicked.load(Relaxed)) {
-            Some(inner) => {
-                if let Err(error) = catch(self.name, || inner.sleep(timeout)) {
-                    self.has_panicked.store(true, Relaxed);
-                    ucc_base::logging::emit!(Error, "{error}");
-                }
-            }
-            None => std::thread::sleep(timeout),
+        if let Some(Err(error)) =
+            self.inner.as_ref().map(|it| catch(self.name, || it.sleep(timeout)))
+        {
+            self.has_panicked.store(true, Relaxed);
+            ucc_base::logging::emit!(Error, "{error}");
         }
+    }
+
+    fn is_broken(&self) -> bool {
+        self.has_panicked.load(Relaxed)
     }
 }
 

@@ -70,8 +70,9 @@ impl<T: Operation + Send + 'static> Held<T> {
         posts: bool,
     ) -> Result<()> {
         let Self { request, operation, is_running } = self;
+        let refusal = RefuseOnDrop(request);
         // SAFETY: the box is ours, and no request uses it.
-        unsafe { operation.0.as_mut() }.describe(rank, |work| {
+        unsafe { operation.0.as_mut() }.describe(rank, move |work| {
             check(&work)?;
             let (call, timeout) = match &work {
                 Work::Collective(call) => (Some(call), call.timeout),
@@ -83,9 +84,21 @@ impl<T: Operation + Send + 'static> Held<T> {
             };
             *is_running = posts;
             // SAFETY: the caller's contract, and as in `new`.
-            unsafe { request.rebind(call, timeout, posts) }
-                .inspect_err(|_| *is_running = request.outcome().is_none())
+            let rebound = unsafe { refusal.0.rebind(call, timeout, posts) };
+            rebound.inspect_err(|_| *is_running = refusal.0.outcome().is_none())?;
+            std::mem::forget(refusal);
+            Ok(())
         })
+    }
+}
+
+/// Counts a start that fails or unwinds, or this rank's next run would meet the others' present one.
+struct RefuseOnDrop<'a>(&'a mut raw::Request);
+
+impl Drop for RefuseOnDrop<'_> {
+    #[cold]
+    fn drop(&mut self) {
+        self.0.refuse_start();
     }
 }
 

@@ -62,7 +62,8 @@ impl Source {
                 _ if is(Some(first), "#") && rest.get(1).is_some_and(is_test) => item_end(),
                 _ if is(Some(first), "mod") => {
                     let name = rest[1].to_string();
-                    let (inner, folder) = ([module, &[name.clone()]].concat(), folder.join(&name));
+                    let (inner, folder) =
+                        ([module, std::slice::from_ref(&name)].concat(), folder.join(&name));
                     let files: [PathBuf; 2] = [folder.with_extension("rs"), folder.join("mod.rs")];
                     let body = braced(rest.get(2))
                         .or_else(|| files.iter().find_map(|file| read(file)?.parse().ok()));

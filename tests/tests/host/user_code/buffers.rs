@@ -73,6 +73,25 @@ fn a_call_whose_arguments_panic_keeps_its_place_in_the_order() {
 }
 
 #[test]
+fn a_start_whose_arguments_panic_counts_as_a_run() {
+    watched(|| {
+        run_threads(2, |context| {
+            let blocks = Blocks::packed([0; 2], Fickle::new(&[&[1, 1][..]; 8]));
+            let mut gather = context.world().persistent(Allgatherv::new([1], blocks))?;
+            if context.world().rank() == 0 {
+                let faulty = Blocks::packed([0; 2], Fickle::new(&[]));
+                let good = std::mem::replace(&mut gather.get_mut()?.dst, faulty);
+                assert!(unwinds(|| gather.start()));
+                gather.get_mut()?.dst = good;
+            }
+            assert_eq!(gather.run().map(drop).unwrap_err().kind(), ErrorKind::Mismatch);
+            Ok(())
+        })
+        .map(drop)
+    });
+}
+
+#[test]
 fn the_counts_that_are_checked_are_the_counts_that_are_used() {
     watched(|| {
         run_threads(2, |context| {

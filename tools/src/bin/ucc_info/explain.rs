@@ -85,7 +85,8 @@ impl Call {
         }
         let transports = self.transports(config)?;
         let mut job = Job::new(collective, size, nodes, ppn);
-        job.topology.crowded = self.oversubscribed;
+        job.topology.oversubscribed = self.oversubscribed
+            || config.get(&internals::config::core::OVERSUBSCRIBED)? == Some(true);
         job.topology.cache_bytes = internals::host::private_cache_bytes();
         job.topology.accelerated = transports.contains(&"cuda");
         let (bytes, on_device) = (job.collective_bytes(), self.memory == Memory::Cuda);
@@ -143,9 +144,9 @@ impl Call {
     }
 
     fn row(&self, job: &Job, candidate: Candidate) -> Vec<String> {
-        let Choice { algorithm, layer, knobs, .. } = candidate.choice;
+        let Choice { algorithm, layer, params, .. } = candidate.choice;
         let is_counted = candidate.selected || self.compare && candidate.supported;
-        let counts = is_counted.then(|| job.cost(algorithm, &knobs)).map(|cost| {
+        let counts = is_counted.then(|| job.cost(algorithm, &params)).map(|cost| {
             [
                 cost.rounds,
                 cost.messages,
@@ -164,12 +165,12 @@ impl Call {
 }
 
 fn describe(choice: &Choice) -> String {
-    let knobs = [
-        ("radix", choice.knobs.radix),
-        ("window", choice.knobs.window),
-        ("fragment bytes", choice.knobs.fragment_bytes.filter(|&bytes| bytes < usize::MAX)),
-        ("pipeline depth", choice.knobs.pipeline_depth),
+    let params = [
+        ("radix", choice.params.radix),
+        ("window", choice.params.window),
+        ("fragment bytes", choice.params.fragment_bytes.filter(|&bytes| bytes < usize::MAX)),
+        ("pipeline depth", choice.params.pipeline_depth),
     ];
-    let knobs = knobs.iter().filter_map(|(name, value)| Some(format!(", {name} {}", (*value)?)));
-    format!("{}/{}{}", choice.layer, choice.algorithm.name, knobs.collect::<String>())
+    let params = params.iter().filter_map(|(name, value)| Some(format!(", {name} {}", (*value)?)));
+    format!("{}/{}{}", choice.layer, choice.algorithm.name, params.collect::<String>())
 }

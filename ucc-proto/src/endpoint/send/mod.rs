@@ -34,6 +34,8 @@ struct PendingSend {
     token: Token,
     key: Option<RemoteKey>,
     kind: PayloadKind,
+    /// Whether it goes by rendezvous only for lack of credit.
+    lacked_credit: bool,
     data: *const u8,
     bytes_left: usize,
     /// The length of the message, if the link carries it and this send is its end.
@@ -59,7 +61,18 @@ impl PendingSend {
     #[inline(always)]
     fn new(head: Head, token: Token, kind: PayloadKind, data: *const u8, bytes: usize) -> Self {
         let (key, carried) = (None, Some(bytes));
-        Self { head, token, key, kind, data, bytes_left: bytes, carried, version: 0, choice: 0 }
+        Self {
+            head,
+            token,
+            key,
+            kind,
+            lacked_credit: false,
+            data,
+            bytes_left: bytes,
+            carried,
+            version: 0,
+            choice: 0,
+        }
     }
 
     /// Goes on with fragments, after the next `bytes`.
@@ -185,18 +198,21 @@ impl Endpoint {
         false
     }
 
-    /// Sends as packets the messages that went by rendezvous for speed alone and are still unread,
-    /// among the first `most` to each peer. A short message then waits no longer for its receiver.
+    /// Sends as packets the messages that went by rendezvous for speed or lack of credit, and are
+    /// still unread, among the first `most` to each peer.
     #[cold]
     pub fn recall_rendezvous(&mut self, most: usize) {
         let mut recallable = std::mem::take(&mut self.shared.recallable);
         for index in 0..self.active.len() {
             let mut channel = self.channel(self.active[index]);
             let sends = channel.peer.sends.unanswered.values().take(most);
-            recallable.extend(sends.filter_map(|it| Some((it.head, it.key?, it.bytes_left))));
+            let sends = sends.filter(|it| it.key.is_some() || it.lacked_credit);
+            recallable.extend(sends.map(|it| (it.head, it.key, it.bytes_left)));
             for (head, key, bytes) in recallable.drain(..) {
                 // The packets may be unexpected, so they need credit.
-                if channel.allowance() == Allowance::Eager && channel.link.transport.recall(&key) {
+                if channel.allowance() == Allowance::Eager
+                    && key.is_none_or(|key| channel.link.transport.recall(&key))
+                {
                     channel.peer.credit.spend(bytes);
                     channel.on_reply(&head.with_kind(Kind::Cts), 0);
                 }
@@ -223,6 +239,7 @@ impl Channel<'_> {
                 Allowance::Rendezvous => {
                     let id = self.peer.sends.new_message_id();
                     send.head = Head::new(Kind::Rts, send.head.envelope, id, send.bytes_left);
+                    send.lacked_credit = true;
                 }
             }
         }

@@ -5,16 +5,16 @@ use std::thread::Thread;
 
 use ucc_base::lock::Guard;
 
+use super::Shared;
 use crate::accelerator::{EndpointGuard, Port, TaskId};
-use crate::context::Shared;
-use crate::engine::Notify;
-use crate::transport::Caller;
+use crate::callback::Notify;
 use crate::{Error, Result};
+use ucc_proto::transport::Caller;
 
 impl Port for Shared {
     fn endpoint(&self, task: TaskId) -> Result<EndpointGuard<'_>> {
         let engine = self.lock_quietly();
-        engine.team_failure(engine.team_of(task)).map_or(Ok(()), Err)?;
+        engine.teams[engine.tasks[task].team()].check()?;
         Ok(Guard::map(engine, |engine| &mut engine.endpoint))
     }
 
@@ -22,7 +22,7 @@ impl Port for Shared {
         let mut engine = self.lock_quietly();
         engine.endpoint.poll_peers();
         engine.endpoint.poll_transports(caller);
-        engine.settle();
+        engine.process_completions();
     }
 
     fn begin(&self, task: TaskId) -> Result<()> {
@@ -34,7 +34,7 @@ impl Port for Shared {
     }
 
     fn finish(&self, task: TaskId, outcome: Result<()>) {
-        self.lock_quietly().finish_offloaded(task, outcome);
+        self.lock_quietly().finish(task, outcome);
     }
 
     fn fail(&self, task: TaskId, peer: Option<usize>, cause: &Error) -> Error {
@@ -50,7 +50,7 @@ impl Port for Shared {
     }
 
     fn drop_later(&self, value: Box<dyn Send>) {
-        self.lock_quietly().fired.push_back((Notify::Release(value), Ok(())));
+        self.lock_quietly().callbacks.push(Notify::Release(value), Ok(()));
     }
 
     fn trace(&self, task: TaskId) {
@@ -58,9 +58,9 @@ impl Port for Shared {
     }
 
     fn wait_until(&self, task: TaskId, is_done: &mut dyn FnMut() -> bool) -> Result<()> {
-        self.lock().wait_until(|engine| match engine.team_failure(engine.team_of(task)) {
-            Some(failure) => Some(Err(failure)),
-            None => engine.outcome(task).or_else(|| is_done().then_some(Ok(()))),
+        self.lock().wait_until(|engine| match engine.teams[engine.tasks[task].team()].check() {
+            Err(failure) => Some(Err(failure)),
+            Ok(()) => engine.tasks[task].outcome().or_else(|| is_done().then_some(Ok(()))),
         })
     }
 

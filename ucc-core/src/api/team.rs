@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use ucc_plan::Topology;
 
+use super::context::block_on;
+use super::request::run_to_end;
+use super::{Context, Request};
 use crate::call::{Buffer, Call, Memory, Transfer};
-use crate::context::block_on;
 use crate::engine::TeamSlot;
-use crate::request::run_to_end;
-use crate::roster::Roster;
-use crate::{Collective, Context, Datatype, Error, ErrorKind, Request, Result, host};
+use crate::members::TeamMembers;
+use crate::{Collective, Datatype, Error, ErrorKind, Result, host};
 
 /// Ranks that call collectives together. Calls match in the order in which they are made, and may
 /// be posted in any order.
@@ -21,26 +22,26 @@ use crate::{Collective, Context, Datatype, Error, ErrorKind, Request, Result, ho
 pub struct Team {
     context: Context,
     slot: TeamSlot,
-    roster: Arc<Roster>,
+    members: Arc<TeamMembers>,
 }
 
 impl Team {
-    pub(crate) fn new(context: Context, id: u64, roster: Roster) -> Self {
-        let roster = Arc::new(roster);
-        let slot = context.shared().lock().add_team(id, Arc::clone(&roster));
-        Self { context, slot, roster }
+    pub(crate) fn new(context: Context, id: u64, members: TeamMembers) -> Self {
+        let members = Arc::new(members);
+        let slot = context.shared().lock().teams.add(id, Arc::clone(&members));
+        Self { context, slot, members }
     }
 
     /// This rank's position.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.roster.rank
+        self.members.rank
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.roster.peers.len()
+        self.members.peers.len()
     }
 
     /// The context that the team belongs to.
@@ -51,7 +52,7 @@ impl Team {
     /// Where the ranks run.
     #[doc(hidden)] // Not API.
     pub fn topology(&self) -> &Topology {
-        &self.roster.topology
+        &self.members.topology
     }
 
     /// Checks a call and makes its request, which can be posted any number of times.
@@ -62,7 +63,7 @@ impl Team {
     #[inline]
     pub unsafe fn init(&self, call: &Call) -> Result<Request> {
         self.context.check_owner()?;
-        let device = self.context.shared().locator.device_of_call(call, &self.roster);
+        let device = self.context.shared().locator.device_of_call(call, &self.members);
         let id = self.context.shared().lock().init(self.slot, call, device)?;
         Ok(Request::new(self.context.clone(), id))
     }
@@ -90,7 +91,7 @@ impl Team {
     #[inline]
     pub unsafe fn run(&self, call: &Call) -> Result<()> {
         self.context.check_owner()?;
-        let device = self.context.shared().locator.device_of_call(call, &self.roster);
+        let device = self.context.shared().locator.device_of_call(call, &self.members);
         run_to_end(&self.context, |engine| engine.init(self.slot, call, device))
     }
 
@@ -116,10 +117,10 @@ impl Team {
     /// survivors can carry on without a lost rank.
     pub fn subset(&self, ranks: &[usize]) -> Result<Option<Self>> {
         self.context.check_owner()?;
-        Ok(self.roster.subset(ranks)?.map(|roster| {
+        Ok(self.members.subset(ranks)?.map(|members| {
             let id =
-                self.context.shared().lock().derive_team_id(Some(self.slot), host::digest(ranks));
-            Self::new(self.context.clone(), id, roster)
+                self.context.shared().lock().teams.derive_id(Some(self.slot), host::digest(ranks));
+            Self::new(self.context.clone(), id, members)
         }))
     }
 
@@ -155,21 +156,21 @@ impl Team {
         );
         if !self.context.is_inherited() {
             self.context.shared().lock().fail_team(self.slot, error);
-            // The news may have had to queue.
+            // The abort packets may have had to queue.
             self.context.wake_progress_thread();
         }
     }
 
     /// The error that has failed the team, if this rank knows of one.
     pub fn failure(&self) -> Option<Error> {
-        self.context.shared().lock().team_failure(self.slot)
+        self.context.shared().lock().teams[self.slot].check().err()
     }
 
     /// Drops the team, and returns any error that has reached this rank by now. That tells a rank
     /// which only sent in its last call that the others called something else.
     pub fn close(self) -> Result<()> {
         self.context.check_owner()?;
-        self.context.shared().lock().audit_team(self.slot)
+        self.context.shared().lock().check_unmatched(self.slot)
     }
 }
 

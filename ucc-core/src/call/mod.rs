@@ -1,5 +1,7 @@
 //! The raw description of a call: pointers and counts, as UCC has them.
 
+pub(crate) mod validate;
+
 use std::time::Duration;
 
 use crate::{Collective, Datatype, Op};

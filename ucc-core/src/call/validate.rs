@@ -2,7 +2,7 @@
 
 use ucc_plan::{BlockTable, Collective::*, Extent, Shape};
 
-use crate::call::{Buffer, Call, Counts, Elements};
+use super::{Buffer, Call, Counts, Direction, Elements, Transfer};
 use crate::{Datatype, Error, ErrorKind, Result};
 
 /// A call that may run.
@@ -13,6 +13,30 @@ pub(crate) struct Checked {
     pub datatype: Datatype,
     pub uses_src: bool,
     pub uses_dst: bool,
+}
+
+impl Checked {
+    /// The bytes of the source and of the destination. A side that is unused or has blocks gives 0.
+    pub fn bytes(&self, call: &Call) -> [usize; 2] {
+        let bytes = |is_used, buffer: &Buffer| match buffer.elements {
+            Elements::Count(count) if is_used => count * buffer.datatype.bytes(),
+            _ => 0,
+        };
+        [bytes(self.uses_src, &call.src), bytes(self.uses_dst, &call.dst)]
+    }
+}
+
+pub(crate) fn check_transfer(transfer: &Transfer, size: usize) -> Result<()> {
+    let Transfer { peer, bytes, .. } = *transfer;
+    let problem = if peer >= size {
+        format!("rank {peer} is not in a team of {size}")
+    } else if bytes > 0 && transfer.data.is_null() {
+        format!("the buffer is null but has {bytes} bytes")
+    } else {
+        return Ok(());
+    };
+    let name = if transfer.direction == Direction::Send { "send" } else { "receive" };
+    Err(Error::new(ErrorKind::InvalidArgument, format!("{name}: {problem}")))
 }
 
 /// Checks `call` for one rank of a team. A vector call's blocks go to `blocks`.
@@ -136,7 +160,8 @@ fn measure_blocks(
     Ok(block_bytes.saturating_mul(src_blocks.max(dst_blocks)))
 }
 
-/// Lists the blocks of a vector call, and returns its selection size.
+/// Lists the blocks of a vector call, and returns its selection size. The plan's bounds check relies
+/// on their number, and on the rank's own block being equally long on both sides.
 fn fill_blocks(
     shape: &Shape,
     src: Option<&Buffer>,

@@ -1,7 +1,7 @@
-//! Which setting turns which algorithm's knobs.
+//! Which setting turns which algorithm's params.
 
 use ucc_plan::Collective::{self, *};
-use ucc_plan::{Algorithm, Knobs};
+use ucc_plan::{Algorithm, Params};
 
 use super::Query;
 use super::tuned::Tuned;
@@ -49,13 +49,13 @@ static PIPELINES: &Table<Option<Pipeline>> = &[
 ];
 
 /// The settings of one algorithm, the strongest first.
-pub(super) struct KnobSettings {
+pub(super) struct ParamSettings {
     radices: Vec<Tuned<BySize>>,
     windows: Vec<Tuned<BySize>>,
     pipelines: Vec<Tuned<Option<Pipeline>>>,
 }
 
-impl KnobSettings {
+impl ParamSettings {
     pub fn read(config: &Config, algorithm: &Algorithm) -> Result<Self> {
         fn read<T: Value>(
             config: &Config,
@@ -82,7 +82,7 @@ impl KnobSettings {
         })
     }
 
-    pub fn knobs(&self, query: &Query) -> Knobs {
+    pub fn params(&self, query: &Query) -> Params {
         let at = |by_size: &BySize| by_size.at(query.bytes, query.on_device);
         let radix = first(&self.radices, query, |radix| at(radix).filter(|&radix| radix >= 2));
         let window = first(&self.windows, query, at);
@@ -96,7 +96,7 @@ impl KnobSettings {
             (bytes.div_ceil(element).saturating_mul(element), pipeline.depth)
         });
         let (fragment_bytes, pipeline_depth) = cut.unzip();
-        Knobs { radix, window, fragment_bytes, pipeline_depth }
+        Params { radix, window, fragment_bytes, pipeline_depth }
     }
 }
 

@@ -1,13 +1,13 @@
-//! A plan laid out flat for the host, with all that does not depend on the call worked out once.
+//! A plan as a flat list of steps, with all that does not depend on the call worked out once.
 
 use ucc_plan::{Area, Input, Length, Plan, Reduce, Repeat, Round, Span, Start};
+use ucc_proto::transport::{PeerId, SendPattern};
 
 use super::pattern::{RoundTraffic, Traffic};
-use crate::transport::{PeerId, SendPattern};
 
-/// An operand. Most never move, and finding them is one addition.
+/// Where a step reads or writes.
 #[derive(Clone, Copy)]
-pub(super) enum Place {
+pub(super) enum Operand {
     Fixed {
         area: Area,
         offset: usize,
@@ -18,10 +18,11 @@ pub(super) enum Place {
         area: Area,
         index: usize,
     },
-    Moving(Span, Repeat),
+    /// This entry of [`Program::moving`].
+    Moving(usize),
 }
 
-/// How a send relates to its neighbours, which may have the same bytes for other peers.
+/// Whether a send has the same bytes as its neighbours, which the transport then writes once.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Sharing {
     Alone,
@@ -37,35 +38,35 @@ pub(super) enum Step {
         pattern: SendPattern,
         tag: u32,
         peer: PeerId,
-        from: Place,
+        from: Operand,
     },
     Copy {
-        from: Place,
-        to: Place,
+        from: Operand,
+        to: Operand,
     },
     Recv {
         tag: u32,
         peer: PeerId,
-        to: Place,
+        to: Operand,
     },
-    /// An input of a reduction that comes from a peer, and is combined with `local` if there is
-    /// one. The reduction's `later` steps wait for it, which fixes their order and needs no scratch.
-    Fold {
+    /// Receives an input of a reduction, and reduces it with `local` if there is one. The
+    /// reduction's `later` steps wait for it, which fixes their order and needs no scratch.
+    RecvReduce {
         peer_is_left: bool,
         tag: u32,
         later: u32,
         peer: PeerId,
-        local: Option<Place>,
-        to: Place,
+        local: Option<Operand>,
+        to: Operand,
     },
-    Combine {
-        left: Place,
-        right: Place,
-        to: Place,
+    Reduce {
+        left: Operand,
+        right: Operand,
+        to: Operand,
     },
     /// Turns a finished sum into an average, if that is the operation.
     Divide {
-        data: Place,
+        data: Operand,
     },
     /// Waits for the round's pending steps.
     EndRound,
@@ -86,23 +87,25 @@ pub(super) struct Program {
     pub steps: Vec<Step>,
     /// The first step of each lane.
     pub lanes: Vec<usize>,
+    /// The spans that differ between passes.
+    pub moving: Vec<(Span, Repeat)>,
     pub ranks: usize,
-    traffic: Traffic,
+    /// Keeps its capacity, since a group of transfers is compiled for each call.
     sources: Vec<usize>,
 }
 
-impl Place {
-    fn new(span: Span, repeat: Repeat) -> Self {
-        match (span.start, span.length, repeat) {
-            (Start::At(offset), Length::Bytes(bytes), Repeat::Once) => {
-                Self::Fixed { area: span.area, offset, bytes }
-            }
-            (Start::Block(index), length, Repeat::Once)
-                if length == Length::Block(span.area, index) =>
-            {
-                Self::Block { area: span.area, index }
-            }
-            _ => Self::Moving(span, repeat),
+fn operand(span: Span, repeat: Repeat, moving: &mut Vec<(Span, Repeat)>) -> Operand {
+    let area = span.area;
+    match (span.start, span.length, repeat) {
+        (Start::At(offset), Length::Bytes(bytes), Repeat::Once) => {
+            Operand::Fixed { area, offset, bytes }
+        }
+        (Start::Block(index), _, Repeat::Once) if span == Span::block(area, index) => {
+            Operand::Block { area, index }
+        }
+        _ => {
+            moving.push((span, repeat));
+            Operand::Moving(moving.len() - 1)
         }
     }
 }
@@ -110,19 +113,21 @@ impl Place {
 impl Program {
     /// Replaces the program by that of `plan`, for a team of these peers.
     pub fn compile(&mut self, plan: &Plan, peers: &[PeerId], traffic: Traffic) {
-        self.traffic = traffic;
         self.steps.clear();
         self.lanes.clear();
+        self.moving.clear();
         self.ranks = peers.len();
         for lane in &plan.lanes {
             self.lanes.push(self.steps.len());
             for (index, stage) in lane.stages.iter().enumerate() {
                 let repeats = stage.repeat != Repeat::Once;
                 self.steps.extend(repeats.then_some(Step::BeginPasses { stage: index }));
-                let first_step = self.steps.len();
-                let mut before = None;
+                let (first_step, mut before) = (self.steps.len(), None);
                 for round in &stage.rounds {
-                    self.add_round(round, before.replace(round), stage.repeat, peers);
+                    let sources = std::mem::take(&mut self.sources);
+                    let traffic = RoundTraffic::new(traffic, round, before.replace(round), sources);
+                    self.add_round(round, &traffic, stage.repeat, peers);
+                    self.sources = traffic.sources;
                 }
                 self.steps.extend(repeats.then_some(Step::EndPass { first_step }));
             }
@@ -135,13 +140,11 @@ impl Program {
     fn add_round(
         &mut self,
         round: &Round,
-        before: Option<&Round>,
+        traffic: &RoundTraffic,
         repeat: Repeat,
         peers: &[PeerId],
     ) {
-        let place = |span| Place::new(span, repeat);
-        let traffic =
-            RoundTraffic::new(self.traffic, round, before, std::mem::take(&mut self.sources));
+        let mut operand = |span| operand(span, repeat, &mut self.moving);
         for (index, send) in round.sends.iter().enumerate() {
             let is_same =
                 |other: usize| round.sends.get(other).is_some_and(|it| it.span == send.span);
@@ -150,67 +153,49 @@ impl Program {
                 (false, true) => Sharing::First,
                 (false, false) => Sharing::Alone,
             };
-            self.steps.push(Step::Send {
-                sharing,
-                pattern: traffic.pattern(send),
-                tag: send.tag,
-                peer: peers[send.peer],
-                from: place(send.span),
-            });
+            let (pattern, peer, from) =
+                (traffic.pattern(send), peers[send.peer], operand(send.span));
+            self.steps.push(Step::Send { sharing, pattern, tag: send.tag, peer, from });
         }
-        self.sources = traffic.sources;
         for copy in &round.copies {
-            self.steps.push(Step::Copy { from: place(copy.from), to: place(copy.to) });
+            self.steps.push(Step::Copy { from: operand(copy.from), to: operand(copy.to) });
         }
         for recv in &round.recvs {
-            self.steps.push(Step::Recv {
-                tag: recv.tag,
-                peer: peers[recv.peer],
-                to: place(recv.span),
-            });
+            let (peer, to) = (peers[recv.peer], operand(recv.span));
+            self.steps.push(Step::Recv { tag: recv.tag, peer, to });
         }
         round.reduces.iter().for_each(|reduce| self.add_reduce(reduce, repeat, peers));
         self.steps.push(Step::EndRound);
     }
 
     fn add_reduce(&mut self, reduce: &Reduce, repeat: Repeat, peers: &[PeerId]) {
-        let place = |span| Place::new(span, repeat);
-        let (to, first_step) = (place(reduce.output), self.steps.len());
-        let fold = |peer: usize, tag, local, peer_is_left| Step::Fold {
-            peer_is_left,
-            tag,
-            later: 0,
-            peer: peers[peer],
-            local,
-            to,
+        let mut operand = |span| operand(span, repeat, &mut self.moving);
+        let (to, first_step) = (operand(reduce.output), self.steps.len());
+        let recv = |peer: usize, tag, local, peer_is_left| {
+            let peer = peers[peer];
+            Step::RecvReduce { peer_is_left, tag, later: 0, peer, local, to }
         };
         // A local input among the first two may be the output, so it is used in the first write.
-        let (mut so_far, rest) = match reduce.inputs[..] {
-            [Input::Local(only)] => {
-                self.steps.push(Step::Copy { from: place(only), to });
-                (to, 1)
-            }
-            [Input::Local(first), ..] => (place(first), 1),
+        let (first, mut so_far, rest) = match reduce.inputs[..] {
+            [Input::Local(only)] => (Some(Step::Copy { from: operand(only), to }), to, 1),
+            [Input::Local(first), ..] => (None, operand(first), 1),
             [Input::Peer { peer, tag }, Input::Local(second), ..] => {
-                self.steps.push(fold(peer, tag, Some(place(second)), true));
-                (to, 2)
+                (Some(recv(peer, tag, Some(operand(second)), true)), to, 2)
             }
-            [Input::Peer { peer, tag }, ..] => {
-                self.steps.push(fold(peer, tag, None, true));
-                (to, 1)
-            }
+            [Input::Peer { peer, tag }, ..] => (Some(recv(peer, tag, None, true)), to, 1),
             [] => return,
         };
+        self.steps.extend(first);
         for input in &reduce.inputs[rest..] {
             self.steps.push(match *input {
-                Input::Local(span) => Step::Combine { left: so_far, right: place(span), to },
-                Input::Peer { peer, tag } => fold(peer, tag, Some(so_far), false),
+                Input::Local(span) => Step::Reduce { left: so_far, right: operand(span), to },
+                Input::Peer { peer, tag } => recv(peer, tag, Some(so_far), false),
             });
             so_far = to;
         }
         self.steps.extend(reduce.completes.then_some(Step::Divide { data: to }));
         for (count, step) in self.steps[first_step..].iter_mut().rev().enumerate() {
-            if let Step::Fold { later, .. } = step {
+            if let Step::RecvReduce { later, .. } = step {
                 *later = count as u32;
             }
         }

@@ -3,11 +3,13 @@
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use crate::accelerator::RawStream;
-use crate::context::Locked;
-use crate::engine::{Engine, Notify, OperationId, Renewal};
+use super::Context;
+use crate::accelerator::{RawStream, TaskId};
+use crate::callback::{Callback, Notify};
+use crate::engine::{Bindings, Engine};
 use crate::locate::no_accelerator;
-use crate::{Call, Context, Elements, Error, ErrorKind, Memory, Result, Route};
+use crate::progress::Locked;
+use crate::{Call, Elements, Error, ErrorKind, Memory, Result, Route};
 
 /// A call that can be posted, again each time that it has ended.
 ///
@@ -15,47 +17,25 @@ use crate::{Call, Context, Elements, Error, ErrorKind, Memory, Result, Route};
 /// [`detach`](Self::detach).
 pub struct Request {
     context: Context,
-    id: OperationId,
-    known: Known,
+    id: TaskId,
+    status: CachedStatus,
 }
 
-/// What a request knows of its operation without taking the lock.
+/// What a request knows of its task without taking the lock.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
-enum Known {
-    Nothing,
+enum CachedStatus {
+    Unknown,
     /// Its last post has succeeded.
     Succeeded,
-    /// It is the engine's now.
+    /// The engine frees the task when it ends.
     Detached,
-}
-
-/// A function to call when a posted request ends. It runs with no lock held, on whichever thread
-/// makes progress, perhaps inside the post. It may drop the request.
-pub struct Callback {
-    function: unsafe fn(*mut (), Result<()>),
-    data: *mut (),
-}
-
-impl Callback {
-    /// # Safety
-    /// It is sound to call `function` once with `data`, on any thread, while the request lives.
-    #[inline]
-    pub unsafe fn new(function: unsafe fn(*mut (), Result<()>), data: *mut ()) -> Self {
-        Self { function, data }
-    }
-
-    #[inline]
-    pub(crate) fn call(self, outcome: Result<()>) {
-        // SAFETY: the contract of `new`.
-        unsafe { (self.function)(self.data, outcome) }
-    }
 }
 
 impl Request {
     #[inline]
-    pub(crate) fn new(context: Context, id: OperationId) -> Self {
-        Self { context, id, known: Known::Nothing }
+    pub(crate) fn new(context: Context, id: TaskId) -> Self {
+        Self { context, id, status: CachedStatus::Unknown }
     }
 
     /// Starts the call, and runs it until it must wait for a peer.
@@ -87,11 +67,19 @@ impl Request {
         self.context.shared().lock().rebind(id, call, timeout)
     }
 
+    /// Counts a start that the caller has refused, so that later runs still meet the peers' own.
+    #[doc(hidden)] // Not API.
+    pub fn refuse_start(&self) {
+        if !self.context.is_inherited() {
+            self.context.shared().lock().refuse_run(self.id);
+        }
+    }
+
     #[inline(always)]
     fn post_after(&mut self, prepare: impl FnOnce(&mut Engine) -> Result<()>) -> Result<()> {
-        self.known = Known::Nothing;
+        self.status = CachedStatus::Unknown;
         if start(&self.context, self.id, None, prepare)? {
-            self.known = Known::Succeeded;
+            self.status = CachedStatus::Succeeded;
         }
         Ok(())
     }
@@ -127,7 +115,7 @@ impl Request {
     /// The stream is live. In stream order, the buffers are as [`Team::init`](crate::Team::init)
     /// demands. For a graph that holds at each replay, and the context outlives the replays.
     pub unsafe fn post_on(&mut self, stream: RawStream) -> Result<()> {
-        self.known = Known::Nothing;
+        self.status = CachedStatus::Unknown;
         // SAFETY: the caller's contract.
         unsafe { start_on(&self.context, self.id, stream, None) }
     }
@@ -147,38 +135,38 @@ impl Request {
         unsafe { start_on(context, (*request).id, stream, Some(Notify::Callback(callback))) }
     }
 
-    /// Says whether [`renew`](Self::renew) is worth trying once this new request has been used.
+    /// Says whether [`reuse`](Self::reuse) is worth trying once this new request has been used.
     #[doc(hidden)] // Not API.
-    pub fn prepare_renewal(&mut self) -> bool {
-        self.context.shared().lock().prepare_renewal(self.id)
+    pub fn prepare_reuse(&mut self) -> bool {
+        self.context.shared().lock().prepare_reuse(self.id)
     }
 
     /// Makes the request its team's next untagged call, with the same arguments apart from
-    /// `renewal` and the `blocks` of an alltoallv. After `false` no call has been made, and the request may only be dropped.
+    /// `bindings` and the `blocks` of an alltoallv. After `false` no call has been made, and the request may only be dropped.
     ///
     /// # Safety
     /// As for [`Team::init`](crate::Team::init). The request is not running, and has never been
     /// posted on a stream.
     #[inline(always)]
     #[doc(hidden)] // Not API.
-    pub unsafe fn renew<'a>(
+    pub unsafe fn reuse<'a>(
         &mut self,
-        renewal: Renewal,
+        bindings: Bindings,
         blocks: impl FnOnce() -> Option<[Elements<'a>; 2]>,
     ) -> bool {
-        self.known = Known::Nothing;
+        self.status = CachedStatus::Unknown;
         if self.context.is_inherited() {
             return false;
         }
         let locator = &self.context.shared().locator;
-        let is_host = renewal.memory.iter().all(|&memory| locator.is_host(memory));
+        let is_host = bindings.memory.iter().all(|&memory| locator.is_host(memory));
         let mut engine = self.context.shared().lock();
-        let is_renewed = engine.renew(self.id, renewal, blocks)
-            && (is_host || self.is_on_host(&mut engine, renewal.memory));
-        is_renewed.then(|| engine.renumber(self.id)).is_some()
+        let is_bound = engine.bind(self.id, bindings, blocks)
+            && (is_host || self.is_on_host(&mut engine, bindings.memory));
+        is_bound.then(|| engine.renumber(self.id)).is_some()
     }
 
-    /// Asks the driver about a renewed request's buffers, with the lock released.
+    /// Asks the driver about a reused request's buffers, with the lock released.
     #[inline(never)]
     fn is_on_host(&self, engine: &mut Locked, memory: [Memory; 2]) -> bool {
         let Some(starts) = engine.first_bytes(self.id) else { return false };
@@ -200,23 +188,23 @@ impl Request {
     /// How the last post ended, or `None` while it runs. It makes no progress.
     #[inline]
     pub fn outcome(&self) -> Option<Result<()>> {
-        if self.known == Known::Succeeded {
+        if self.status == CachedStatus::Succeeded {
             return Some(Ok(()));
         }
         self.context.check_owner().map_or_else(
             |error| Some(Err(error)),
-            |()| self.context.shared().lock().outcome(self.id),
+            |()| self.context.shared().lock().tasks[self.id].outcome(),
         )
     }
 
     /// Makes progress until the call ends. Afterwards nothing uses its buffers, also on an error.
     #[inline]
     pub fn wait(&self) -> Result<()> {
-        if self.known == Known::Succeeded {
+        if self.status == CachedStatus::Succeeded {
             return Ok(());
         }
         self.context.check_owner()?;
-        self.context.shared().lock().wait_until(|engine| engine.outcome(self.id))
+        self.context.shared().lock().wait(self.id)
     }
 
     /// Makes progress once. If the call goes on, `waker` is woken by whoever ends it.
@@ -225,7 +213,7 @@ impl Request {
         let waker = waker.clone();
         let mut engine = self.context.shared().lock();
         engine.poll();
-        let outcome = engine.outcome(self.id);
+        let outcome = engine.tasks[self.id].outcome();
         if outcome.is_none() {
             engine.set_notify(self.id, Notify::Waker(waker));
         }
@@ -238,9 +226,9 @@ impl Request {
             return;
         }
         let mut engine = self.context.shared().lock();
-        if engine.is_running(self.id) {
+        if engine.tasks[self.id].is_running() {
             engine.set_notify(self.id, Notify::Release(kept));
-            self.known = Known::Detached;
+            self.status = CachedStatus::Detached;
         }
     }
 
@@ -259,23 +247,23 @@ impl Request {
 impl Drop for Request {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.known == Known::Detached || self.context.is_inherited() {
+        if self.status == CachedStatus::Detached || self.context.is_inherited() {
             return;
         }
         let mut engine = self.context.shared().lock();
-        if engine.is_running(self.id) {
-            engine.abandon(self.id);
+        if engine.tasks[self.id].is_running() {
+            engine.set_notify(self.id, Notify::Release(Box::new(())));
         } else {
             engine.release(self.id);
         }
     }
 }
 
-/// Posts an operation, and says whether it is known to have succeeded.
+/// Posts a task, and says whether it is known to have succeeded.
 #[inline(always)]
 fn start(
     context: &Context,
-    id: OperationId,
+    id: TaskId,
     callback: Option<Callback>,
     prepare: impl FnOnce(&mut Engine) -> Result<()>,
 ) -> Result<bool> {
@@ -284,7 +272,7 @@ fn start(
     prepare(&mut engine)?;
     let has_succeeded = engine.post(id)?;
     if !has_succeeded {
-        follow(context, engine, id, callback.map(Notify::Callback));
+        notify_at_end(context, engine, id, callback.map(Notify::Callback));
     } else if let Some(callback) = callback {
         drop(engine);
         callback.call(Ok(()));
@@ -296,7 +284,7 @@ fn start(
 /// As for [`Request::post_on`].
 unsafe fn start_on(
     context: &Context,
-    id: OperationId,
+    id: TaskId,
     stream: RawStream,
     notify: Option<Notify>,
 ) -> Result<()> {
@@ -304,22 +292,27 @@ unsafe fn start_on(
     let shared = context.shared();
     let accelerator = shared.components.accelerator.as_ref().ok_or_else(no_accelerator)?;
     context.start_proxy(accelerator)?;
-    let job = shared.lock().device_job(id);
+    let mut engine = shared.lock();
+    let (follows_a_run, job) = (engine.tasks[id].is_running(), engine.stream_job(id));
+    drop(engine);
     // SAFETY: the caller's contract.
     let posted = unsafe { accelerator.post_on(job, stream, shared) };
     let mut engine = shared.lock();
-    let team = engine.team_of(id);
+    let team = engine.tasks[id].team();
     posted.map_err(|cause| engine.refuse(team, cause))?;
-    follow(context, engine, id, notify);
+    if follows_a_run {
+        engine.count_run(id);
+    }
+    notify_at_end(context, engine, id, notify);
     Ok(())
 }
 
-/// Sees to it that the end of a posted operation is noticed.
-fn follow(context: &Context, mut engine: Locked, id: OperationId, notify: Option<Notify>) {
-    match (engine.outcome(id), notify) {
+/// Notifies now if a posted task has ended, and otherwise leaves that to whoever ends it.
+fn notify_at_end(context: &Context, mut engine: Locked, id: TaskId, notify: Option<Notify>) {
+    match (engine.tasks[id].outcome(), notify) {
         (Some(outcome), Some(notify)) => {
             drop(engine);
-            notify.fire(outcome);
+            notify.run(outcome);
         }
         (Some(_), None) => {}
         (None, notify) => {
@@ -330,17 +323,17 @@ fn follow(context: &Context, mut engine: Locked, id: OperationId, notify: Option
     }
 }
 
-/// Makes, posts, awaits and frees an operation, under one lock if it need not wait long.
+/// Makes, posts, awaits and frees a task, under one lock if it need not wait long.
 #[inline]
 pub(crate) fn run_to_end(
     context: &Context,
-    init: impl FnOnce(&mut Engine) -> Result<OperationId>,
+    init: impl FnOnce(&mut Engine) -> Result<TaskId>,
 ) -> Result<()> {
     let mut engine = context.shared().lock();
     let id = init(&mut engine)?;
     let guard = CancelOnUnwind { engine: &mut engine, id };
     let outcome = match guard.engine.post(id) {
-        Ok(false) => guard.engine.wait_until(|engine| engine.outcome(id)),
+        Ok(false) => guard.engine.wait(id),
         posted => posted.map(drop),
     };
     std::mem::forget(guard);
@@ -348,24 +341,27 @@ pub(crate) fn run_to_end(
     outcome
 }
 
-/// Takes an operation's borrowed buffers back from the engine if its caller unwinds, whatever
+/// Takes a task's borrowed buffers back from the engine if its caller unwinds, whatever
 /// has panicked.
 struct CancelOnUnwind<'a, 'lock> {
     engine: &'a mut Locked<'lock>,
-    id: OperationId,
+    id: TaskId,
 }
 
 impl Drop for CancelOnUnwind<'_, '_> {
     #[cold]
     fn drop(&mut self) {
         let Self { engine, id } = self;
-        let team = engine.team_of(*id);
+        let team = engine.tasks[*id].team();
         engine.fail_team(team, Error::new(ErrorKind::Aborted, "a rank panicked during a call"));
-        while engine.is_running(*id) && engine.has_offloaded() {
+        while engine.tasks[*id].is_running() && engine.tasks.has_offloaded() {
             engine.poll_accelerator_or_yield();
         }
         // The panic has left the engine broken. This second one aborts the process.
-        assert!(!engine.is_running(*id), "a call cannot unwind while its buffers are in use");
+        assert!(
+            !engine.tasks[*id].is_running(),
+            "a call cannot unwind while its buffers are in use"
+        );
         engine.release(*id);
     }
 }

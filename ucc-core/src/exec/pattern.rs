@@ -2,7 +2,7 @@
 
 use ucc_plan::{Area, Collective, Input, Message, Round, Topology};
 
-use crate::transport::{Role, SendPattern};
+use ucc_proto::transport::{Role, SendPattern};
 
 /// What holds for all sends of a plan.
 #[derive(Clone, Copy, Default)]
@@ -14,12 +14,12 @@ pub(super) struct Traffic {
 
 impl Traffic {
     pub fn of(collective: Collective, topology: &Topology) -> Self {
-        let (reduces, is_oversubscribed) = (collective.reduces(), topology.crowded);
+        let (reduces, is_oversubscribed) = (collective.reduces(), topology.oversubscribed);
         Self { is_transfer: false, reduces, is_oversubscribed }
     }
 
     pub fn of_transfers(topology: &Topology) -> Self {
-        Self { is_transfer: true, reduces: false, is_oversubscribed: topology.crowded }
+        Self { is_transfer: true, reduces: false, is_oversubscribed: topology.oversubscribed }
     }
 }
 
@@ -33,7 +33,7 @@ pub(super) struct RoundTraffic {
 }
 
 impl RoundTraffic {
-    /// `sources` only lends its capacity, since a group of transfers is compiled for each call.
+    /// Only the capacity of `sources` is used.
     pub fn new(
         traffic: Traffic,
         round: &Round,

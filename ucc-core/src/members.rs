@@ -2,12 +2,12 @@
 
 use ucc_plan::Topology;
 
-use crate::transport::PeerId;
 use crate::{Error, ErrorKind, Result};
+use ucc_proto::transport::PeerId;
 
 /// The outcome of one wire-up, or a part of it.
 #[derive(Debug)]
-pub struct Roster {
+pub struct TeamMembers {
     /// This rank.
     pub rank: usize,
     /// Each rank's context.
@@ -26,8 +26,8 @@ pub(crate) struct Routes {
     pub device: Option<&'static str>,
 }
 
-impl Roster {
-    /// The roster of these ranks, in this order, or `None` if this rank is not among them.
+impl TeamMembers {
+    /// A team of these ranks, in this order, or `None` if this rank is not among them.
     pub fn subset(&self, ranks: &[usize]) -> Result<Option<Self>> {
         let size = self.peers.len();
         let mut is_listed = vec![false; size];
@@ -45,7 +45,7 @@ impl Roster {
         let Some(rank) = ranks.iter().position(|&rank| rank == self.rank) else { return Ok(None) };
         let mut topology =
             Topology::new(ranks.iter().map(|&rank| self.topology.node_of(rank) as u64));
-        topology.crowded = self.topology.crowded;
+        topology.oversubscribed = self.topology.oversubscribed;
         topology.accelerated = self.topology.accelerated;
         topology.cache_bytes = self.topology.cache_bytes;
         let peers = ranks.iter().map(|&rank| self.peers[rank]).collect();

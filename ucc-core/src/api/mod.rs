@@ -1,0 +1,9 @@
+//! The handles that programs hold. Each keeps its context alive.
+
+mod context;
+mod request;
+mod team;
+
+pub use context::Context;
+pub use request::Request;
+pub use team::{PendingTeam, Team};

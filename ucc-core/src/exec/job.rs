@@ -1,0 +1,98 @@
+//! A compiled plan with one call's buffers.
+
+use std::rc::Rc;
+
+use ucc_base::Reducer;
+use ucc_plan::{Area, BlockTable};
+use ucc_proto::endpoint::{Envelope, Key};
+use ucc_proto::signature::Signature;
+
+use super::CompiledPlan;
+use super::program::Operand;
+use crate::call::Transfer;
+use crate::members::TeamMembers;
+
+/// What stays the same while a task runs.
+#[derive(Clone, Default)]
+pub(crate) struct Job {
+    pub(super) compiled: Rc<CompiledPlan>,
+    /// The plan of the last group of transfers, whose allocations the next one reuses.
+    spare_transfers: Option<Rc<CompiledPlan>>,
+    pub team_id: u64,
+    pub call: u64,
+    pub signature: Signature,
+    /// The bases of the source, the destination and the scratch.
+    pub bases: [*mut u8; 3],
+    pub blocks: BlockTable,
+    pub reducer: Option<Reducer>,
+}
+
+/// An operand's bytes in the present pass.
+pub(super) struct Resolved {
+    pub data: *mut u8,
+    pub bytes: usize,
+    /// Its length before any window was taken.
+    pub whole_bytes: usize,
+}
+
+impl Job {
+    #[inline(always)]
+    pub fn compiled(&self) -> &Rc<CompiledPlan> {
+        &self.compiled
+    }
+
+    #[inline(always)]
+    pub fn set_plan(&mut self, compiled: &Rc<CompiledPlan>) {
+        if !Rc::ptr_eq(&self.compiled, compiled) {
+            let previous = std::mem::replace(&mut self.compiled, Rc::clone(compiled));
+            if previous.signature == Signature::TRANSFER {
+                self.spare_transfers = Some(previous);
+            }
+        }
+    }
+
+    /// Makes it a group of sends and receives.
+    pub fn set_transfers(&mut self, transfers: &[Transfer], members: &TeamMembers) {
+        if let Some(spare) = self.spare_transfers.take() {
+            self.compiled = spare;
+        }
+        CompiledPlan::set_transfers(&mut self.compiled, transfers, members);
+        (self.signature, self.bases) = (Signature::TRANSFER, Default::default());
+    }
+
+    /// The envelope of the call as a whole.
+    #[inline(always)]
+    pub fn call_envelope(&self) -> Envelope {
+        let key = Key { team: self.team_id, call: self.call, tag: 0 };
+        Envelope { key, signature: self.signature }
+    }
+
+    /// The envelope of a message that carries `operand`.
+    #[inline(always)]
+    pub(super) fn envelope(&self, tag: u32, operand: &Resolved) -> Envelope {
+        let Envelope { key, signature } = self.call_envelope();
+        Envelope { key: Key { tag, ..key }, signature: signature.for_message(operand.whole_bytes) }
+    }
+
+    /// Finds an operand. `None` means that its step is skipped in this pass, or that it moves and
+    /// no pass is given.
+    #[inline(always)]
+    pub(super) fn resolve(&self, operand: &Operand, pass: Option<usize>) -> Option<Resolved> {
+        let (area, offset, bytes, whole_bytes) = match *operand {
+            Operand::Fixed { area, offset, bytes } => (area, offset, bytes, bytes),
+            Operand::Block { area, index } => {
+                let block = self.blocks.block(area, index);
+                (area, block.offset, block.bytes, block.bytes)
+            }
+            Operand::Moving(index) => self.resolve_moving(index, pass?)?,
+        };
+        Some(Resolved { data: self.bases[area as usize].wrapping_add(offset), bytes, whole_bytes })
+    }
+
+    #[inline(never)]
+    fn resolve_moving(&self, index: usize, pass: usize) -> Option<(Area, usize, usize, usize)> {
+        let (span, repeat) = &self.compiled.program.moving[index];
+        let extent = span.extent(&self.blocks, *repeat, pass)?;
+        Some((span.area, extent.offset, extent.bytes, span.whole_bytes(&self.blocks)))
+    }
+}

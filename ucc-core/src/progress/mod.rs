@@ -1,0 +1,114 @@
+//! Who moves a context's engine on: the lock around it, the wait loop and the threads.
+
+mod backoff;
+mod lock;
+mod port;
+mod thread;
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use backoff::{Backoff, MaxBackoff};
+pub(crate) use lock::Locked;
+pub(crate) use thread::ProgressThread;
+use ucc_base::config::{AnySetting, Config, core};
+use ucc_base::lock::{ENGINE, Mutex};
+use ucc_base::{Error, ErrorKind, Result, host, logging};
+use ucc_proto::transport::TransportEntry;
+
+use crate::accelerator::Accelerator;
+use crate::engine::Engine;
+use crate::locate::Locator;
+use crate::select::{Layer, Selector};
+
+/// How long a closing context keeps going for requests that were dropped while running.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// What a context is made of.
+#[derive(Default)]
+pub struct Components {
+    /// The transports, best first. All ranks list the same ones; `UCC_TLS` is applied already.
+    pub transports: Vec<TransportEntry>,
+    /// The algorithms.
+    pub layers: Vec<Layer>,
+    /// Every setting of these components and of the core.
+    pub settings: Vec<&'static dyn AnySetting>,
+    /// The GPU runtime. Without one, all memory is taken to be the host's.
+    pub accelerator: Option<Arc<dyn Accelerator>>,
+}
+
+/// What a context's handles and threads share.
+pub(crate) struct Shared {
+    engine: Mutex<Engine, ENGINE>,
+    /// A copy of the engine's, so that an idle `progress` takes no lock.
+    is_busy: AtomicBool,
+    /// How many threads are in the wait loop.
+    waiters: AtomicUsize,
+    pub backoff: Backoff,
+    pub config: Config,
+    pub components: Components,
+    pub locator: Locator,
+    pub proxy: OnceLock<Thread>,
+    pub token: u64,
+    pub node: u64,
+    /// Dropped last.
+    _flush: logging::FlushOnDrop,
+}
+
+impl Shared {
+    pub fn new(config: Config, components: Components) -> Result<Self> {
+        config.init_logging()?;
+        config.validate(&components.settings)?;
+        let (token, label) = (host::unique_token(), config.get(&core::NODE_ID)?);
+        let selector = Selector::new(&config, &components.layers)?;
+        let engine = Engine::new(&config, selector, components.accelerator.clone(), token)?;
+        Ok(Self {
+            engine: Mutex::new(engine),
+            is_busy: AtomicBool::new(false),
+            waiters: AtomicUsize::new(0),
+            backoff: Backoff::default(),
+            config,
+            locator: Locator::new(components.accelerator.clone()),
+            proxy: OnceLock::new(),
+            components,
+            token,
+            node: if label.is_empty() { host::node_id() } else { host::digest(label) },
+            _flush: logging::FlushOnDrop,
+        })
+    }
+
+    #[inline(always)]
+    pub fn is_busy(&self) -> bool {
+        self.is_busy.load(Relaxed)
+    }
+
+    /// One poll for a caller that may have other things to poll.
+    #[inline]
+    pub fn progress(&self) {
+        let has_blocking = || self.lock().tasks.has_blocking();
+        self.poll_or_pause(|| if has_blocking() { MaxBackoff::Nap } else { MaxBackoff::Yield });
+    }
+
+    #[inline]
+    fn poll_or_pause(&self, most: impl FnOnce() -> MaxBackoff) {
+        let idle_polls = self.lock().poll();
+        if idle_polls >= self.backoff.spins() {
+            self.backoff.pause(idle_polls, most);
+        }
+    }
+
+    /// Gives the running tasks a second to end, and fails the rest.
+    pub fn wind_down(&self) {
+        let (start, mut engine) = (Instant::now(), self.lock());
+        engine.wait_until(|engine| {
+            let is_idle = !engine.is_busy() && engine.callbacks.is_empty();
+            (is_idle || start.elapsed() >= LINGER).then_some(())
+        });
+        let error = Error::new(ErrorKind::Aborted, "a rank closed its context during a call");
+        while engine.fail_running(&error) {
+            engine.poll_accelerator_or_yield();
+        }
+    }
+}
