@@ -1,4 +1,4 @@
-//! Many copies, or many stream memory operations, in one driver call. The caller has made the context current.
+//! Many copies, or stream memory operations, in one driver call. The context is current.
 
 use std::ffi::c_uint;
 use std::mem::MaybeUninit;
@@ -88,15 +88,15 @@ pub(crate) unsafe fn mem_ops(driver: &Driver, on: &StreamInfo, ops: &[StreamMemO
             slot.write(operation(*op));
         }
         let (stream, count) = (on.stream.0 as CUstream, ops.len() as c_uint);
-        // SAFETY: the first `count` operations are written, and the caller vouches for their words.
+        // SAFETY: the first `count` operations are written, and the caller vouches for their flags.
         unsafe { driver.cuStreamBatchMemOp_v2(stream, count, operations.as_mut_ptr().cast(), 0) }
             .check()?;
     }
     Ok(())
 }
 
-/// Every write keeps its fence: the `_v2` calls do not support the flag that drops it, and the runtime
-/// relies on writes appearing in order.
+/// Every write keeps its fence: the `_v2` calls do not support the flag that drops it, and the
+/// runtime relies on writes appearing in order.
 fn operation(op: StreamMemOp) -> CUstreamBatchMemOpParams {
     use CUstreamBatchMemOpType::*;
     let mut operation = CUstreamBatchMemOpParams { pad: [0; 6] };

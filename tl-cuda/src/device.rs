@@ -26,8 +26,7 @@ pub fn entry(config: &Config) -> Result<Arc<dyn Accelerator>> {
     Ok(Arc::new(GpuRuntime::new(Arc::new(cuda), reads_peers)))
 }
 
-/// The CUDA driver as the hardware layer. Making one does nothing to the process: it takes up the driver only once
-/// the program has loaded it.
+/// The CUDA driver as the hardware layer. It uses the driver only once the program has loaded it.
 #[derive(Clone, Copy, Debug)]
 pub struct Cuda {
     policy: Policy,
@@ -40,8 +39,8 @@ impl Cuda {
     /// Reads the component's [settings](crate::SETTINGS).
     pub fn new(config: &Config) -> Result<Self> {
         let flow = |copy_engine| if copy_engine { Flow::CopyEngine } else { Flow::Executor };
-        let chunk_bytes = config.get(&settings::HOST_STAGING_CHUNK)?.0;
-        let piece_bytes = config.get(&settings::DEVICE_STAGING_CHUNK)?.0;
+        let host_bytes = config.get(&settings::HOST_STAGING_CHUNK)?.0;
+        let device_bytes = config.get(&settings::DEVICE_STAGING_CHUNK)?.0;
         let max_sms = config.get(&settings::MAX_SMS)?;
         if max_sms == 0 {
             let message = "UCC_TL_CUDA_MAX_SMS is 0, but a kernel needs at least one SM";
@@ -51,8 +50,8 @@ impl Cuda {
             policy: Policy {
                 alltoall_flow: flow(config.get(&settings::ALLTOALL_USE_COPY_ENGINE)?),
                 other_flow: flow(config.get(&settings::USE_COPY_ENGINE)?),
-                host_chunk_bytes: chunk_bytes.clamp(4 << 10, 1 << 30).next_multiple_of(4 << 10),
-                device_chunk_bytes: piece_bytes.clamp(4 << 10, 1 << 40).next_multiple_of(4 << 10),
+                host_chunk_bytes: host_bytes.clamp(4 << 10, 1 << 30).next_multiple_of(4 << 10),
+                device_chunk_bytes: device_bytes.clamp(4 << 10, 1 << 40).next_multiple_of(4 << 10),
             },
             max_sms: NonZeroUsize::new(max_sms).filter(|_| max_sms != usize::MAX),
             mapped_bytes: config.get(&settings::IPC_CACHE_SIZE)?.map(|bytes| bytes.0),
@@ -148,12 +147,12 @@ impl Device for CudaDevice {
 
     unsafe fn import(
         &self,
-        descriptor: &MemoryHandle,
+        handle: &MemoryHandle,
         bytes: usize,
         reference: Option<Box<dyn MappingRef>>,
         retired: &mut Vec<KeepAlive>,
     ) -> Result<Region> {
-        self.context.sharing.lock().import(descriptor, bytes, reference, self.mapped_bytes, retired)
+        self.context.sharing.lock().import(handle, bytes, reference, self.mapped_bytes, retired)
     }
 
     fn allocate(&self, space: Space, bytes: usize) -> Result<(Allocation, KeepAlive)> {

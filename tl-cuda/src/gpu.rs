@@ -110,9 +110,8 @@ impl Gpu {
 
     /// Waits for all work of this process on the GPU.
     pub fn synchronize(&self) -> Result<()> {
-        let _current = self.enter()?;
         // SAFETY: the call takes no argument.
-        unsafe { self.driver.cuCtxSynchronize() }.check()
+        self.call(|it| unsafe { it.cuCtxSynchronize() })
     }
 
     pub(crate) fn context(&self) -> CUcontext {
@@ -139,6 +138,11 @@ impl Gpu {
         let status = unsafe { self.driver.cuThreadExchangeStreamCaptureMode(&mut mode) };
         current.capture_mode = status.is_ok().then_some(mode);
         Ok(current)
+    }
+
+    /// Makes one driver call with the context current.
+    pub(crate) fn call(&self, call: impl FnOnce(&Driver) -> Status) -> Result<()> {
+        self.enter().and_then(|_current| call(self.driver).check())
     }
 
     /// Runs the call that releases a resource.

@@ -121,21 +121,14 @@ impl Kernels {
     }
 
     /// As for `copy`.
-    pub unsafe fn reduce(
-        &self,
-        stream: RawStream,
-        grid: Grid,
-        reduce: &ReduceOp<'_>,
-    ) -> Result<()> {
+    pub unsafe fn reduce(&self, stream: RawStream, grid: Grid, reduce: &ReduceOp) -> Result<()> {
         let ReduceOp { output, bytes, datatype, .. } = *reduce;
         let (kernel, op) = self.reducer(datatype, reduce.op).ok_or_else(|| {
-            Error::new(
-                ErrorKind::NotSupported,
-                format!("no kernel for {:?} of {datatype}", reduce.op),
-            )
+            let message = format!("no kernel for {:?} of {datatype}", reduce.op);
+            Error::new(ErrorKind::NotSupported, message)
         })?;
         let blocks = bytes.div_ceil(grid.threads * VECTOR_BYTES).clamp(1, grid.blocks) as u32;
-        // Inputs beyond one launch's are folded into the output by further launches.
+        // Inputs beyond one launch's are reduced into the output by further launches.
         let (mut carried, mut rest) = (None, reduce.inputs);
         while !rest.is_empty() {
             let first = usize::from(carried.is_some());

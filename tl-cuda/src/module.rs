@@ -89,24 +89,10 @@ impl Kernel {
         parameter: &P,
     ) -> Result<()> {
         let mut list = [std::ptr::from_ref(parameter).cast_mut().cast::<c_void>()];
-        let (function, stream) = (self.function as CUfunction, stream.0 as CUstream);
-        let (driver, list) = (self.module.0.gpu.driver, list.as_mut_ptr());
+        let (kernel, on) = (self.function as CUfunction, stream.0 as CUstream);
+        let (driver, list, none) = (self.module.0.gpu.driver, list.as_mut_ptr(), null_mut());
         // SAFETY: the driver copies the parameter before it returns; the caller vouches for it.
-        unsafe {
-            driver.cuLaunchKernel(
-                function,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                0,
-                stream,
-                list,
-                null_mut(),
-            )
-        }
-        .check()
+        unsafe { driver.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, on, list, none) }
+            .check()
     }
 }

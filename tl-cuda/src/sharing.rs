@@ -92,22 +92,11 @@ pub(crate) struct Sharing {
 impl Sharing {
     pub fn new(gpu: Gpu) -> Result<Self> {
         let (handles, mappings, reachable) = Default::default();
-        Ok(Self {
-            gpu,
-            uuid: uuid_of(gpu.driver, gpu.device)?,
-            handles,
-            mappings,
-            reachable,
-            clock: 0,
-        })
+        let uuid = uuid_of(gpu.driver, gpu.device)?;
+        Ok(Self { gpu, uuid, handles, mappings, reachable, clock: 0 })
     }
 
-    pub fn export(
-        &mut self,
-        of: &Allocation,
-        address: usize,
-        by_ipc: bool,
-    ) -> Option<MemoryHandle> {
+    pub fn export(&mut self, of: &Allocation, at: usize, by_ipc: bool) -> Option<MemoryHandle> {
         Some(bytemuck::cast(Shared {
             process: *PROCESS,
             context: self.gpu.id.0 as u64,
@@ -115,7 +104,7 @@ impl Sharing {
             id: of.id,
             start: of.start as u64,
             bytes: of.bytes as u64,
-            offset: (address - of.start) as u64,
+            offset: (at - of.start) as u64,
             shareable: of.shareable.into(),
             handle: if by_ipc { self.handle(of)? } else { [0; 64] },
         }))
@@ -135,17 +124,17 @@ impl Sharing {
         Some(*self.handles.entry(of.id).or_insert(bytemuck::cast(handle.reserved)))
     }
 
-    /// Maps what a descriptor names. A new mapping retires those of the same process that are
-    /// stale, recalled, or beyond `budget` bytes.
+    /// Maps what a handle names. A new mapping retires those of the same process that are
+    /// stale, evicted by their owner, or beyond `budget` bytes.
     pub fn import(
         &mut self,
-        descriptor: &MemoryHandle,
+        handle: &MemoryHandle,
         bytes: usize,
         reference: Option<Box<dyn MappingRef>>,
         budget: usize,
         retired: &mut Vec<KeepAlive>,
     ) -> Result<Region> {
-        let shared: Shared = bytemuck::pod_read_unaligned(descriptor);
+        let shared: Shared = bytemuck::pod_read_unaligned(handle);
         let end = shared.offset.checked_add(bytes as u64);
         if end.is_none_or(|end| end > shared.bytes) {
             return Err(unreachable("it ends outside its allocation"));
@@ -163,14 +152,14 @@ impl Sharing {
         if !cache.contains_key(&shared.id) {
             let range = shared.start..shared.start.saturating_add(shared.bytes);
             let was_full = make_room(cache, &range, budget, retired);
-            let mapping = open(self.gpu, &shared, reference)?.ok_or_else(|| {
+            let address = open(self.gpu, &shared)?.ok_or_else(|| {
                 // Small allocations share a block, so a stale one can be in the way unseen.
                 if !was_full {
                     retire(cache, retired, |_| true);
                 }
                 unreachable("a stale mapping is in the way")
             })?;
-            let mapping = Arc::new(mapping);
+            let mapping = Arc::new(Mapping { gpu: self.gpu, address, reference });
             cache.insert(shared.id, Cached { range, last_use: 0, mapping });
         }
         let cached = cache.get_mut(&shared.id).expect("it was found or inserted");
@@ -260,12 +249,8 @@ fn retire(cache: &mut Cache, retired: &mut Vec<KeepAlive>, goes: impl Fn(&Cached
     retired.extend(gone.map(|(_, old)| old.mapping as KeepAlive));
 }
 
-/// Gives `None` if the driver still has an older allocation mapped in its place.
-fn open(
-    gpu: Gpu,
-    shared: &Shared,
-    reference: Option<Box<dyn MappingRef>>,
-) -> Result<Option<Mapping>> {
+/// Maps an allocation. Gives `None` if the driver still has an older allocation mapped in its place.
+fn open(gpu: Gpu, shared: &Shared) -> Result<Option<usize>> {
     let _current = gpu.enter_beside_capture()?;
     let handle = CUipcMemHandle { reserved: bytemuck::cast(shared.handle) };
     let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as c_uint;
@@ -275,5 +260,5 @@ fn open(
     if status.is(CUresult::CUDA_ERROR_ALREADY_MAPPED) {
         return Ok(None);
     }
-    status.check().map(|()| Some(Mapping { gpu, address, reference }))
+    status.check().map(|()| Some(address))
 }

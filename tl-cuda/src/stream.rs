@@ -55,9 +55,8 @@ impl Stream {
 
     /// Waits for all its work.
     pub fn synchronize(&self) -> Result<()> {
-        let _current = self.gpu.enter()?;
         // SAFETY: the stream is live.
-        unsafe { self.gpu.driver.cuStreamSynchronize(self.handle()) }.check()
+        self.gpu.call(|it| unsafe { it.cuStreamSynchronize(self.handle()) })
     }
 
     /// Whether all its work is done.
@@ -69,16 +68,14 @@ impl Stream {
 
     /// Marks this point of the stream with `event`.
     pub fn record(&self, event: &Event) -> Result<()> {
-        let _current = self.gpu.enter()?;
         // SAFETY: the stream and the event are live.
-        unsafe { self.gpu.driver.cuEventRecord(event.handle(), self.handle()) }.check()
+        self.gpu.call(|it| unsafe { it.cuEventRecord(event.handle(), self.handle()) })
     }
 
     /// Holds later work until the point that `event` marks now.
     pub fn wait(&self, event: &Event) -> Result<()> {
-        let _current = self.gpu.enter()?;
         // SAFETY: the stream and the event are live.
-        unsafe { self.gpu.driver.cuStreamWaitEvent(self.handle(), event.handle(), 0) }.check()
+        self.gpu.call(|it| unsafe { it.cuStreamWaitEvent(self.handle(), event.handle(), 0) })
     }
 
     /// Enqueues a copy between any two kinds of memory.
@@ -89,10 +86,8 @@ impl Stream {
         if bytes == 0 {
             return Ok(());
         }
-        let _current = self.gpu.enter()?;
         // SAFETY: the caller vouches for the ranges.
-        unsafe { self.gpu.driver.cuMemcpyAsync(to as usize, from as usize, bytes, self.handle()) }
-            .check()
+        self.gpu.call(|it| unsafe { it.cuMemcpyAsync(to as _, from as _, bytes, self.handle()) })
     }
 
     /// Enqueues setting device memory to one byte.
@@ -103,9 +98,8 @@ impl Stream {
         if bytes == 0 {
             return Ok(());
         }
-        let _current = self.gpu.enter()?;
         // SAFETY: the caller vouches for the range.
-        unsafe { self.gpu.driver.cuMemsetD8Async(to as usize, value, bytes, self.handle()) }.check()
+        self.gpu.call(|it| unsafe { it.cuMemsetD8Async(to as usize, value, bytes, self.handle()) })
     }
 
     /// Records what `enqueue` puts on the stream as a graph, without running it.
@@ -174,9 +168,8 @@ impl Event {
 
     /// Waits until the stream has reached it.
     pub fn synchronize(&self) -> Result<()> {
-        let _current = self.gpu.enter()?;
         // SAFETY: the event is live.
-        unsafe { self.gpu.driver.cuEventSynchronize(self.handle()) }.check()
+        self.gpu.call(|it| unsafe { it.cuEventSynchronize(self.handle()) })
     }
 
     /// The time from `start` to this event. Both are timed and done.
@@ -210,10 +203,8 @@ impl Graph {
     /// The memory that it names stays valid, and is not used by anything else, until it is done.
     /// So does the context of any collective in it.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
-        let _current = self.gpu.enter()?;
         // SAFETY: the graph and the stream are live; the caller vouches for the memory.
-        unsafe { self.gpu.driver.cuGraphLaunch(self.executable as CUgraphExec, stream.handle()) }
-            .check()
+        self.gpu.call(|it| unsafe { it.cuGraphLaunch(self.executable as _, stream.handle()) })
     }
 }
 

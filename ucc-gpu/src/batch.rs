@@ -10,7 +10,7 @@ use ucc_base::copy::{Method, copy};
 
 use crate::chunks::Part;
 use crate::hal::{CopyOp, Flow, ReduceOp, Space, StreamInfo};
-use crate::resources::{Arena, CallResources, Kind, Location};
+use crate::resources::{CallResources, Kind, Location};
 use crate::round::{Operand, ResolvedRound};
 
 /// Where a receiver finds the bytes of a message.
@@ -26,6 +26,9 @@ impl Source {
         self.start.plus(self.ring_bytes.map_or(offset, |ring_bytes| offset % ring_bytes))
     }
 }
+
+/// The source of each of a round's receives.
+pub type Sources<'a> = &'a dyn Fn(usize) -> Source;
 
 struct Reduction {
     output: usize,
@@ -70,10 +73,10 @@ impl Batch {
     /// Adds a part of the round's copies: those from mapped memory, and those within the rank.
     pub fn add_copies(
         &mut self,
-        (round, part): (&ResolvedRound, Part),
-        source: impl Fn(usize) -> Source,
+        round: &ResolvedRound,
+        part: Part,
+        source: Sources,
         call: &mut CallResources,
-        arena: &mut Arena,
     ) -> Result<()> {
         let flow = call.flow();
         for (step, recv) in round.recvs.iter().enumerate() {
@@ -90,7 +93,7 @@ impl Batch {
             let mut to = call.locate(copy.to, copy.bytes)?;
             // A driver's copy from host to host would block until the stream has got there.
             if from.suits_host() && to.suits_host() {
-                let between = call.alloc_staging(arena, Space::Device, (copy.to, copy.bytes))?;
+                let between = call.alloc_staging(Space::Device, (copy.to, copy.bytes))?;
                 self.results.push(copy_op(between, to, copy.bytes));
                 to = between;
             }
@@ -102,10 +105,10 @@ impl Batch {
     /// Adds a part of the round's reductions.
     pub fn add_reductions(
         &mut self,
-        (round, part): (&ResolvedRound, Part),
-        source: impl Fn(usize) -> Source,
+        round: &ResolvedRound,
+        part: Part,
+        source: Sources,
         call: &mut CallResources,
-        arena: &mut Arena,
     ) -> Result<()> {
         let Some(reducer) = &call.job.reducer else { return Ok(()) };
         let on_host = !call.device.hal.can_reduce(reducer.datatype(), reducer.op());
@@ -127,7 +130,7 @@ impl Batch {
                     Operand::Received(index) => source(index).at(at),
                 };
                 if !suits(input) {
-                    let staged = call.alloc_staging(arena, space, (reduce.output, bytes))?;
+                    let staged = call.alloc_staging(space, (reduce.output, bytes))?;
                     self.by_driver.push(copy_op(input, staged, bytes));
                     input = staged;
                 }
@@ -135,7 +138,7 @@ impl Batch {
             }
             let mut output = call.locate(reduce.output + at, bytes)?;
             if !suits(output) {
-                let staged = call.alloc_staging(arena, space, (reduce.output, bytes))?;
+                let staged = call.alloc_staging(space, (reduce.output, bytes))?;
                 self.results.push(copy_op(staged, output, bytes));
                 output = staged;
             }

@@ -1,16 +1,48 @@
-//! What a context holds on one GPU.
+//! What a context holds on its GPUs.
 
 use std::sync::Arc;
 
+use ucc_base::Result;
 use ucc_base::lock::{Guard, LEAF, Mutex, POOL, STREAMS};
-use ucc_base::{Error, ErrorKind, Result};
 
-use crate::flags::{FlagPool, Flags};
-use crate::hal::{
-    Device, DeviceDriver, DeviceId, KeepAlive, MemoryHandle, Region, Space, StreamInfo,
-};
+use crate::flags::FlagPool;
+use crate::hal::{Device, DeviceDriver, DeviceId, KeepAlive, Space, StreamInfo};
 use crate::pool::{Pool, PoolBlock};
 use crate::stream::InternalStream;
+use crate::tasks::TaskTable;
+
+/// A context's GPUs, and what they share.
+pub struct Devices {
+    pub driver: Arc<dyn DeviceDriver>,
+    pub tasks: Arc<TaskTable>,
+    flags: Arc<FlagPool>,
+    opened: Mutex<Vec<Arc<DeviceContext>>, LEAF>,
+}
+
+impl Devices {
+    pub fn new(driver: Arc<dyn DeviceDriver>) -> Self {
+        Self { driver, tasks: Arc::default(), flags: Arc::default(), opened: Mutex::default() }
+    }
+
+    /// Opens a device when a call first uses it.
+    ///
+    /// # Safety
+    /// As for [`DeviceDriver::open`].
+    pub unsafe fn get(&self, id: DeviceId) -> Result<Arc<DeviceContext>> {
+        if let Some(device) = self.opened.lock().iter().find(|device| device.id == id) {
+            return Ok(device.clone());
+        }
+        // SAFETY: the caller's contract.
+        let hal = unsafe { self.driver.open(id) }?;
+        let (main, download) = (InternalStream::new(&hal)?, InternalStream::new(&hal)?);
+        let (main_stream, streams) = (main.info(), Mutex::new(Streams { main, download }));
+        let (driver, tasks, flags) = (self.driver.clone(), self.tasks.clone(), self.flags.clone());
+        let (retired, pool) = Default::default();
+        let device =
+            DeviceContext { id, driver, hal, tasks, flags, streams, main_stream, retired, pool };
+        Ok(Arc::new(device)).inspect(|device| self.opened.lock().push(device.clone()))
+    }
+}
 
 /// The streams of host-driven posts.
 pub struct Streams {
@@ -23,6 +55,7 @@ pub struct DeviceContext {
     pub id: DeviceId,
     pub driver: Arc<dyn DeviceDriver>,
     pub hal: Arc<dyn Device>,
+    pub tasks: Arc<TaskTable>,
     pub flags: Arc<FlagPool>,
     streams: Mutex<Streams, STREAMS>,
     main_stream: StreamInfo,
@@ -33,21 +66,6 @@ pub struct DeviceContext {
 }
 
 impl DeviceContext {
-    /// # Safety
-    /// As for [`DeviceDriver::open`].
-    pub unsafe fn open(
-        id: DeviceId,
-        driver: Arc<dyn DeviceDriver>,
-        flags: Arc<FlagPool>,
-    ) -> Result<Self> {
-        // SAFETY: the caller's contract.
-        let hal = unsafe { driver.open(id) }?;
-        let (main, download) = (InternalStream::new(&hal)?, InternalStream::new(&hal)?);
-        let (main_stream, streams) = (main.info(), Mutex::new(Streams { main, download }));
-        let (retired, pool) = Default::default();
-        Ok(Self { id, driver, hal, flags, streams, main_stream, retired, pool })
-    }
-
     pub fn streams(&self) -> Guard<'_, Streams, STREAMS> {
         self.streams.lock()
     }
@@ -57,39 +75,14 @@ impl DeviceContext {
         &self.main_stream
     }
 
-    /// This device's address of the first of `flags`.
-    pub fn address_of(&self, flags: &Flags) -> Result<usize> {
-        flags.address_on(self.id, &*self.hal)
-    }
-
-    /// Maps a peer's memory. `pool_lease` is set if that is from the peer's pool.
-    ///
-    /// # Safety
-    /// As for [`Device::import`].
-    pub unsafe fn import(
-        &self,
-        handle: &MemoryHandle,
-        bytes: usize,
-        pool_lease: Option<Flags>,
-        may_free: bool,
-    ) -> Result<Region> {
-        let evicted = || Error::new(ErrorKind::Aborted, "its owner has taken it back");
-        self.with_retries(may_free, |retired| {
-            let reader = pool_lease.as_ref().map(|lease| lease.add_reader().ok_or_else(evicted));
-            let reader = reader.transpose()?.map(|reader| Box::new(reader) as _);
-            // SAFETY: the caller's contract.
-            unsafe { self.hal.import(handle, bytes, reader, retired) }
-        })
-    }
-
     pub fn borrow(&self, space: Space, bytes: usize, may_free: bool) -> Result<PoolBlock> {
         self.with_retries(may_free, |retired| {
             self.pool.lock().borrow(&*self.hal, &self.flags, (space, bytes), retired)
         })
     }
 
-    /// Tries again for as long as a failure frees something.
-    fn with_retries<T>(
+    /// Frees what `attempt` retires if it may, and then tries again after a failure.
+    pub fn with_retries<T>(
         &self,
         may_free: bool,
         attempt: impl Fn(&mut Vec<KeepAlive>) -> Result<T>,

@@ -16,7 +16,7 @@ use crate::batch::Source;
 use crate::chunks::{Ring, SLOTS};
 use crate::flags::{Flags, FlagsHandle, Reader};
 use crate::hal::{CopyOp, MemoryHandle, Region, Space};
-use crate::resources::{Arena, CallResources, Kind, Location};
+use crate::resources::{CallResources, Kind, Location};
 use crate::round::Message;
 
 /// What a sender tells its receiver.
@@ -100,11 +100,6 @@ pub struct SendStaging {
 }
 
 impl SendStaging {
-    pub fn clear(&mut self) {
-        self.copies.clear();
-        self.rings.clear();
-    }
-
     /// Chooses the path of a send, and describes it. `may_wait` says that the sender can always
     /// wait for a free slot of a ring. Otherwise it can only if the ranks' rounds are aligned.
     pub fn choose_path(
@@ -112,7 +107,6 @@ impl SendStaging {
         send: &Message,
         (lease, may_wait): (&Flags, bool),
         call: &mut CallResources,
-        arena: &mut Arena,
     ) -> (SendPath, BufferDescriptor) {
         let unreadable = BufferDescriptor { lease: lease.handle(), ..BufferDescriptor::new(call) };
         let readable = BufferDescriptor { is_readable: 1, ..unreadable };
@@ -123,7 +117,7 @@ impl SendStaging {
         }
         let in_place = call.export(send.span().0, send.rank).map(|it| (SendPath::InPlace, it));
         let shared = in_place.or_else(|| {
-            let (path, address) = self.stage(send.span(), may_wait, call, arena).ok()?;
+            let (path, address) = self.stage(send.span(), may_wait, call).ok()?;
             Some((path, call.export(address, send.rank)?))
         });
         let Some((path, (memory, pool_lease))) = shared else {
@@ -139,14 +133,13 @@ impl SendStaging {
         span @ (from, bytes): (usize, usize),
         may_wait: bool,
         call: &mut CallResources,
-        arena: &mut Arena,
     ) -> Result<(SendPath, usize)> {
         let chunk_bytes = call.device_chunks().bytes;
         if bytes <= chunk_bytes {
             if let Some(copy) = self.copies.iter().find(|copy| (copy.from, copy.bytes) == span) {
                 return Ok((SendPath::Copied, copy.to));
             }
-            let to = call.alloc_staging(arena, Space::Device, span)?.address;
+            let to = call.alloc_staging(Space::Device, span)?.address;
             self.copies.push(CopyOp { to, from, bytes, local: true });
             return Ok((SendPath::Copied, to));
         }
@@ -158,7 +151,7 @@ impl SendStaging {
         }
         let reuses_slots = bytes > SLOTS * chunk_bytes && (may_wait || is_aligned());
         let bytes = if reuses_slots { SLOTS * chunk_bytes } else { bytes };
-        let address = call.alloc_staging(arena, Space::Device, (from, bytes))?.address;
+        let address = call.alloc_staging(Space::Device, (from, bytes))?.address;
         let ring = Ring { span, address, bytes };
         self.rings.push(ring);
         Ok((SendPath::Ring(ring), address))
@@ -167,7 +160,8 @@ impl SendStaging {
 
 /// A sender's memory, mapped for as long as this lives.
 pub struct Import {
-    rank: usize,
+    task: TaskId,
+    pub rank: usize,
     is_in_process: bool,
     lease: Flags,
     region: Region,
@@ -187,14 +181,19 @@ impl Import {
         let ring_bytes = Some(of.ring_bytes as usize).filter(|&bytes| bytes > 0);
         let region = match ring_bytes.unwrap_or(recv.bytes) {
             0 => Ok(Region { address: 0, keep_alive: None }),
-            // SAFETY: a readable descriptor has come unchanged from its sender's `export`.
-            bytes => unsafe { device.import(&of.memory, bytes, pool_lease, call.may_free) },
+            bytes => device.with_retries(call.may_free, |retired| {
+                let evicted = || Error::new(ErrorKind::Aborted, "its owner has taken it back");
+                let reader = pool_lease.as_ref().map(|it| it.add_reader().ok_or_else(evicted));
+                let reader = reader.transpose()?.map(|reader| Box::new(reader) as _);
+                // SAFETY: a readable descriptor has come unchanged from its sender's `export`.
+                unsafe { device.hal.import(&of.memory, bytes, reader, retired) }
+            }),
         };
         let region = region.inspect_err(|error| {
             logging::defer!(Debug, "rank {rank}'s device memory is staged: {error}")
         });
-        let is_in_process = call.job.members.shares_process(rank);
-        Some(Self { rank, is_in_process, lease, region: region.ok()?, ring_bytes })
+        let (task, is_in_process) = (call.job.task, call.job.members.shares_process(rank));
+        Some(Self { task, rank, is_in_process, lease, region: region.ok()?, ring_bytes })
     }
 
     pub fn source(&self) -> Source {
@@ -203,25 +202,28 @@ impl Import {
     }
 
     /// Fails the team if the sender has revoked its lease: what was read may be garbage.
-    pub fn check(&self, task: TaskId, port: &dyn Port) -> Result<()> {
-        if self.lease.is_revoked() { Err(self.fail(task, port)) } else { Ok(()) }
+    pub fn check(&self, port: &dyn Port) -> Result<()> {
+        if self.lease.is_revoked() { Err(self.fail(port)) } else { Ok(()) }
     }
 
     /// Checks the imports before reads of them are enqueued. Until the result is dropped, senders
     /// in this process cannot end a failed call and free the memory. For others the mapping keeps it.
     pub fn pin_all<'a>(
-        imports: impl Iterator<Item = &'a Self>,
-        task: TaskId,
+        all: impl Iterator<Item = &'a Self>,
         port: &dyn Port,
     ) -> Result<Vec<Reader>> {
         let pin = |import: &Self| match import.is_in_process {
-            true => Some(import.lease.add_reader().ok_or_else(|| import.fail(task, port))),
-            false => import.check(task, port).err().map(Err),
+            true => Some(import.lease.add_reader().ok_or_else(|| import.fail(port))),
+            false => import.check(port).err().map(Err),
         };
-        imports.filter_map(pin).collect()
+        all.filter_map(pin).collect()
     }
 
-    fn fail(&self, task: TaskId, port: &dyn Port) -> Error {
-        port.fail(task, Some(self.rank), &Error::new(ErrorKind::Aborted, "it gave up the call"))
+    fn fail(&self, port: &dyn Port) -> Error {
+        port.fail(
+            self.task,
+            Some(self.rank),
+            &Error::new(ErrorKind::Aborted, "it gave up the call"),
+        )
     }
 }

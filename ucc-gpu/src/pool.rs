@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ucc_base::Result;
 use ucc_base::lock::{LEAF, Mutex};
 
-use crate::flags::{FlagPool, Flags, FlagsHandle};
+use crate::flags::{FlagPool, Flags};
 use crate::hal::{Allocation, Device, KeepAlive, Space};
 
 /// Other processes map device memory in units of this size, so no block shares one.
@@ -27,20 +27,12 @@ static EVICTED: Mutex<Vec<PoolBlock>, LEAF> = Mutex::new(Vec::new());
 /// A borrower returns a block to its pool by dropping it, which calls no driver.
 #[derive(Clone)]
 pub struct PoolBlock {
-    allocation: Allocation,
+    pub allocation: Allocation,
+    pub lease: Flags,
     memory: KeepAlive,
-    lease: Flags,
 }
 
 impl PoolBlock {
-    pub fn allocation(&self) -> &Allocation {
-        &self.allocation
-    }
-
-    pub fn lease(&self) -> FlagsHandle {
-        self.lease.handle()
-    }
-
     fn is_idle(&self) -> bool {
         KeepAlive::strong_count(&self.memory) == 1
     }

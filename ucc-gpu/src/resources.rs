@@ -9,8 +9,8 @@ use ucc_plan::Area;
 
 use crate::chunks::DeviceChunks;
 use crate::device::DeviceContext;
-use crate::flags::FlagsHandle;
-use crate::hal::{Allocation, Flow, MemoryHandle, Space};
+use crate::flags::{Flags, FlagsHandle};
+use crate::hal::{Allocation, DeviceId, Flow, MemoryHandle, Space};
 use crate::pool::PoolBlock;
 use crate::round::Message;
 
@@ -51,22 +51,25 @@ impl Location {
     }
 }
 
-/// Staging memory that one round uses and the next uses again.
-#[derive(Default)]
-pub struct Arena {
-    /// Each with the bytes that are taken.
-    blocks: Vec<(PoolBlock, usize)>,
+/// A part of a call's staging memory, which is used again each time that it is reset.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arena {
+    /// What a lane needs for one round.
+    Round(usize),
+    /// What a lane needs for one device chunk.
+    Chunk(usize),
+    /// What a stream-ordered post shares with its peers in one round.
+    Shared,
 }
 
-impl Arena {
-    pub fn reset(&mut self) {
-        self.blocks.iter_mut().for_each(|(_, taken)| *taken = 0);
-    }
-
-    /// Returns the memory to the pool.
-    pub fn clear(&mut self) {
-        self.blocks.clear();
-    }
+/// An allocation that a call has met.
+#[derive(Clone, Copy)]
+struct Known {
+    allocation: Allocation,
+    /// Where it was met. It may be mapped only in part.
+    address: usize,
+    /// Set if it is from the pool.
+    lease: Option<FlagsHandle>,
 }
 
 pub struct CallResources {
@@ -74,20 +77,23 @@ pub struct CallResources {
     pub device: Arc<DeviceContext>,
     /// Whether freeing, which waits for the whole device, cannot deadlock now.
     pub may_free: bool,
-    /// The allocations met so far, each with its lease if it is from the pool.
-    known: Vec<(Allocation, Option<FlagsHandle>)>,
+    /// Whether the call goes into a graph.
+    pub is_captured: bool,
+    known: Vec<Known>,
+    /// The scratch, which has no arena, and the staging memory. Each has the bytes that are taken.
+    blocks: Vec<(PoolBlock, Option<Arena>, usize)>,
+    arena: Option<Arena>,
     staging: Staging,
-    _scratch: Option<PoolBlock>,
 }
 
 impl CallResources {
     /// Gives the job the scratch that its plan needs.
     pub fn new(job: DeviceJob, device: Arc<DeviceContext>, may_free: bool) -> Result<Self> {
-        let (bytes, known, staging) = (job.plan.plan.scratch_bytes, Vec::new(), Staging::default());
-        let mut call = Self { job, device, may_free, known, staging, _scratch: None };
-        let scratch = (bytes > 0).then(|| call.borrow(Space::Device, bytes)).transpose()?;
-        let address = scratch.as_ref().map_or(0, |block| block.allocation().start);
-        (call.job.bases[Area::Scratch as usize], call._scratch) = (address, scratch);
+        let (is_captured, known, blocks, arena, staging) = Default::default();
+        let mut call = Self { job, device, may_free, is_captured, known, blocks, arena, staging };
+        if let bytes @ 1.. = call.job.plan.plan.scratch_bytes {
+            call.job.bases[Area::Scratch as usize] = call.allocate(Space::Device, bytes)?;
+        }
         Ok(call)
     }
 
@@ -104,30 +110,88 @@ impl CallResources {
         self.device.driver.policy().host_chunk_bytes
     }
 
+    /// The offset and size of each host chunk of a message. An empty one has one too.
+    pub fn host_chunks(&self, bytes: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let chunk_bytes = self.host_chunk_bytes();
+        (0..bytes.max(1)).step_by(chunk_bytes).map(move |at| (at, chunk_bytes.min(bytes - at)))
+    }
+
     pub fn device_chunks(&self) -> DeviceChunks {
         let element_bytes = self.job.reducer.as_ref().map_or(1, Reducer::element_bytes).max(1);
         let bytes = self.device.driver.policy().device_chunk_bytes;
         DeviceChunks { bytes: bytes.next_multiple_of(element_bytes) }
     }
 
-    fn borrow(&mut self, space: Space, bytes: usize) -> Result<PoolBlock> {
-        let block = self.device.borrow(space, bytes, self.may_free)?;
-        self.known.push((*block.allocation(), Some(block.lease())));
-        Ok(block)
+    /// The device's address of the first of `flags`.
+    pub fn address_of(&self, flags: &Flags) -> Result<usize> {
+        flags.address_on(self.device.id, &*self.device.hal)
     }
 
-    /// The allocation around an address, and its lease if it is from the pool.
-    pub fn find(&mut self, address: usize) -> Result<Option<(Allocation, Option<FlagsHandle>)>> {
-        if let Some(known) = self.known.iter().find(|known| known.0.contains(address)) {
+    /// Makes [`alloc_staging`](Self::alloc_staging) use this arena.
+    pub fn select_arena(&mut self, arena: Arena) {
+        self.arena = Some(arena);
+    }
+
+    /// Selects an arena, and makes all of it free again.
+    pub fn reset_arena(&mut self, arena: Arena) {
+        self.select_arena(arena);
+        self.blocks.iter_mut().filter(|it| it.1 == self.arena).for_each(|it| it.2 = 0);
+    }
+
+    fn allocate(&mut self, space: Space, bytes: usize) -> Result<usize> {
+        for (block, _, taken) in self.blocks.iter_mut().filter(|it| it.1 == self.arena) {
+            if block.allocation.space == space && block.allocation.bytes - *taken >= bytes {
+                *taken += bytes;
+                return Ok(block.allocation.start + *taken - bytes);
+            }
+        }
+        let block = self.device.borrow(space, bytes, self.may_free)?;
+        let (allocation, lease) = (block.allocation, Some(block.lease.handle()));
+        self.known.push(Known { allocation, address: allocation.start, lease });
+        self.blocks.push((block, self.arena, bytes));
+        Ok(allocation.start)
+    }
+
+    fn find(&mut self, address: usize) -> Result<Option<Known>> {
+        if let Some(known) = self.known.iter().find(|known| known.allocation.contains(address)) {
             return Ok(Some(*known));
         }
-        let found = self.device.driver.locate(address)?.map(|allocation| (allocation, None));
+        let found = self.device.driver.locate(address)?;
+        let found = found.map(|allocation| Known { allocation, address, lease: None });
         Ok(found.inspect(|found| self.known.push(*found)))
     }
 
+    /// Refuses memory that a stream cannot reach by itself.
+    pub fn check_for_streams(&mut self, (address, bytes): (usize, usize)) -> Result<()> {
+        self.find(address)?.ok_or_else(|| {
+            let problem = "a call on a stream needs device or pinned memory";
+            Error::new(
+                ErrorKind::InvalidArgument,
+                format!("{problem}, and {address:#x} is neither"),
+            )
+        })?;
+        self.locate(address, bytes).map(drop)
+    }
+
+    /// Refuses a later post on a stream, if the call's addresses would no longer be right.
+    pub fn check_reusable(&self, device: DeviceId) -> Result<()> {
+        let invalid = |message| Err(Error::new(ErrorKind::InvalidArgument, message));
+        if self.device.id != device {
+            return invalid("the request was first posted on a stream of another GPU");
+        }
+        for Known { allocation, address, .. } in self.known.iter().filter(|it| it.lease.is_none()) {
+            if self.device.driver.locate(*address)?.is_none_or(|now| now.id != allocation.id) {
+                return invalid(
+                    "a buffer has been freed since the request was first posted on a stream",
+                );
+            }
+        }
+        Ok(())
+    }
+
     pub fn locate(&mut self, address: usize, bytes: usize) -> Result<Location> {
-        let kind = match self.find(address)? {
-            Some((found, _)) if found.space == Space::Device => {
+        let kind = match self.find(address)?.map(|known| known.allocation) {
+            Some(found) if found.space == Space::Device => {
                 check_bounds(&found, address, bytes)?;
                 if found.device == self.device.id { Kind::Own } else { Kind::Foreign }
             }
@@ -146,24 +210,9 @@ impl CallResources {
     }
 
     /// Allocates staging memory for the bytes of `span`, aligned as they are.
-    pub fn alloc_staging(
-        &mut self,
-        arena: &mut Arena,
-        space: Space,
-        (like, bytes): (usize, usize),
-    ) -> Result<Location> {
-        let skew = like % ALIGNMENT;
-        let size = (skew + bytes).next_multiple_of(ALIGNMENT);
-        let fits = |(block, taken): &(PoolBlock, usize)| {
-            block.allocation().space == space && block.allocation().bytes - taken >= size
-        };
-        let index = arena.blocks.iter().position(fits).unwrap_or(arena.blocks.len());
-        if index == arena.blocks.len() {
-            arena.blocks.push((self.borrow(space, size)?, 0));
-        }
-        let (block, taken) = &mut arena.blocks[index];
-        let address = block.allocation().start + *taken + skew;
-        *taken += size;
+    pub fn alloc_staging(&mut self, space: Space, span: (usize, usize)) -> Result<Location> {
+        let skew = span.0 % ALIGNMENT;
+        let address = self.allocate(space, (skew + span.1).next_multiple_of(ALIGNMENT))? + skew;
         self.staging.on_device |= space == Space::Device;
         self.staging.through_host |= space == Space::Pinned;
         let kind = if space == Space::Device { Kind::Own } else { Kind::Staging };
@@ -174,7 +223,7 @@ impl CallResources {
     /// a block from the pool.
     pub fn export(&mut self, address: usize, rank: usize) -> Option<(MemoryHandle, FlagsHandle)> {
         let same_process = self.job.members.shares_process(rank);
-        let (allocation, lease) = self.find(address).ok()??;
+        let Known { allocation, lease, .. } = self.find(address).ok()??;
         let handle = self.device.hal.export(&allocation, address, same_process)?;
         Some((handle, lease.filter(|_| !same_process).unwrap_or_default()))
     }

@@ -1,29 +1,13 @@
-//! What the engine and the posts tell each other about tasks. It is all behind leaf locks.
+//! What the engine and the posts tell each other about tasks. It takes only leaf locks.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 
 use rustc_hash::FxHashMap;
 use ucc_base::lock::{LEAF, Mutex};
-use ucc_core::Staging;
 use ucc_core::accelerator::{Port, TaskId};
+use ucc_core::{Direction, Staging};
 use ucc_proto::endpoint::{Completion, Token};
 use ucc_proto::transport::Counters;
-
-/// What a post reads, and lets its peers read, in place.
-#[derive(Clone, Copy, Default)]
-pub struct Traffic(Counters);
-
-impl Traffic {
-    pub fn count_sent(&mut self, bytes: usize) {
-        self.0.messages_sent += 1;
-        self.0.bytes_sent += bytes as u64;
-    }
-
-    pub fn count_received(&mut self, bytes: usize) {
-        self.0.messages_received += 1;
-        self.0.bytes_received += bytes as u64;
-    }
-}
 
 #[derive(Default)]
 struct Record {
@@ -35,8 +19,8 @@ struct Record {
 #[derive(Default)]
 pub struct TaskTable {
     records: Mutex<FxHashMap<TaskId, Record>, LEAF>,
-    /// What was read in place.
-    counters: Mutex<Counters, LEAF>,
+    /// The messages and the bytes that were read in place: sent, and received.
+    traffic: [[AtomicU64; 2]; 2],
 }
 
 impl TaskTable {
@@ -67,16 +51,18 @@ impl TaskTable {
         self.records.lock().remove(&task);
     }
 
-    pub fn counters(&self) -> Counters {
-        *self.counters.lock()
+    /// Counts a message that is read in place.
+    pub fn count(&self, direction: Direction, bytes: usize) {
+        let [messages, all_bytes] = &self.traffic[usize::from(direction == Direction::Recv)];
+        messages.fetch_add(1, Relaxed);
+        all_bytes.fetch_add(bytes as u64, Relaxed);
     }
 
-    pub fn count(&self, Traffic(more): Traffic) {
-        let mut counters = self.counters.lock();
-        counters.messages_sent += more.messages_sent;
-        counters.bytes_sent += more.bytes_sent;
-        counters.messages_received += more.messages_received;
-        counters.bytes_received += more.bytes_received;
+    pub fn counters(&self) -> Counters {
+        let mut it = Counters::default();
+        [[it.messages_sent, it.bytes_sent], [it.messages_received, it.bytes_received]] =
+            self.traffic.each_ref().map(|pair| pair.each_ref().map(|count| count.load(Relaxed)));
+        it
     }
 }
 

@@ -18,7 +18,7 @@ fn select_gpu() -> Result<Gpu> {
     gpu.select().map(|()| gpu)
 }
 
-/// Checks a case on device memory, with a plain post unless there is a stream.
+/// Checks a case on device memory, with a host-driven post unless there is a stream.
 fn check(case: &Case, team: &Team, gpu: &Gpu, stream: Option<&Stream>) -> Result<ucc::Route> {
     let mut prepared = case.prepare(team);
     let src = DeviceBuffer::from_slice(gpu, &prepared.src.bytes)?;
@@ -41,7 +41,7 @@ fn check(case: &Case, team: &Team, gpu: &Gpu, stream: Option<&Stream>) -> Result
 
 #[test]
 #[ignore = "needs UCX"]
-fn device_memory_is_staged_for_plain_and_stream_ordered_posts() {
+fn device_memory_is_staged_for_host_driven_and_stream_ordered_posts() {
     on_stand_in(on_nodes(&[0, 0, 1])).env("UCC_TL_CUDA_HOST_STAGING_CHUNK", "128K").run(
         |context| {
             let gpu = select_gpu()?;

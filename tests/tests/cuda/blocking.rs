@@ -1,14 +1,16 @@
 //! Driver calls that wait for a stream, which itself waits for the library.
 
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
+use cudarc::driver::sys;
 use ucc::internals::Module;
 use ucc::*;
-use ucc_fake_cuda::{FakeCuda, Mode};
+use ucc_fake_cuda::{FakeCuda, Mode, count};
 use ucc_tests::{Case, Ranks, die};
 
 use crate::GpuRanks;
-use crate::rig::{Allocator, Loaded, Post, Rig, alltoall};
+use crate::rig::{Allocator, Loaded, Post, Rig, alltoall, succeed};
 
 /// Loading a module and freeing wait for the stream, so its end must need no further driver call.
 #[test]
@@ -44,7 +46,7 @@ fn a_call_ends_while_its_caller_is_blocked_in_the_driver() {
 fn hold_a_stream(rig: &Rig) -> Result<[Loaded; 2]> {
     let mut held = rig.load(&alltoall(1000))?;
     // It needs memory that the pools do not have yet.
-    let plain = rig.load(&Case { in_place: true, ..alltoall(1 << 20) })?;
+    let cold = rig.load(&Case { in_place: true, ..alltoall(1 << 20) })?;
     rig.run(&mut held, Post::OnStream)?;
     rig.team.barrier()?;
     if rig.team.rank() == 0 {
@@ -52,17 +54,17 @@ fn hold_a_stream(rig: &Rig) -> Result<[Loaded; 2]> {
     } else {
         std::thread::sleep(Duration::from_millis(200));
     }
-    Ok([held, plain])
+    Ok([held, cold])
 }
 
 #[test]
-fn a_plain_post_that_blocks_in_the_driver_leaves_the_streams_served() {
+fn a_host_driven_post_that_blocks_in_the_driver_leaves_the_streams_served() {
     // Either the post's own allocation waits, or its copies wait for another thread's free.
     for (mode, frees) in [(Mode::Draining, false), (Mode::DriverLock, true)] {
         Ranks::new(2).on(&FakeCuda::new().mode(mode)).env("UCC_TLS", "shm").run(|context| {
             let (rig, other) = (Rig::new(context)?, Rig::new(context)?);
             let mut warm = rig.load(&alltoall(1000))?;
-            rig.run(&mut warm, Post::Plain)?;
+            rig.run(&mut warm, Post::HostDriven)?;
             let unrelated = cuda::DeviceBuffer::<u8>::zeroed(&rig.gpu, 1)?;
             let [mut held, mut cold] = hold_a_stream(&rig)?;
             if rig.team.rank() == 1 {
@@ -72,10 +74,10 @@ fn a_plain_post_that_blocks_in_the_driver_leaves_the_streams_served() {
                 let freeing = std::thread::spawn(move || drop(unrelated));
                 std::thread::sleep(Duration::from_millis(50));
                 warm.request.post()?;
-                other.verify(&mut warm, Post::Plain)?;
+                other.verify(&mut warm, Post::HostDriven)?;
                 freeing.join().unwrap();
             } else {
-                other.run(&mut cold, Post::Plain)?;
+                other.run(&mut cold, Post::HostDriven)?;
             }
             rig.verify(&mut held, Post::OnStream).map(drop)
         });
@@ -83,17 +85,70 @@ fn a_plain_post_that_blocks_in_the_driver_leaves_the_streams_served() {
 }
 
 #[test]
-fn a_peer_that_dies_releases_a_plain_post_that_is_blocked_in_the_driver() {
+fn a_peer_that_dies_releases_a_host_driven_post_that_is_blocked_in_the_driver() {
     Ranks::new(2).on(&FakeCuda::new().mode(Mode::Draining)).expect_death(1).run(|context| {
         let rig = Rig::new(context)?;
-        let [held, mut plain] = hold_a_stream(&rig)?;
+        let [held, mut cold] = hold_a_stream(&rig)?;
         if rig.team.rank() == 1 {
             die();
         }
-        let outcome = plain.request.post().and_then(|()| plain.request.wait());
+        let outcome = cold.request.post().and_then(|()| cold.request.wait());
         for error in [outcome.unwrap_err(), held.request.wait().unwrap_err()] {
             assert_eq!((error.kind(), error.rank()), (ErrorKind::PeerLost, Some(1)), "{error}");
         }
         rig.stream.synchronize()
+    });
+}
+
+/// The reader has checked the sender's lease, and then blocks in the driver with its copy.
+#[test]
+fn stand_in_a_failed_send_outlasts_a_reader_in_its_process_that_has_yet_to_enqueue() {
+    static IS_RELEASED: AtomicU32 = AtomicU32::new(0);
+    let wait_for_call = |name, before| {
+        while count(name) == before {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    };
+    let machine = FakeCuda::new().devices(2).mode(Mode::DriverLock);
+    Ranks::new(2).on(&machine).run_threads(|context| {
+        let team = context.world().duplicate()?;
+        let (rig, rank) = (Rig { team: &team, ..Rig::new(context)? }, team.rank());
+        let (block, flag) =
+            (rig.allocate(Allocator::Device, 64)?, rig.upload(Allocator::Pinned, &[0; 4])?);
+        let direction = [raw::Direction::Send, raw::Direction::Recv][rank];
+        let transfer = raw::Transfer::new(direction, 1 - rank, 0, block.start, 64, Memory::Device);
+        // SAFETY: the block outlives the waits.
+        let mut request = unsafe { team.raw().init_transfers(&[transfer], None) }?;
+        request.post().and_then(|()| request.wait())?;
+        let unrelated = cuda::DeviceBuffer::<u8>::zeroed(&rig.gpu, 1)?;
+        context.world().barrier()?;
+        let (copies, frees) = (count("cuMemcpyBatchAsync"), count("cuMemFree"));
+        context.world().barrier()?;
+        if rank == 0 {
+            request.post()?;
+            wait_for_call("cuMemcpyBatchAsync", copies);
+            team.abort("enough");
+            assert_eq!(request.wait().unwrap_err().kind(), ErrorKind::Aborted);
+            assert_eq!(IS_RELEASED.load(SeqCst), 1, "the buffer could be freed under its reader");
+            return Ok(());
+        }
+        let (stream, flag_address) = (rig.stream.raw().0 as sys::CUstream, flag.start as usize);
+        // SAFETY: the stream is live, and the flag outlives the wait.
+        succeed(unsafe { sys::cuStreamWaitValue32_v2(stream, flag_address as u64, 1, 0) });
+        std::thread::scope(|scope| {
+            scope.spawn(move || drop(unrelated));
+            scope.spawn(|| {
+                wait_for_call("cuMemcpyBatchAsync", copies);
+                std::thread::sleep(Duration::from_millis(500));
+                IS_RELEASED.store(1, SeqCst);
+                // SAFETY: the flag is aligned host memory, which outlives the scope.
+                unsafe { AtomicU32::from_ptr(flag_address as *mut u32) }.store(1, SeqCst);
+            });
+            wait_for_call("cuMemFree", frees);
+            std::thread::sleep(Duration::from_millis(200));
+            let outcome = request.post().and_then(|()| request.wait());
+            assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Aborted);
+            Ok(())
+        })
     });
 }

@@ -136,14 +136,14 @@ fn ranks_out_of_step_rotate_over_buffers_and_keep_many_calls_in_flight() {
             let mut calls: Vec<_> =
                 (0..20).map(|seed| rig.load(&case(seed))).collect::<Result<_>>()?;
             for round in 0..100 {
-                rig.run(&mut calls[round % 3], Post::Plain)?;
+                rig.run(&mut calls[round % 3], Post::HostDriven)?;
                 if rig.team.rank() == 3 && round % 7 == 0 {
                     std::thread::sleep(std::time::Duration::from_millis(2));
                 }
             }
             calls.rotate_left(rig.team.rank() * 5);
-            calls.iter_mut().try_for_each(|call| rig.post(call, Post::Plain))?;
-            calls.iter_mut().try_for_each(|call| rig.verify(call, Post::Plain).map(drop))
+            calls.iter_mut().try_for_each(|call| rig.post(call, Post::HostDriven))?;
+            calls.iter_mut().try_for_each(|call| rig.verify(call, Post::HostDriven).map(drop))
         });
     }
 }
@@ -173,7 +173,7 @@ fn stand_in_steady_state_is_three_submissions_and_no_handle_at_any_team_size() {
                         ];
                         let before = names.map(count);
                         match post {
-                            Post::Plain => call.request.post()?,
+                            Post::HostDriven => call.request.post()?,
                             // SAFETY: the stream and the buffers outlive the wait.
                             Post::OnStream => unsafe { call.request.post_on(rig.stream.raw()) }?,
                         }
@@ -181,7 +181,7 @@ fn stand_in_steady_state_is_three_submissions_and_no_handle_at_any_team_size() {
                         let made: [u64; 5] =
                             std::array::from_fn(|index| count(names[index]) - before[index]);
                         assert!(
-                            made[0] <= if post == Post::Plain { 2 } else { 3 },
+                            made[0] <= if post == Post::HostDriven { 2 } else { 3 },
                             "{post:?}: {made:?}"
                         );
                         assert!(
@@ -208,7 +208,7 @@ fn stand_in_old_drivers_copy_singly_and_need_no_stream_signals() {
     let machine = FakeCuda::new().version(Version::V12_4).mode(Mode::NoMemOps);
     Ranks::new(3).on(&machine).run(|context| {
         let rig = Rig::new(context)?;
-        Case::all(&[100]).try_for_each(|case| rig.check(&case, Post::Plain).map(drop))?;
+        Case::all(&[100]).try_for_each(|case| rig.check(&case, Post::HostDriven).map(drop))?;
         assert_eq!(
             rig.check(&alltoall(10), Post::OnStream).unwrap_err().kind(),
             ErrorKind::NotSupported

@@ -67,7 +67,7 @@ fn stand_in_a_client_that_mps_has_ended_gets_an_error() {
     Ranks::new(1).on(&FakeCuda::new()).run(|context| {
         let rig = Rig::new(context)?;
         ucc_fake_cuda::fail("cuPointerGetAttributes", 1, 810);
-        let error = rig.check(&alltoall(8), Post::Plain).unwrap_err();
+        let error = rig.check(&alltoall(8), Post::HostDriven).unwrap_err();
         assert!(error.to_string().contains("(810)") && count("cuMemcpyBatchAsync") == 0, "{error}");
         Ok(())
     });

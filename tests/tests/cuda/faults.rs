@@ -137,7 +137,7 @@ fn stand_in_a_gpu_fault_reaches_every_rank() {
                 fault_gpu();
             }
             let posted = match post {
-                Post::Plain => call.request.post(),
+                Post::HostDriven => call.request.post(),
                 // SAFETY: the stream and the buffers outlive the wait.
                 Post::OnStream => unsafe { call.request.post_on(rig.stream.raw()) },
             };
@@ -171,7 +171,7 @@ fn stand_in_a_fault_before_the_call_reaches_every_rank() {
                     call.request = unsafe { team.raw().init(&again) }?;
                 }
                 match post {
-                    Post::Plain => call.request.post()?,
+                    Post::HostDriven => call.request.post()?,
                     // SAFETY: the stream and the buffers outlive the wait.
                     Post::OnStream => unsafe { call.request.post_on(rig.stream.raw()) }?,
                 }

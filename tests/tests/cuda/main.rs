@@ -3,13 +3,13 @@
 
 mod backlog;
 mod blocking;
+mod chunks;
 mod collectives;
 mod driver;
 mod faults;
 mod graphs;
 mod machines;
 mod memory;
-mod pieces;
 mod reductions;
 mod rig;
 mod streams;

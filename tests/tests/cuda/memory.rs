@@ -14,7 +14,7 @@ fn mix_allocators(context: &Context) -> Result<()> {
     const ALL: [Allocator; 6] = [Device, Managed, Pinned, Pool, Virtual, Pageable];
     let rig = Rig::new(context)?;
     let collectives = [Collective::Alltoallv, Collective::Allreduce, Collective::Allgather];
-    for (post, kinds) in [(Post::Plain, &ALL[..]), (Post::OnStream, &ALL[..5])] {
+    for (post, kinds) in [(Post::HostDriven, &ALL[..]), (Post::OnStream, &ALL[..5])] {
         for turn in 0..kinds.len() * kinds.len() {
             let pick = |offset: usize| {
                 kinds[(offset + turn / kinds.len() * rig.team.rank()) % kinds.len()]
@@ -44,7 +44,7 @@ fn allocators_mix_across_ranks_and_sides() {
 fn what_cannot_be_shared_is_staged_and_the_trace_says_so() {
     let outputs = ranks(2).env("UCC_COLL_TRACE", "y").run(|context| {
         let rig = Rig::new(context)?;
-        for (allocator, post) in [(Virtual, Post::Plain), (Pool, Post::OnStream)] {
+        for (allocator, post) in [(Virtual, Post::HostDriven), (Pool, Post::OnStream)] {
             let allocator = if rig.team.rank() == 0 { allocator } else { Device };
             let route = rig.run(&mut rig.load_in(&alltoall(1 << 20), [allocator; 2])?, post)?;
             assert_eq!(
@@ -112,7 +112,7 @@ fn stand_in_staging_memory_is_freed_only_after_peers_have_closed_it() {
             // A peer closes it when it maps a new block, and a later call frees it.
             for _ in 0..2 {
                 rig.team.barrier()?;
-                rig.run(&mut large, Post::Plain)?;
+                rig.run(&mut large, Post::HostDriven)?;
             }
             assert_eq!((count("cuMemFree"), count("live imports")), (frees + 1, 1));
             Ok(())
@@ -128,7 +128,7 @@ fn stand_in_a_closed_context_keeps_the_memory_that_a_peer_still_maps() {
         let gpu = Gpu::open(0)?;
         let stage = |context: &Context| {
             let rig = Rig::new(context)?;
-            rig.run(&mut rig.load_in(&alltoall(1000), [Pool; 2])?, Post::Plain).map(drop)
+            rig.run(&mut rig.load_in(&alltoall(1000), [Pool; 2])?, Post::HostDriven).map(drop)
         };
         stage(&inner)?;
         let mut inner = Some(inner);
@@ -183,7 +183,7 @@ fn wrong_pointers_get_errors_that_name_them() {
             unsafe { rig.team.raw().run_transfers(&transfers, None) }.unwrap_err().to_string()
         };
         assert!(copy(host.start, 64).contains("no GPU knows it"));
-        rig.check(&alltoall(8), Post::Plain)?;
+        rig.check(&alltoall(8), Post::HostDriven)?;
         assert!(copy(small.start, 4 << 20).contains("overrun their allocation"));
         rig.gpu.synchronize()
     });
@@ -205,6 +205,6 @@ fn stand_in_a_host_program_never_loads_the_driver_or_makes_a_context() {
         check()?;
         assert_eq!((count("cuInit"), count("contexts")), (0, 0));
         // A GPU that is first used now is found all the same.
-        Rig::new(context)?.check(&alltoall(100), Post::Plain).map(drop)
+        Rig::new(context)?.check(&alltoall(100), Post::HostDriven).map(drop)
     });
 }

@@ -65,7 +65,7 @@ fn compare(
         rig.team.raw().run(&call(mine.as_mut_ptr(), expected.as_mut_ptr()))?;
         let mut request =
             rig.team.raw().init(&call(src.start.add(skews[0]), dst.start.add(skews[1])))?;
-        if post == Post::Plain {
+        if post == Post::HostDriven {
             request.post()?
         } else {
             request.post_on(rig.stream.raw())?
@@ -104,7 +104,7 @@ fn half_precision_rounds_as_on_the_host() {
         let rig = Rig::new(context)?;
         for datatype in [Datatype::Float16, Datatype::Bfloat16] {
             for op in [Op::Sum, Op::Prod, Op::Avg] {
-                compare(&rig, datatype, &op, 100_003, [0, 0], Post::Plain)?;
+                compare(&rig, datatype, &op, 100_003, [0, 0], Post::HostDriven)?;
             }
         }
         Ok(())

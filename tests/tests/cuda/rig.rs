@@ -19,11 +19,11 @@ pub enum Allocator {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Post {
-    Plain,
+    HostDriven,
     OnStream,
 }
 
-pub const POSTS: [Post; 2] = [Post::Plain, Post::OnStream];
+pub const POSTS: [Post; 2] = [Post::HostDriven, Post::OnStream];
 
 pub struct Rig<'a> {
     pub team: &'a Team,
@@ -135,7 +135,7 @@ impl<'a> Rig<'a> {
     /// overwritten straight after the call, with no wait on the host in between.
     pub fn post(&self, loaded: &mut Loaded, post: Post) -> Result<()> {
         self.copy_pair(&loaded.buffers, &loaded.inputs)?;
-        if post == Post::Plain {
+        if post == Post::HostDriven {
             self.stream.synchronize()?;
             return loaded.request.post();
         }
@@ -151,7 +151,7 @@ impl<'a> Rig<'a> {
             self.stream.synchronize()?;
         }
         loaded.request.wait()?;
-        let [src, dst] = if post == Post::Plain { &loaded.buffers } else { &loaded.outputs };
+        let [src, dst] = if post == Post::HostDriven { &loaded.buffers } else { &loaded.outputs };
         (loaded.prepared.src.bytes, loaded.prepared.dst.bytes) = (self.read(src)?, self.read(dst)?);
         loaded.prepared.verify();
         Ok(loaded.request.route())

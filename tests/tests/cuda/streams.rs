@@ -127,7 +127,7 @@ fn the_default_streams_work_too() {
             rig.write(&call.buffers[1], &call.prepared.dst.bytes)?;
             // SAFETY: the default streams always live, and the buffers outlive the wait.
             unsafe { call.request.post_on(RawStream(handle)) }?;
-            rig.verify(&mut call, Post::Plain)?;
+            rig.verify(&mut call, Post::HostDriven)?;
         }
         Ok(())
     });
@@ -148,7 +148,7 @@ fn a_request_moves_between_the_per_thread_streams_of_two_threads() {
             let post = || gpu.select().and_then(|()| unsafe { request.post_on(RawStream(2)) });
             std::thread::scope(|scope| scope.spawn(post).join().unwrap())?;
         }
-        rig.verify(&mut call, Post::Plain).map(drop)
+        rig.verify(&mut call, Post::HostDriven).map(drop)
     });
 }
 
@@ -196,12 +196,12 @@ fn stand_in_a_copy_engine_call_launches_nothing_and_passes_a_held_stream() {
 /// Ranks in one process need each other's flags, also when a user's transport joins them.
 #[test]
 fn a_descriptor_that_a_users_transport_has_changed_is_not_believed() {
-    fn claim_to_be_readable(packet: &mut Vec<u8>) {
+    let claim_to_be_readable = |packet: &mut Vec<u8>| {
         // Only descriptors have such a size here.
         if (200..400).contains(&packet.len()) {
             packet[0] ^= 1;
         }
-    }
+    };
     Ranks::new(1).on(&FakeCuda::new().mode(Mode::OneQueue)).env("UCC_TLS", "^shm").run_bare(|_| {
         let run = |transport| {
             let builder = Context::builder().transport(transport);

@@ -8,16 +8,16 @@
 use ucc_base::Result;
 use ucc_proto::endpoint::Completion;
 
-use super::context::ProgressContext;
+use super::ProgressContext;
 use super::receives::Receives;
 use super::sends::Sends;
 use crate::batch::Batch;
 use crate::chunks::Part;
 use crate::negotiate::Import;
-use crate::resources::Arena;
+use crate::resources::{Arena, CallResources};
 use crate::round::{Cursor, ResolvedRound};
 use crate::stream::FenceValue;
-use crate::tasks::Traffic;
+use crate::tasks::TaskTable;
 
 #[derive(Clone, Copy, Default)]
 enum Phase {
@@ -43,26 +43,22 @@ pub struct Lane {
     sends: Sends,
     receives: Receives,
     batch: Batch,
-    arena: Arena,
     /// How many chunks of the round are submitted.
     chunks: usize,
-    chunk_arena: Arena,
 }
 
 impl Lane {
-    /// Gives back the mappings and the borrowed memory, and makes the lane ready for another post.
+    /// Gives back the mappings, and makes the lane ready for another post.
     pub fn release(&mut self) {
         (self.cursor, self.phase) = Default::default();
         self.receives.release();
         self.sends.rings.abandon();
-        self.arena.clear();
-        self.chunk_arena.clear();
     }
 
-    pub fn note(&mut self, what: Completion, step: usize, traffic: &mut Traffic) {
+    pub fn note(&mut self, what: Completion, step: usize, tasks: &TaskTable) {
         match what {
             Completion::Accepted | Completion::Sent | Completion::DataRequested => {
-                self.sends.note(what, step, traffic)
+                self.sends.note(what, step, tasks)
             }
             Completion::Matched | Completion::Received | Completion::Replied => {
                 self.receives.note(what, step)
@@ -73,8 +69,9 @@ impl Lane {
     /// Goes on until it must wait, and says whether the lane has ended.
     pub fn advance(&mut self, context: &mut ProgressContext) -> Result<bool> {
         loop {
+            context.call.select_arena(Arena::Round(context.lane));
             if !matches!(self.phase, Phase::Unstarted | Phase::Ended) {
-                self.sends.advance(&mut self.arena, context)?;
+                self.sends.advance(context)?;
             }
             let next = match self.phase {
                 Phase::Ended => return Ok(true),
@@ -84,7 +81,7 @@ impl Lane {
                 {
                     None
                 }
-                Phase::BeforeHostReduction(_) => Some(self.reduce_on_host(context)?),
+                Phase::BeforeHostReduction(_) => Some(self.reduce_on_host(context.call)?),
                 Phase::OnDevice(_) => Some(self.end_batch(context)?),
                 Phase::BeforeChunk => self.read_chunk(context)?,
                 Phase::Closing if !self.receives.are_answered() || !self.sends.are_done() => None,
@@ -100,29 +97,29 @@ impl Lane {
         if !self.cursor.advance(&context.call.job, context.lane, &mut self.round) {
             return Ok(Phase::Ended);
         }
-        self.arena.reset();
+        context.call.reset_arena(Arena::Round(context.lane));
         self.chunks = 0;
-        self.sends.start(&self.round.sends, &mut self.arena, context)?;
+        self.sends.start(&self.round.sends, context)?;
         self.receives.start(&self.round.recvs, context)?;
         Ok(Phase::Matching)
     }
 
     /// Takes up what has matched or arrived, and submits the round once it can.
     fn collect(&mut self, context: &mut ProgressContext) -> Result<Option<Phase>> {
-        let Self { round, receives, batch, arena, .. } = self;
-        let (is_matched, is_received) = receives.collect(arena, context)?;
+        let Self { round, receives, batch, .. } = self;
+        let (is_matched, is_received) = receives.collect(context)?;
         let is_first = matches!(self.phase, Phase::Matching);
         if !is_matched || !(is_first || is_received) {
             return Ok(None);
         }
-        let (whole, source) = ((&*round, Part::Whole), |step| receives.source(step));
+        let source = |step| receives.source(step);
         batch.clear();
         if is_first {
-            batch.add_copies(whole, source, context.call, arena)?;
+            batch.add_copies(round, Part::Whole, &source, context.call)?;
         }
         if is_received {
             receives.add_uploads(batch, context.call)?;
-            batch.add_reductions(whole, source, context.call, arena)?;
+            batch.add_reductions(round, Part::Whole, &source, context.call)?;
         }
         let is_on_host = round.copies.is_empty() && batch.is_empty() && !receives.use_the_device();
         self.submit(context)?;
@@ -139,12 +136,11 @@ impl Lane {
         if !self.receives.rings_with(self.chunks, chunks).all(|ring| ring.staged() > self.chunks) {
             return Ok(None);
         }
-        let chunk = (&self.round, chunks.nth(self.chunks));
-        let (source, arena) = (|step| self.receives.source(step), &mut self.chunk_arena);
-        arena.reset();
+        let (chunk, source) = (chunks.nth(self.chunks), |step| self.receives.source(step));
+        context.call.reset_arena(Arena::Chunk(context.lane));
         self.batch.clear();
-        self.batch.add_copies(chunk, source, context.call, arena)?;
-        self.batch.add_reductions(chunk, source, context.call, arena)?;
+        self.batch.add_copies(&self.round, chunk, &source, context.call)?;
+        self.batch.add_reductions(&self.round, chunk, &source, context.call)?;
         self.submit(context)?;
         self.chunks += 1;
         Ok(Some(self.await_batch(context)))
@@ -152,7 +148,7 @@ impl Lane {
 
     fn submit(&self, context: &ProgressContext) -> Result<()> {
         let call = &*context.call;
-        let _pinned = Import::pin_all(self.receives.imports(), call.job.task, context.port)?;
+        let _pinned = Import::pin_all(self.receives.imports(), context.port)?;
         // SAFETY: see `ProgressContext`.
         unsafe { self.batch.submit(call, call.device.main_stream()) }
     }
@@ -163,8 +159,7 @@ impl Lane {
         next(context.call.device.streams().main.fence())
     }
 
-    fn reduce_on_host(&mut self, context: &ProgressContext) -> Result<Phase> {
-        let call = &*context.call;
+    fn reduce_on_host(&mut self, call: &CallResources) -> Result<Phase> {
         // SAFETY: see `ProgressContext`. The fence behind the submission has been reached.
         unsafe {
             self.batch.reduce_on_host(call)?;

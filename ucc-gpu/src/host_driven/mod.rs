@@ -2,34 +2,32 @@
 //!
 //! No stream ever waits for a peer, so ranks that share a GPU cannot hold each other up.
 
-mod context;
 mod lane;
 mod receives;
 mod rings;
 mod sends;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use ucc_base::Result;
 use ucc_base::lock::{HOST_DRIVEN, Mutex};
-use ucc_core::accelerator::Port;
+use ucc_core::accelerator::{EndpointGuard, Port};
+use ucc_proto::endpoint::Token;
 use ucc_proto::transport::Caller;
 
 use crate::flags::Flags;
 use crate::resources::CallResources;
 use crate::stream::FenceValue;
-use crate::tasks::{InFlightGuard, TaskTable, Traffic};
-use context::ProgressContext;
+use crate::tasks::InFlightGuard;
 use lane::Lane;
 
 /// The most runs that one poll moves on, so that its cost does not grow with the calls in flight.
 const RUNS_PER_POLL: usize = 64;
 
 /// A context's host-driven posts.
+#[derive(Default)]
 pub struct HostDriven {
-    tasks: Arc<TaskTable>,
     /// Its holder may be blocked in the driver, so pollers never wait for it.
     runs: Mutex<Runs, HOST_DRIVEN>,
     running: AtomicUsize,
@@ -49,16 +47,11 @@ struct Run {
     lanes: Vec<Lane>,
     /// Readers check it to know that the buffers are still theirs to read.
     lease: Flags,
-    traffic: Traffic,
     /// After a failure: the ends of the two streams.
     last_fences: Option<[FenceValue; 2]>,
 }
 
 impl HostDriven {
-    pub fn new(tasks: Arc<TaskTable>) -> Self {
-        Self { tasks, runs: Mutex::default(), running: AtomicUsize::new(0) }
-    }
-
     pub fn is_idle(&self) -> bool {
         self.running.load(SeqCst) == 0
     }
@@ -74,7 +67,7 @@ impl HostDriven {
         let runs = &mut *self.runs.lock();
         let lanes = call.job.plan.plan.lanes.iter();
         let lanes = lanes.map(|_| runs.spare_lanes.pop().unwrap_or_default()).collect();
-        let run = Run { call, lanes, lease, traffic: Traffic::default(), last_fences: None };
+        let run = Run { call, lanes, lease, last_fences: None };
         self.advance(Box::new(run), runs, port);
         // Descriptors may be waiting already, and then the post itself submits the copies.
         port.poll_endpoint(Caller::Program);
@@ -97,19 +90,18 @@ impl HostDriven {
     fn advance(&self, mut run: Box<Run>, runs: &mut Runs, port: &dyn Port) -> bool {
         let task = run.call.job.task;
         let (outcome, moved) = match port.endpoint(task).map(drop) {
-            Ok(()) => run.advance_lanes(&self.tasks, port),
+            Ok(()) => run.advance_lanes(port),
             Err(failure) => (run.has_drained().then_some(Err(failure)), false),
         };
         let Some(outcome) = outcome else {
             runs.queue.push_back(run);
             return moved;
         };
-        let Run { call, mut lanes, lease, traffic, .. } = *run;
+        let Run { call, mut lanes, lease, .. } = *run;
         lanes.iter_mut().for_each(Lane::release);
         runs.spare_lanes.append(&mut lanes);
         call.device.flags.free(lease);
-        self.tasks.count(traffic);
-        self.tasks.set_staging(task, call.staging(), port);
+        call.device.tasks.set_staging(task, call.staging(), port);
         // Freeing may wait for the whole device, so it happens when no peer waits for this rank.
         let is_last = self.running.fetch_sub(1, SeqCst) == 1;
         let retired = if is_last { call.device.take_retired() } else { Vec::new() };
@@ -125,14 +117,14 @@ impl HostDriven {
 
 impl Run {
     /// Returns `Some` once all lanes have ended, and whether any has moved. An error fails the team.
-    fn advance_lanes(&mut self, tasks: &TaskTable, port: &dyn Port) -> (Option<Result<()>>, bool) {
-        let Self { call, lanes, lease, traffic, .. } = self;
-        let task = call.job.task;
+    fn advance_lanes(&mut self, port: &dyn Port) -> (Option<Result<()>>, bool) {
+        let Self { call, lanes, lease, .. } = self;
+        let (task, tasks) = (call.job.task, &*call.device.tasks);
         tasks.take_completions(task, |token, what| {
-            lanes[token.lane as usize].note(what, token.step as usize, traffic);
+            lanes[token.lane as usize].note(what, token.step as usize, tasks);
         });
         call.may_free = !InFlightGuard::any_exists();
-        let mut context = ProgressContext { port, call, lease, traffic, lane: 0, moved: false };
+        let mut context = ProgressContext { port, call, lease, lane: 0, moved: false };
         let have_ended = lanes.iter_mut().enumerate().try_fold(true, |all, (index, lane)| {
             context.lane = index;
             Ok(lane.advance(&mut context)? & all)
@@ -157,5 +149,35 @@ impl Run {
         streams.main.has_reached(main).unwrap_or(true)
             && streams.download.has_reached(download).unwrap_or(true)
             && !self.lease.has_readers()
+    }
+}
+
+/// What the lanes work with, each time that they are moved on.
+///
+/// Their `unsafe` calls all rest on one fact: the request's maker vouches for the buffers, the
+/// lane holds everything that it has mapped or borrowed, and the task ends only once its steps are
+/// done or cancelled and its streams have drained.
+pub struct ProgressContext<'a> {
+    port: &'a dyn Port,
+    call: &'a mut CallResources,
+    lease: &'a Flags,
+    lane: usize,
+    moved: bool,
+}
+
+impl<'a> ProgressContext<'a> {
+    /// No driver call is made while it is locked. A team that has failed meanwhile takes no step.
+    fn endpoint(&self) -> Result<EndpointGuard<'a>> {
+        self.port.endpoint(self.call.job.task)
+    }
+
+    /// How the endpoint names a step of the present lane.
+    fn token(&self, step: usize) -> Token {
+        Token { task: self.call.job.task.0, lane: self.lane as u32, step: step as u32 }
+    }
+
+    /// Whether the main stream has reached `fence`.
+    fn has_reached(&self, fence: FenceValue) -> Result<bool> {
+        self.call.device.streams().main.has_reached(fence)
     }
 }

@@ -1,15 +1,16 @@
 //! The messages that one round of a host-driven post receives, and how each comes.
 
 use ucc_base::Result;
+use ucc_core::Direction;
 use ucc_proto::endpoint::{self, Completion, Sink};
 
-use super::context::ProgressContext;
+use super::ProgressContext;
 use super::rings::RingCounts;
 use crate::batch::{Batch, Source};
 use crate::chunks::DeviceChunks;
 use crate::hal::{CopyOp, Flow, Space};
 use crate::negotiate::{BufferDescriptor, Import};
-use crate::resources::{Arena, CallResources, Kind, Location};
+use crate::resources::{CallResources, Kind, Location};
 use crate::round::Message;
 
 enum State {
@@ -68,17 +69,13 @@ impl Receives {
     }
 
     /// Maps or receives what has matched. Says whether all have, and whether all packets have come.
-    pub fn collect(
-        &mut self,
-        arena: &mut Arena,
-        context: &mut ProgressContext,
-    ) -> Result<(bool, bool)> {
+    pub fn collect(&mut self, context: &mut ProgressContext) -> Result<(bool, bool)> {
         let (mut is_matched, mut is_received) = (true, true);
         for (step, (recv, state)) in self.all.iter_mut().enumerate() {
             if matches!(state, State::Matched) {
                 *state = match map(recv, step, context)? {
                     Some(mapped) => mapped,
-                    None => receive(recv, step, arena, context)?,
+                    None => receive(recv, step, context)?,
                 };
                 context.moved = true;
             }
@@ -138,7 +135,7 @@ impl Receives {
 
     /// Tells the senders that their bytes have been read.
     pub fn answer(&mut self, context: &ProgressContext) -> Result<()> {
-        self.imports().try_for_each(|import| import.check(context.call.job.task, context.port))?;
+        self.imports().try_for_each(|import| import.check(context.port))?;
         let mut endpoint = context.endpoint()?;
         for (step, (recv, state)) in self.all.iter().enumerate() {
             if matches!(state, State::Mapped(..)) {
@@ -165,27 +162,26 @@ fn map(recv: &Message, step: usize, context: &mut ProgressContext) -> Result<Opt
         };
         Some(State::Mapped(import, counts))
     });
-    Ok(mapped.inspect(|_| context.traffic.count_received(recv.bytes)))
+    Ok(mapped.inspect(|_| context.call.device.tasks.count(Direction::Recv, recv.bytes)))
 }
 
 /// Has the transport get a message that has matched, or else receives it in pinned memory.
 fn receive(
     recv @ &Message { peer, address, bytes, .. }: &Message,
     step: usize,
-    arena: &mut Arena,
     context: &mut ProgressContext,
 ) -> Result<State> {
     let token = context.token(step);
     if context.endpoint()?.can_get_to_device(peer, token) {
         let at = match address {
             Some(to) => context.call.locate(to, bytes)?,
-            None => context.call.alloc_staging(arena, Space::Device, recv.span())?,
+            None => context.call.alloc_staging(Space::Device, recv.span())?,
         };
         // SAFETY: see `ProgressContext`.
         unsafe { context.endpoint()?.get_to_device(peer, at.address as *mut u8, token) };
         return Ok(State::Staged { at, uploaded: bytes, is_whole: false });
     }
-    let at = context.call.alloc_staging(arena, Space::Pinned, recv.span())?;
+    let at = context.call.alloc_staging(Space::Pinned, recv.span())?;
     // SAFETY: see `ProgressContext`.
     unsafe { context.endpoint()?.mrecv(peer, at.address as *mut u8, token) };
     // A reduction reads its input from the pinned memory.

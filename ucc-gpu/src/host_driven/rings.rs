@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use ucc_base::Result;
 
-use super::context::ProgressContext;
+use super::ProgressContext;
 use crate::chunks::{Ring, SLOTS};
 use crate::flags::{FlagPool, Flags, FlagsHandle};
 use crate::hal::CopyOp;

@@ -1,16 +1,17 @@
 //! The sends of one round of a host-driven post.
 
 use ucc_base::Result;
+use ucc_core::Direction;
 use ucc_proto::endpoint::{Completion, SendHandle};
 
-use super::context::ProgressContext;
+use super::ProgressContext;
 use super::rings::RingSenders;
 use crate::hal::{CopyOp, Space};
 use crate::negotiate::{BufferDescriptor, SendPath, SendStaging};
-use crate::resources::Arena;
+use crate::resources::CallResources;
 use crate::round::Message;
 use crate::stream::FenceValue;
-use crate::tasks::Traffic;
+use crate::tasks::TaskTable;
 
 #[derive(Clone, Copy)]
 enum State {
@@ -62,33 +63,28 @@ impl Sends {
         self.pending == 0 && self.copied.is_none() && self.rings.are_idle()
     }
 
-    pub fn note(&mut self, what: Completion, step: usize, traffic: &mut Traffic) {
+    pub fn note(&mut self, what: Completion, step: usize, tasks: &TaskTable) {
         let index = self.on_device.binary_search_by_key(&step, |send| send.step);
         match (what, index.map(|index| &mut self.on_device[index])) {
             (Completion::DataRequested, Ok(send)) => return send.state = State::DataRequested,
             (Completion::Accepted, Ok(send)) if send.descriptor.is_some() => {
-                traffic.count_sent(send.span.1)
+                tasks.count(Direction::Send, send.span.1)
             }
             _ => {}
         }
         self.pending -= 1;
     }
 
-    pub fn start(
-        &mut self,
-        sends: &[Message],
-        arena: &mut Arena,
-        context: &mut ProgressContext,
-    ) -> Result<()> {
+    pub fn start(&mut self, sends: &[Message], context: &mut ProgressContext) -> Result<()> {
         (self.pending, self.copied) = (0, None);
         self.downloads.clear();
-        self.staging.clear();
+        self.staging = SendStaging::default();
         self.on_device.clear();
         // The endpoint points at the descriptors, so they must not move.
         self.on_device.reserve(sends.len());
         for (step, send) in sends.iter().enumerate() {
             if context.call.locate_on_host(send)?.is_none() {
-                self.start_on_device(step, send, arena, context)?;
+                self.start_on_device(step, send, context)?;
                 continue;
             }
             let (mut endpoint, token) = (context.endpoint()?, context.token(step));
@@ -109,7 +105,6 @@ impl Sends {
         &mut self,
         step: usize,
         send: &Message,
-        arena: &mut Arena,
         context: &mut ProgressContext,
     ) -> Result<()> {
         let (span, token, message) =
@@ -127,7 +122,7 @@ impl Sends {
             }
         }
         let (path, mut descriptor) =
-            self.staging.choose_path(send, (context.lease, true), context.call, arena);
+            self.staging.choose_path(send, (context.lease, true), context.call);
         if let SendPath::Ring(ring) = path {
             descriptor.flags = self.rings.add_reader(step, ring, &context.call.device.flags)?;
         }
@@ -141,13 +136,13 @@ impl Sends {
         });
         if path == SendPath::Host {
             // The receiver can only ask for packets, so they are made ready meanwhile.
-            download(&mut self.downloads, span, arena, context)?;
+            self.download(span, context.call)?;
         }
         Ok(())
     }
 
     /// Releases descriptors whose copy is made, and sends chunks that have reached the host.
-    pub fn advance(&mut self, arena: &mut Arena, context: &mut ProgressContext) -> Result<()> {
+    pub fn advance(&mut self, context: &mut ProgressContext) -> Result<()> {
         self.rings.advance(context)?;
         let is_copied = self.copied.map_or(Ok(false), |fence| context.has_reached(fence))?;
         self.copied.take_if(|_| is_copied);
@@ -163,7 +158,7 @@ impl Sends {
                 }
                 State::DataRequested => {
                     self.rings.remove_reader(step, context);
-                    let download = download(&mut self.downloads, span, arena, context)?;
+                    let download = self.download(span, context.call)?;
                     State::Sending { download, chunk: 0 }
                 }
                 State::Sending { download, chunk } => {
@@ -190,27 +185,21 @@ impl Sends {
         }
         Ok(())
     }
-}
 
-/// Starts to copy bytes to pinned memory, unless that has begun.
-fn download(
-    started: &mut Vec<Download>,
-    span @ (from, bytes): (usize, usize),
-    arena: &mut Arena,
-    context: &mut ProgressContext,
-) -> Result<Download> {
-    if let Some(&download) = started.iter().find(|download| download.span == span) {
-        return Ok(download);
+    /// Starts to copy bytes to pinned memory, unless that has begun.
+    fn download(&mut self, span: (usize, usize), call: &mut CallResources) -> Result<Download> {
+        if let Some(&download) = self.downloads.iter().find(|download| download.span == span) {
+            return Ok(download);
+        }
+        let to = call.alloc_staging(Space::Pinned, span)?.address;
+        let stream = &mut call.device.streams().download;
+        let download = Download { span, to, first_fence: stream.next_fence() };
+        for (at, bytes) in call.host_chunks(span.1) {
+            let copy = CopyOp { to: to + at, from: span.0 + at, bytes, local: false };
+            // SAFETY: see `ProgressContext`.
+            unsafe { stream.copy(&[copy]) }?;
+        }
+        self.downloads.push(download);
+        Ok(download)
     }
-    let to = context.call.alloc_staging(arena, Space::Pinned, span)?.address;
-    let chunk_bytes = context.call.host_chunk_bytes();
-    let stream = &mut context.call.device.streams().download;
-    let download = Download { span, to, first_fence: stream.next_fence() };
-    for at in (0..bytes).step_by(chunk_bytes) {
-        let bytes = chunk_bytes.min(bytes - at);
-        // SAFETY: see `ProgressContext`.
-        unsafe { stream.copy(&[CopyOp { to: to + at, from: from + at, bytes, local: false }]) }?;
-    }
-    started.push(download);
-    Ok(download)
 }

@@ -3,7 +3,9 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use ucc_base::{Error, ErrorKind, Result, logging};
+use rustc_hash::FxHashSet;
+use ucc_base::{Error, Result, logging};
+use ucc_core::Direction;
 use ucc_core::accelerator::Port;
 use ucc_proto::endpoint::{Envelope, Sink, Token};
 use ucc_proto::transport::PeerId;
@@ -13,8 +15,7 @@ use crate::batch::Batch;
 use crate::flags::{FLAG_BYTES, Flags};
 use crate::hal::{CopyOp, Flow, StreamInfo, StreamMemOp};
 use crate::negotiate::Import;
-use crate::resources::{Arena, CallResources};
-use crate::tasks::Traffic;
+use crate::resources::CallResources;
 
 /// The flags that a stream shares with its own host. The first is 1 more than the index of the
 /// waits that the stream is at, or 0 outside the call.
@@ -66,9 +67,6 @@ pub struct Encoded {
     pub waits: Vec<Vec<Awaited>>,
     pub own: Flags,
     pub own_address: usize,
-    /// The staging memory of rounds, and that of device chunks.
-    pub arena: Arena,
-    pub chunk_arena: Arena,
 }
 
 impl Encoded {
@@ -81,61 +79,32 @@ impl Encoded {
 pub struct CommandList {
     encoded: Encoded,
     paths: Paths,
-    /// One import of each sender that is read in place, as an index into the paths' imports.
-    senders: Vec<usize>,
+    /// One import of each sender that is read in place. The paths keep the others.
+    senders: Vec<Import>,
     call: CallResources,
-    /// An address in each of the caller's allocations, with the allocation's id.
-    buffers: Vec<(usize, u64)>,
-    is_captured: bool,
     /// 1 more than the rank whose host the posting thread waits for, or 0.
     awaited_host: AtomicUsize,
     failure: OnceLock<Error>,
 }
 
 impl CommandList {
-    pub fn new(
-        encoded: Encoded,
-        paths: Paths,
-        call: CallResources,
-        buffers: Vec<(usize, u64)>,
-        is_captured: bool,
-    ) -> Self {
-        let in_place = (0..paths.recvs.len()).filter(|&step| paths.imports[step].is_some());
-        let mut senders = Vec::from_iter(in_place);
-        senders.sort_by_key(|&step| paths.recvs[step].message.rank);
-        senders.dedup_by_key(|step| paths.recvs[*step].message.rank);
-        let (awaited_host, failure) = Default::default();
-        Self { encoded, paths, senders, call, buffers, is_captured, awaited_host, failure }
+    pub fn new(encoded: Encoded, mut paths: Paths, call: CallResources) -> Self {
+        let mut ranks = FxHashSet::default();
+        let senders = paths.imports.extract_if(.., |import| ranks.insert(import.rank)).collect();
+        Self { encoded, paths, senders, call, awaited_host: 0.into(), failure: OnceLock::new() }
     }
 
     pub fn call(&self) -> &CallResources {
         &self.call
     }
 
-    /// What one run reads, and lets read, in place.
-    pub fn traffic(&self) -> Traffic {
-        let (mut traffic, Paths { sends, recvs, .. }) = (Traffic::default(), &self.paths);
-        let sends = sends.iter().filter(|path| path.flag.is_some());
-        sends.for_each(|path| traffic.count_sent(path.message.bytes));
-        let recvs = recvs.iter().filter(|path| path.flag.is_some());
-        recvs.for_each(|path| traffic.count_received(path.message.bytes));
-        traffic
-    }
-
-    /// Refuses a later post whose addresses would no longer be right.
-    pub fn check_reusable(&self, stream: &StreamInfo) -> Result<()> {
-        let invalid = |message| Err(Error::new(ErrorKind::InvalidArgument, message));
-        if self.call.device.id != stream.device {
-            return invalid("the request was first posted on a stream of another GPU");
+    /// Counts what one run reads, and lets read, in place.
+    pub fn count_run(&self) {
+        let Paths { sends, recvs, .. } = &self.paths;
+        for (direction, paths) in [(Direction::Send, sends), (Direction::Recv, recvs)] {
+            let in_place = paths.iter().filter(|path| path.flag.is_some());
+            in_place.for_each(|path| self.call.device.tasks.count(direction, path.message.bytes));
         }
-        for &(address, id) in &self.buffers {
-            if self.call.device.driver.locate(address)?.is_none_or(|now| now.id != id) {
-                return invalid(
-                    "a buffer has been freed since the request was first posted on a stream",
-                );
-            }
-        }
-        Ok(())
     }
 
     /// Puts run number `run` on the stream. After an error, the run still needs its end.
@@ -156,7 +125,7 @@ impl CommandList {
                     Command::MemOps(ops) => call.device.hal.mem_ops(on, ops)?,
                     Command::Copies(ops) => call.device.hal.copy(on, ops, Flow::CopyEngine)?,
                     Command::Batch(index) => {
-                        let _pinned = Import::pin_all(self.senders(), call.job.task, port)?;
+                        let _pinned = Import::pin_all(self.senders.iter(), port)?;
                         batches[*index].submit(call, on)?;
                     }
                     Command::Results(index) => batches[*index].submit_results(call, on)?,
@@ -166,17 +135,12 @@ impl CommandList {
             }
         }
         // SAFETY: the caller's contract.
-        unsafe { self.enqueue_end(on, run, last) }
+        unsafe { self.end_run(on, run, last) }
     }
 
     /// # Safety
     /// As for [`enqueue`](Self::enqueue).
-    pub unsafe fn enqueue_end(
-        &self,
-        on: &StreamInfo,
-        run: u32,
-        first: &[StreamMemOp],
-    ) -> Result<()> {
+    pub unsafe fn end_run(&self, on: &StreamInfo, run: u32, first: &[StreamMemOp]) -> Result<()> {
         let write = |index, value| StreamMemOp::Write { flag: self.encoded.own_flag(index), value };
         let ops = [first, &[write(POSITION, 0), write(ENDED, run)]].concat();
         // SAFETY: the caller's contract.
@@ -195,13 +159,9 @@ impl CommandList {
         outcome
     }
 
-    fn senders(&self) -> impl Iterator<Item = &Import> {
-        self.senders.iter().flat_map(|&step| &self.paths.imports[step])
-    }
-
     /// Fails the team if a sender has revoked its lease.
     pub fn check_senders(&self, port: &dyn Port) -> Result<()> {
-        self.senders().try_for_each(|import| import.check(self.call.job.task, port))
+        self.senders.iter().try_for_each(|import| import.check(port))
     }
 
     pub fn failure(&self) -> Option<Error> {
@@ -211,7 +171,7 @@ impl CommandList {
     /// Revokes the lease, before the monitor can see the failure and release the stream.
     pub fn fail(&self, error: &Error) {
         self.paths.sent.revoke();
-        if self.failure.set(error.clone()).is_ok() && self.is_captured {
+        if self.failure.set(error.clone()).is_ok() && self.call.is_captured {
             // No request is there to report it.
             logging::defer!(
                 Error,
@@ -235,7 +195,7 @@ impl CommandList {
     pub fn observe(&self) -> (u32, u32) {
         let ended = self.encoded.own.get(ENDED);
         let run = ended.load(SeqCst);
-        let run = if self.is_captured && run != 0 { ended.swap(0, SeqCst) } else { run };
+        let run = if self.call.is_captured && run != 0 { ended.swap(0, SeqCst) } else { run };
         (self.position(), run)
     }
 

@@ -15,7 +15,7 @@ const GREETING_TAG: u32 = u32::MAX;
 
 pub struct Handshake<'a> {
     task: TaskId,
-    is_capture: bool,
+    is_captured: bool,
     tasks: &'a TaskTable,
     port: &'a dyn Port,
     /// The endpoint points at them until they are answered.
@@ -34,21 +34,10 @@ struct HandshakeState {
 }
 
 impl<'a> Handshake<'a> {
-    /// Runs the task for as long as `body` does, so that timeouts and lost peers end its waits. An
-    /// error fails the team, whose other ranks may be waiting for this one.
-    pub fn run<T>(
-        task: TaskId,
-        is_capture: bool,
-        tasks: &'a TaskTable,
-        port: &'a dyn Port,
-        body: impl FnOnce(&mut Self) -> Result<T>,
-    ) -> Result<T> {
-        port.begin(task)?;
+    /// The task is running. After an error, its team must fail before this is dropped.
+    pub fn new(call: &CallResources, tasks: &'a TaskTable, port: &'a dyn Port) -> Self {
         let (descriptors, state) = Default::default();
-        let mut handshake = Self { task, is_capture, tasks, port, descriptors, state };
-        let outcome = body(&mut handshake).map_err(|cause| port.fail(task, None, &cause));
-        port.finish(task, outcome.as_ref().map(drop).map_err(Error::clone));
-        outcome
+        Self { task: call.job.task, is_captured: call.is_captured, tasks, port, descriptors, state }
     }
 
     fn token(&self, step: usize) -> Token {
@@ -70,7 +59,7 @@ impl<'a> Handshake<'a> {
         };
         // So ranks that post in different ways get an error.
         let marked = |&Message { envelope, .. }: &Message| Envelope {
-            signature: envelope.signature.on_stream(self.is_capture),
+            signature: envelope.signature.on_stream(self.is_captured),
             ..envelope
         };
         let mut endpoint = self.port.endpoint(self.task)?;
@@ -111,14 +100,15 @@ impl<'a> Handshake<'a> {
         Ok(std::mem::take(&mut self.state.is_accepted))
     }
 
-    /// Whether two ranks of a collective share a device context. All ranks get the same answer.
-    pub fn finds_shared_context(&mut self, call: &CallResources) -> Result<bool> {
+    /// Whether two ranks that capture a collective share a device context. All get the same answer.
+    pub fn cannot_capture(&mut self, call: &CallResources) -> Result<bool> {
         let has_duplicates = |mut names: Vec<(u64, u64)>| {
             names.sort_unstable();
             names.windows(2).any(|pair| pair[0] == pair[1])
         };
         let (job, processes) = (&call.job, call.job.members.processes.iter().copied());
-        if job.envelope.signature.collective().is_none()
+        if !call.is_captured
+            || job.envelope.signature.collective().is_none()
             || !has_duplicates(processes.clone().map(|it| (it, 0)).collect())
         {
             return Ok(false);

@@ -11,7 +11,7 @@ use ucc_proto::transport::Caller;
 
 use super::commands::CommandList;
 use crate::hal::StreamInfo;
-use crate::tasks::{InFlightGuard, TaskTable};
+use crate::tasks::InFlightGuard;
 
 /// How long a stream may show no sign of life before its device is checked for a fault.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(100);
@@ -20,15 +20,6 @@ const SHORT_NAP: Duration = Duration::from_micros(20);
 const LONG_NAP: Duration = Duration::from_millis(2);
 /// Idle polls that it makes between two proxy operations without sleeping.
 const BUSY_POLLS: u32 = 4096;
-
-/// What a poll has found.
-pub enum Status {
-    Idle,
-    Moved,
-    /// The stream is through the last run that was posted.
-    Ended(Result<()>),
-    GraphDestroyed,
-}
 
 pub struct StreamMonitor {
     list: Arc<CommandList>,
@@ -45,6 +36,8 @@ pub struct StreamMonitor {
     health_check: Option<JoinHandle<Result<()>>>,
     /// The device has faulted, so the stream will never reach the end.
     is_dead: bool,
+    /// Set once the stream is through the last run, or the graph is destroyed.
+    outcome: Option<Result<()>>,
     _in_flight: InFlightGuard,
 }
 
@@ -62,6 +55,7 @@ impl StreamMonitor {
             quiet_since: None,
             health_check: None,
             is_dead: false,
+            outcome: None,
             _in_flight: InFlightGuard::new(),
         }
     }
@@ -94,7 +88,21 @@ impl StreamMonitor {
         }
     }
 
-    pub fn poll(&mut self, tasks: &TaskTable, port: &dyn Port, caller: Caller) -> Status {
+    pub fn is_over(&self) -> bool {
+        self.outcome.is_some()
+    }
+
+    /// Ends the task of a monitor that is over, or frees that of its graph.
+    pub fn close(mut self, port: &dyn Port) {
+        let (task, outcome) = (self.list.call().job.task, self.outcome.take());
+        let outcome = outcome.filter(|_| self.graph.is_none());
+        // First, so that the proxy thread never drops the last reference to the list.
+        drop(self);
+        outcome.map_or_else(|| port.release_fork(task), |outcome| port.finish(task, outcome));
+    }
+
+    /// Says whether the call has moved.
+    pub fn poll(&mut self, port: &dyn Port, caller: Caller) -> bool {
         let task = self.list.call().job.task;
         // Before the flags, so that the last replay is seen.
         let is_destroyed = self.graph.as_ref().is_some_and(|graph| Arc::strong_count(graph) == 1);
@@ -105,7 +113,8 @@ impl StreamMonitor {
             self.list.release_stream();
         } else if is_in_call {
             self.is_running = self.is_running || port.begin(task).is_ok();
-            moved |= self.is_running && self.run_proxy_ops(tasks, port, caller);
+            moved |=
+                self.is_running && self.list.proxy_ops() > 0 && self.run_proxy_ops(port, caller);
         }
         if is_in_call {
             if let Err(cause) = self.check_health() {
@@ -114,9 +123,9 @@ impl StreamMonitor {
         } else if self.is_running {
             return self.end(port, caller);
         } else if is_destroyed {
-            return Status::GraphDestroyed;
+            self.outcome = Some(Ok(()));
         }
-        if moved { Status::Moved } else { Status::Idle }
+        moved
     }
 
     /// Looks at the stream, and says whether it has moved.
@@ -140,11 +149,8 @@ impl StreamMonitor {
         self.list.failure().map_or_else(|| self.list.check_senders(port), Err)
     }
 
-    fn run_proxy_ops(&mut self, tasks: &TaskTable, port: &dyn Port, caller: Caller) -> bool {
+    fn run_proxy_ops(&mut self, port: &dyn Port, caller: Caller) -> bool {
         let (list, task, mut moved) = (&self.list, self.list.call().job.task, false);
-        if list.proxy_ops() == 0 {
-            return false;
-        }
         while list.is_requested(self.next_op) && self.check_for_failure(port, caller).is_ok() {
             // SAFETY: it is requested.
             if let Err(cause) = unsafe { list.start_proxy_op(self.next_op, port) } {
@@ -153,24 +159,27 @@ impl StreamMonitor {
             (self.next_op, self.quiet_since) = ((self.next_op + 1) % list.proxy_ops(), None);
             moved = true;
         }
-        tasks.take_completions(task, |token, _| list.complete(token.step as usize));
+        list.call()
+            .device
+            .tasks
+            .take_completions(task, |token, _| list.complete(token.step as usize));
         moved
     }
 
-    fn end(&mut self, port: &dyn Port, caller: Caller) -> Status {
+    fn end(&mut self, port: &dyn Port, caller: Caller) -> bool {
         let outcome = self.check_for_failure(port, caller);
         if outcome.is_err() && self.list.has_readers() {
-            return Status::Idle;
+            return false;
         }
         if self.is_dead {
             self.list.abandon_flags();
         }
-        if self.graph.is_none() {
-            return Status::Ended(outcome);
-        }
         self.is_running = false;
-        port.finish(self.list.call().job.task, outcome);
-        Status::Moved
+        match self.graph {
+            Some(_) => port.finish(self.list.call().job.task, outcome),
+            None => self.outcome = Some(outcome),
+        }
+        true
     }
 
     /// Asks the driver about a stream that has long been quiet. Another thread does the asking,

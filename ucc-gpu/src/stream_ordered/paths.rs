@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use ucc_base::{Error, ErrorKind, Result};
 
 use super::handshake::Handshake;
+use crate::batch::Source;
 use crate::chunks::{DeviceChunks, Ring};
 use crate::flags::{FLAG_BYTES, Flags};
-use crate::hal::{CopyOp, StreamInfo};
+use crate::hal::CopyOp;
 use crate::negotiate::{BufferDescriptor, Import, SendPath, SendStaging};
 use crate::resources::{Arena, CallResources};
 use crate::round::{Message, ResolvedRound};
@@ -28,6 +29,8 @@ pub struct MessagePath {
     pub flags: Option<(Flags, usize)>,
     /// The device's address of that flag, if the message is read in place.
     pub flag: Option<usize>,
+    /// Where its receiver finds it then.
+    pub source: Option<Source>,
     /// Set if it is read there in chunks.
     pub ring: Option<Ring>,
     /// Otherwise the tag of its host chunks.
@@ -58,33 +61,29 @@ pub struct Paths {
     pub sent: Flags,
     pub sends: Vec<MessagePath>,
     pub recvs: Vec<MessagePath>,
-    /// For each receive that is read in place.
-    pub imports: Vec<Option<Import>>,
+    pub imports: Vec<Import>,
     /// For each round, the copies that make its sends shareable.
     pub copies: Vec<Vec<CopyOp>>,
-    /// What those and the rings use.
-    pub arena: Arena,
 }
 
 impl Paths {
     pub fn negotiate(
         rounds: &[ResolvedRound],
-        stream: &StreamInfo,
         call: &mut CallResources,
         handshake: &mut Handshake,
     ) -> Result<Self> {
         let sends = Vec::from_iter(rounds.iter().flat_map(|round| &round.sends).copied());
         let recvs = Vec::from_iter(rounds.iter().flat_map(|round| &round.recvs).copied());
         let sent = call.device.flags.take(sends.iter().map(|it| flag_count(it, call)).sum())?;
-        let (outbound, inbound, imports, copies, arena) = Default::default();
-        let mut paths = Self { sent, sends: outbound, recvs: inbound, imports, copies, arena };
+        let (outbound, inbound, imports, copies) = Default::default();
+        let mut paths = Self { sent, sends: outbound, recvs: inbound, imports, copies };
 
         let ours = paths.describe_sends(rounds, call)?;
         let theirs = handshake.exchange(&sends, &ours, &recvs)?;
         for (recv, descriptor) in recvs.iter().zip(&theirs) {
-            paths.import(recv, descriptor, stream, call)?;
+            paths.import(recv, descriptor, call)?;
         }
-        let is_accepted = handshake.answer(&recvs, |step| paths.imports[step].is_some())?;
+        let is_accepted = handshake.answer(&recvs, |step| paths.recvs[step].flag.is_some())?;
         for (path, _) in paths.sends.iter_mut().zip(is_accepted).filter(|it| !it.1) {
             (path.flag, path.ring) = (None, None);
         }
@@ -98,16 +97,15 @@ impl Paths {
         call: &mut CallResources,
     ) -> Result<Vec<BufferDescriptor>> {
         static CHANNELS: AtomicU32 = AtomicU32::new(0);
-        let (sent, address) = (&self.sent, call.device.address_of(&self.sent)?);
+        let (sent, address) = (&self.sent, call.address_of(&self.sent)?);
         let (mut descriptors, mut first) = (Vec::new(), 0);
         for round in rounds {
             // A round with one message waits for nobody but its receiver in any case.
             let may_wait = round.sends.len() + round.recvs.len() == 1;
             let mut staging = SendStaging::default();
-            self.arena.reset();
+            call.reset_arena(Arena::Shared);
             for send in &round.sends {
-                let (path, mut descriptor) =
-                    staging.choose_path(send, (sent, may_wait), call, &mut self.arena);
+                let (path, mut descriptor) = staging.choose_path(send, (sent, may_wait), call);
                 (descriptor.flags, descriptor.first_flag) = (sent.handle(), first as u32);
                 descriptor.channel = CHANNELS.fetch_add(1, SeqCst);
                 descriptors.push(descriptor);
@@ -115,6 +113,7 @@ impl Paths {
                     message: *send,
                     flags: Some((sent.clone(), first)),
                     flag: Some(address + first * FLAG_BYTES),
+                    source: None,
                     ring: if let SendPath::Ring(ring) = path { Some(ring) } else { None },
                     channel: descriptor.channel,
                 });
@@ -132,13 +131,12 @@ impl Paths {
         &mut self,
         recv: &Message,
         descriptor: &BufferDescriptor,
-        stream: &StreamInfo,
         call: &CallResources,
     ) -> Result<()> {
         let (members, first) = (&call.job.members, descriptor.first_flag as usize);
         let is_in_process = members.shares_process(recv.rank);
-        let shares_context = is_in_process && descriptor.device == stream.device.0 as u64;
-        if stream.capturing && shares_context && recv.rank != members.rank {
+        let shares_context = is_in_process && descriptor.device == call.device.id.0 as u64;
+        if call.is_captured && shares_context && recv.rank != members.rank {
             return Err(capture_refusal());
         }
         let needs_flags = is_in_process || descriptor.is_readable();
@@ -149,20 +147,17 @@ impl Paths {
             return Err(Error::new(ErrorKind::NoResource, message));
         }
         let in_place = flags.as_ref().filter(|_| descriptor.is_readable()).and_then(|flags| {
-            let flag = call.device.address_of(flags).ok()? + first * FLAG_BYTES;
+            let flag = call.address_of(flags).ok()? + first * FLAG_BYTES;
             Some((flag, Import::new(descriptor, recv, call)?))
         });
         let (flag, import) = in_place.unzip();
-        let ring = import.as_ref().map(Import::source).and_then(|source| {
-            Some(Ring {
-                span: recv.span(),
-                address: source.start.address,
-                bytes: source.ring_bytes?,
-            })
+        let source = import.as_ref().map(Import::source);
+        let ring = source.and_then(|Source { start, ring_bytes }| {
+            Some(Ring { span: recv.span(), address: start.address, bytes: ring_bytes? })
         });
         let (flags, channel) = (flags.map(|flags| (flags, first)), descriptor.channel);
-        self.recvs.push(MessagePath { message: *recv, flags, flag, ring, channel });
-        self.imports.push(import);
+        self.recvs.push(MessagePath { message: *recv, flags, flag, source, ring, channel });
+        self.imports.extend(import);
         Ok(())
     }
 }

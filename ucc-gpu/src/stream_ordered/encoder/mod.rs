@@ -9,61 +9,47 @@ use super::commands::*;
 use super::paths::{EMPTY, FULL, MessagePath, Paths, RECEIVER_FLAG, SENDER_FLAG};
 use crate::batch::{Batch, Source};
 use crate::chunks::Part;
-use crate::hal::{CopyOp, StreamMemOp};
-use crate::negotiate::Import;
-use crate::resources::CallResources;
+use crate::hal::StreamMemOp;
+use crate::resources::{Arena, CallResources};
 use crate::round::ResolvedRound;
-use staged::{StagedRecv, host_chunks};
+use staged::StagedRecv;
 
 pub fn encode(
     rounds: &[ResolvedRound],
     mut paths: Paths,
     mut call: CallResources,
-    buffers: Vec<(usize, u64)>,
-    is_capture: bool,
 ) -> Result<CommandList> {
     let staged = paths.recvs.iter().chain(&paths.sends).filter(|path| path.flag.is_none());
-    let transfers = staged.map(|it| host_chunks(it.message.bytes, call.host_chunk_bytes()).count());
+    let transfers = staged.map(|it| call.host_chunks(it.message.bytes).count());
     // Each round and each device chunk may reduce on the host.
     let chunks = paths.recvs.iter().map(|path| path.chunks(call.device_chunks()));
     let most_ops = transfers.chain(chunks).sum::<usize>() + rounds.len();
     let own = call.device.flags.take(FIRST_PROXY_OP + most_ops)?;
-    let own_address = call.device.address_of(&own)?;
-    let (commands, batches, proxy_ops, waits, arena, chunk_arena) = Default::default();
-    let out = Encoded { commands, batches, proxy_ops, waits, own, own_address, arena, chunk_arena };
-    let mut encoder = Encoder { out, call: &mut call, is_capture };
+    let own_address = call.address_of(&own)?;
+    let (commands, batches, proxy_ops, waits) = Default::default();
+    let out = Encoded { commands, batches, proxy_ops, waits, own, own_address };
+    let mut encoder = Encoder { out, call: &mut call };
 
-    let (mut sends, mut recvs, mut imports) = (&*paths.sends, &*paths.recvs, &*paths.imports);
+    let (mut sends, mut recvs) = (&*paths.sends, &*paths.recvs);
     for (round, copies) in rounds.iter().zip(paths.copies.drain(..)) {
-        let (outbound, inbound, mapped);
+        let (outbound, inbound);
         (outbound, sends) = sends.split_at(round.sends.len());
         (inbound, recvs) = recvs.split_at(round.recvs.len());
-        (mapped, imports) = imports.split_at(round.recvs.len());
-        encoder.round(round, copies, (outbound, inbound), mapped)?;
+        encoder.out.commands.extend((!copies.is_empty()).then_some(Command::Copies(copies)));
+        encoder.round(round, [outbound, inbound])?;
     }
-    Ok(CommandList::new(encoder.out, paths, call, buffers, is_capture))
+    Ok(CommandList::new(encoder.out, paths, call))
 }
 
 struct Encoder<'a> {
     out: Encoded,
     call: &'a mut CallResources,
-    /// No host code runs at a graph's launch, so a graph has no host signals or waits.
-    is_capture: bool,
 }
 
 impl Encoder<'_> {
     /// A round starts all its messages before it waits for any, as plans assume.
-    fn round(
-        &mut self,
-        round: &ResolvedRound,
-        copies: Vec<CopyOp>,
-        (sends, recvs): (&[MessagePath], &[MessagePath]),
-        imports: &[Option<Import>],
-    ) -> Result<()> {
-        self.out.arena.reset();
-        if !copies.is_empty() {
-            self.out.commands.push(Command::Copies(copies));
-        }
+    fn round(&mut self, round: &ResolvedRound, [sends, recvs]: [&[MessagePath]; 2]) -> Result<()> {
+        self.call.reset_arena(Arena::Round(0));
         let whole = |paths: &[MessagePath]| {
             Vec::from_iter(paths.iter().filter(|path| path.ring.is_none()).cloned())
         };
@@ -79,21 +65,20 @@ impl Encoder<'_> {
 
         self.sync_hosts(&whole_sends, &whole_recvs, SENDER_FLAG);
         self.await_each(&whole_recvs, FULL);
-        let source = |step: usize| match (&imports[step], &staged[step]) {
-            (Some(import), _) => import.source(),
-            (_, Some(staged)) => Source { start: staged.at, ring_bytes: None },
-            _ => unreachable!("a message is read in place or staged"),
+        let source = |step: usize| {
+            let staged = staged[step].as_ref().map(|it| Source { start: it.at, ring_bytes: None });
+            staged.or(recvs[step].source).expect("a message is staged or read in place")
         };
-        let (mut batch, part) = (Batch::default(), (round, Part::Whole));
-        batch.add_copies(part, source, self.call, &mut self.out.arena)?;
+        let mut batch = Batch::default();
+        batch.add_copies(round, Part::Whole, &source, self.call)?;
         // What is at hand is copied while the staged messages travel.
         if staged.iter().any(Option::is_some) {
             self.add_batch(std::mem::take(&mut batch));
         }
         staged.iter().flatten().for_each(|staged| self.upload(staged));
-        batch.add_reductions(part, source, self.call, &mut self.out.arena)?;
+        batch.add_reductions(round, Part::Whole, &source, self.call)?;
         self.add_batch(batch);
-        whole_sends.extend(self.pipeline(round, (sends, recvs), source)?);
+        whole_sends.extend(self.pipeline(round, [sends, recvs], &source)?);
 
         self.release_buffers(&whole_sends, &whole_recvs);
         send_ops.for_each(|op| self.await_op(op));
@@ -143,13 +128,14 @@ impl Encoder<'_> {
     }
 
     /// Signals to the hosts of some messages, and waits for those of others, if they are other ranks
-    /// in this process. `offset` selects the sender's or the receiver's flag.
+    /// in this process. `offset` selects the sender's or the receiver's flag. A graph has neither,
+    /// since no host code runs at its launch.
     fn sync_hosts(&mut self, signalled: &[MessagePath], waited: &[MessagePath], offset: usize) {
-        let (members, is_capture) = (&self.call.job.members, self.is_capture);
+        let (members, is_captured) = (&self.call.job.members, self.call.is_captured);
         let host_flag = |path: &MessagePath| {
             let rank = path.message.rank;
             let is_in_process = rank != members.rank && members.shares_process(rank);
-            (is_in_process && !is_capture).then(|| awaited(path, offset, 0))?
+            (is_in_process && !is_captured).then(|| awaited(path, offset, 0))?
         };
         let signals = signalled.iter().filter_map(host_flag);
         self.out.commands.extend(signals.map(|it| Command::HostSignal(it.flags, it.index)));

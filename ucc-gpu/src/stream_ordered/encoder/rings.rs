@@ -6,7 +6,8 @@
 use ucc_base::Result;
 
 use super::{Command, Encoder, FULL, MessagePath, SENDER_FLAG};
-use crate::batch::{Batch, Source};
+use crate::batch::{Batch, Sources};
+use crate::resources::Arena;
 use crate::round::ResolvedRound;
 
 /// Chunk `index` of each message that is `wanted`.
@@ -32,8 +33,8 @@ impl Encoder<'_> {
     pub(super) fn pipeline(
         &mut self,
         round: &ResolvedRound,
-        (sends, recvs): (&[MessagePath], &[MessagePath]),
-        source: impl Fn(usize) -> Source + Copy,
+        [sends, recvs]: [&[MessagePath]; 2],
+        source: Sources,
     ) -> Result<Vec<MessagePath>> {
         let (chunks, mut unread) = (self.call.device_chunks(), Vec::new());
         let turns = sends.iter().chain(recvs).map(|path| path.chunks(chunks)).max();
@@ -47,10 +48,10 @@ impl Encoder<'_> {
                 self.reach_position(&read, FULL);
                 self.sync_hosts(&[], &read, SENDER_FLAG);
                 self.await_each(&read, FULL);
-                let (mut batch, part) = (Batch::default(), (round, chunks.nth(index)));
-                self.out.chunk_arena.reset();
-                batch.add_copies(part, source, self.call, &mut self.out.chunk_arena)?;
-                batch.add_reductions(part, source, self.call, &mut self.out.chunk_arena)?;
+                let (mut batch, part) = (Batch::default(), chunks.nth(index));
+                self.call.reset_arena(Arena::Chunk(0));
+                batch.add_copies(round, part, source, self.call)?;
+                batch.add_reductions(round, part, source, self.call)?;
                 self.add_batch(batch);
             }
             if !read.is_empty() || !replaced.is_empty() {

@@ -10,11 +10,6 @@ use crate::hal::{CopyOp, Space};
 use crate::resources::{Kind, Location};
 use crate::round::Message;
 
-/// The offset and size of each chunk. An empty message has one too.
-pub fn host_chunks(bytes: usize, chunk_bytes: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..bytes.max(1)).step_by(chunk_bytes).map(move |at| (at, chunk_bytes.min(bytes - at)))
-}
-
 /// A message that the proxy receives.
 pub struct StagedRecv {
     pub at: Location,
@@ -33,7 +28,7 @@ impl Encoder<'_> {
     fn on_host(&mut self, message: &Message) -> Result<Location> {
         match self.call.locate_on_host(message)? {
             Some(location) => Ok(location),
-            None => self.call.alloc_staging(&mut self.out.arena, Space::Pinned, message.span()),
+            None => self.call.alloc_staging(Space::Pinned, message.span()),
         }
     }
 
@@ -41,7 +36,7 @@ impl Encoder<'_> {
     pub(super) fn receive(&mut self, path: &MessagePath) -> Result<StagedRecv> {
         let (message, first_op) = (path.message, self.out.proxy_ops.len());
         let at = self.on_host(&message)?;
-        for (offset, bytes) in host_chunks(message.bytes, self.call.host_chunk_bytes()) {
+        for (offset, bytes) in self.call.host_chunks(message.bytes) {
             let (envelope, data) = (envelope(path, bytes), at.address + offset);
             self.request(ProxyOp::Recv { from: message.peer, envelope, data, bytes });
         }
@@ -50,8 +45,7 @@ impl Encoder<'_> {
 
     /// Waits for each chunk, and copies it on to the device.
     pub(super) fn upload(&mut self, &StagedRecv { at, message, first_op }: &StagedRecv) {
-        let chunks = host_chunks(message.bytes, self.call.host_chunk_bytes());
-        for (op, (offset, bytes)) in (first_op..).zip(chunks) {
+        for (op, (offset, bytes)) in (first_op..).zip(self.call.host_chunks(message.bytes)) {
             self.await_op(op);
             if let (Some(to), Kind::Staging) = (message.address, at.kind) {
                 self.copy(at.address + offset, to + offset, bytes);
@@ -65,7 +59,7 @@ impl Encoder<'_> {
         // Bytes that go to several ranks are copied once.
         for paths in staged.chunk_by(|left, right| left.message.span() == right.message.span()) {
             let ((from, bytes), at) = (paths[0].message.span(), self.on_host(&paths[0].message)?);
-            for (offset, bytes) in host_chunks(bytes, self.call.host_chunk_bytes()) {
+            for (offset, bytes) in self.call.host_chunks(bytes) {
                 let data = at.address + offset;
                 if at.kind == Kind::Staging {
                     self.copy(from + offset, data, bytes);

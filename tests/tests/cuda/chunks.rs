@@ -1,4 +1,4 @@
-//! Large sends that cannot be shared go in pieces, through two slots where that is safe.
+//! Large sends that cannot be shared go in chunks, through two slots where that is safe.
 
 use ucc::cuda::DeviceBuffer;
 use ucc::*;
@@ -9,9 +9,9 @@ use crate::rig::Allocator::*;
 use crate::rig::{Loaded, POSTS, Post, Rig, alltoall};
 use crate::{FLOWS, GpuRanks, ranks};
 
-const PIECE: &str = "UCC_TL_CUDA_DEVICE_STAGING_CHUNK";
+const CHUNK: &str = "UCC_TL_CUDA_DEVICE_STAGING_CHUNK";
 
-/// Blocks of up to five pieces of 4K, or ten in vector collectives.
+/// Blocks of up to five chunks of 4K, or ten in vector collectives.
 fn case(collective: Collective) -> Case {
     Case { datatype: Datatype::Int64, root: 1, ..Case::new(collective, 2201) }
 }
@@ -28,7 +28,7 @@ fn every_collective(context: &Context, captures: bool) -> Result<()> {
     let rig = Rig::new(context)?;
     let allocator = [Virtual, Pool, Device, Managed][rig.team.rank()];
     // Until all its GPUs are open, a process of threads offers any device memory in place.
-    rig.check(&alltoall(1), Post::Plain)?;
+    rig.check(&alltoall(1), Post::HostDriven)?;
     // A graph lets go of its mappings some time after it is destroyed. Until then a new buffer at
     // the same address cannot be mapped and goes through the host, so no address is reused here.
     let mut finished = Vec::new();
@@ -47,21 +47,21 @@ fn every_collective(context: &Context, captures: bool) -> Result<()> {
 }
 
 #[test]
-fn every_collective_is_right_in_tiny_pieces() {
+fn every_collective_is_right_in_tiny_chunks() {
     for flow in FLOWS {
-        ranks(3).flow(flow).env(PIECE, "4K").run(|context| every_collective(context, flow == "y"));
+        ranks(3).flow(flow).env(CHUNK, "4K").run(|context| every_collective(context, flow == "y"));
     }
 }
 
 #[test]
-fn stand_in_threads_on_gpus_with_one_queue_take_pieces() {
+fn stand_in_threads_on_gpus_with_one_queue_take_chunks() {
     let machine = FakeCuda::new().devices(2).mode(Mode::OneQueue);
-    Ranks::new(4).on(&machine).env(PIECE, "4K").run_threads(|it| every_collective(it, false));
+    Ranks::new(4).on(&machine).env(CHUNK, "4K").run_threads(|it| every_collective(it, false));
 }
 
 /// Trees and chains are not in step, so they would deadlock if their streams waited for slots.
 #[test]
-fn stand_in_every_algorithm_is_right_in_tiny_pieces() {
+fn stand_in_every_algorithm_is_right_in_tiny_chunks() {
     for index in 0.. {
         let nth = |&collective: &Collective| {
             algorithms("basic").iter().filter(|it| it.collective == collective).nth(index)
@@ -70,7 +70,7 @@ fn stand_in_every_algorithm_is_right_in_tiny_pieces() {
         if rules.is_empty() {
             break;
         }
-        let job = ranks(4).env(PIECE, "4K").env("UCC_TUNE", rules.join("#"));
+        let job = ranks(4).env(CHUNK, "4K").env("UCC_TUNE", rules.join("#"));
         job.run(|context| every_collective(context, false));
     }
 }
@@ -78,7 +78,7 @@ fn stand_in_every_algorithm_is_right_in_tiny_pieces() {
 /// Rank 0 sends the same bytes to both others, but rank 2 receives only when rank 1 has all of them.
 #[test]
 fn a_late_receiver_does_not_hold_up_another() {
-    ranks(3).env(PIECE, "4K").run(|context| {
+    ranks(3).env(CHUNK, "4K").run(|context| {
         let rig = Rig::new(context)?;
         let rank = rig.team.rank();
         let sent: Vec<u8> = (0..30_000).map(|index| (index % 251) as u8).collect();
@@ -105,8 +105,8 @@ fn a_late_receiver_does_not_hold_up_another() {
 }
 
 #[test]
-fn sends_on_a_stream_go_in_pieces_alone_and_in_groups() {
-    ranks(2).env(PIECE, "4K").run(|context| {
+fn sends_on_a_stream_go_in_chunks_alone_and_in_groups() {
+    ranks(2).env(CHUNK, "4K").run(|context| {
         let Rig { team, gpu, stream } = Rig::new(context)?;
         let (rank, peer) = (team.rank(), 1 - team.rank());
         let data = |from: usize| Vec::from_iter((0..9000).map(|index| index * 2 + from as u32));
@@ -130,7 +130,7 @@ fn sends_on_a_stream_go_in_pieces_alone_and_in_groups() {
 /// With two GPUs, managed memory is not shared between threads. 4K is no multiple of the element.
 #[test]
 fn stand_in_a_reduction_on_the_host_takes_whole_elements() {
-    Ranks::new(2).on(&FakeCuda::new().devices(2)).env(PIECE, "4K").run_threads(|context| {
+    Ranks::new(2).on(&FakeCuda::new().devices(2)).env(CHUNK, "4K").run_threads(|context| {
         let Rig { team, gpu, stream } = Rig::new(context)?;
         let sum = Reduction::from_fn(|a: [i32; 3], b: [i32; 3]| [a[0] + b[0], a[1], a[2] + b[2]]);
         let elements = |times| Vec::from_iter((0..4000).map(|index| [index * times, 7, times]));
@@ -145,12 +145,12 @@ fn stand_in_a_reduction_on_the_host_takes_whole_elements() {
     });
 }
 
-/// 4 MiB pass through one smallest block, so each piece is read before a later one is staged.
+/// 4 MiB pass through one smallest block, so each chunk is read before a later one is staged.
 #[test]
-fn stand_in_pieces_reuse_their_slots() {
+fn stand_in_chunks_reuse_their_slots() {
     const BLOCK: u64 = 2 << 20;
-    for (piece, pieces) in [("256K", 16), ("inf", 1)] {
-        ranks(2).env(PIECE, piece).run(|context| {
+    for (chunk, chunks) in [("256K", 16), ("inf", 1)] {
+        ranks(2).env(CHUNK, chunk).run(|context| {
             let rig = Rig::new(context)?;
             let case = Case { datatype: Datatype::Int64, ..alltoall(1 << 19) };
             let mut call = rig.load_in(&case, [Virtual; 2])?;
@@ -159,23 +159,23 @@ fn stand_in_pieces_reuse_their_slots() {
             for post in POSTS {
                 let batches = count("cuMemcpyBatchAsync");
                 rig.run(&mut call, post)?;
-                // One for the rank's own block, and one to stage and one to read each piece.
-                let expected = if pieces > 1 { 1 + 2 * pieces } else { 2 };
+                // One for the rank's own block, and one to stage and one to read each chunk.
+                let expected = if chunks > 1 { 1 + 2 * chunks } else { 2 };
                 assert_eq!(count("cuMemcpyBatchAsync") - batches, expected, "{post:?}");
-                assert_eq!(growth() <= BLOCK, pieces > 1, "{post:?} took {}", growth());
+                assert_eq!(growth() <= BLOCK, chunks > 1, "{post:?} took {}", growth());
             }
             // The graph has its own.
             replay(&rig, &mut call)?;
-            assert_eq!(growth() <= 2 * BLOCK, pieces > 1, "a graph took {}", growth());
+            assert_eq!(growth() <= 2 * BLOCK, chunks > 1, "a graph took {}", growth());
             Ok(())
         });
     }
 }
 
 #[test]
-fn a_peer_that_dies_ends_the_wait_for_pieces_and_slots() {
+fn a_peer_that_dies_ends_the_wait_for_chunks_and_slots() {
     for post in POSTS {
-        ranks(2).env(PIECE, "4K").expect_death(1).run(|context| {
+        ranks(2).env(CHUNK, "4K").expect_death(1).run(|context| {
             let rig = Rig::new(context)?;
             let mut call = rig.load_in(&case(Collective::Alltoall), [Pool; 2])?;
             rig.run(&mut call, post)?;
