@@ -45,6 +45,8 @@ pub struct Origin {
     pub version: u64,
     pub address: usize,
     pub bytes: usize,
+    /// A reader that has asked for the other kind of store gets a cell of its own.
+    pub is_streamed: bool,
 }
 
 /// A cell that has its bytes.

@@ -80,7 +80,8 @@ impl std::fmt::Debug for Way {
 impl Value for Way {
     fn parse(text: &str) -> Result<Self, String> {
         let way = Self::all().find(|way| way.name().eq_ignore_ascii_case(text));
-        way.ok_or_else(|| format!("expected {}", Self::syntax()))
+        let way = way.ok_or_else(|| format!("expected {}", Self::syntax()))?;
+        way.is_available().then_some(way).ok_or_else(|| "this processor lacks it".into())
     }
 
     fn syntax() -> String {

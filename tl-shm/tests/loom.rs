@@ -120,7 +120,8 @@ fn a_shared_cell_is_published_with_its_packets_and_reused_after_the_last_release
                 }
             })
         });
-        let (mut pool, origin) = (Cells::new(), Origin { version: 1, address: 0, bytes: 4 });
+        let (mut pool, origin) =
+            (Cells::new(), Origin { version: 1, address: 0, bytes: 4, is_streamed: false });
         let cell = pool.take(cells::all(false)).unwrap();
         // SAFETY: the cell is free.
         unsafe { *bytes.for_writing() = 7 };

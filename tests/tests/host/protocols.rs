@@ -54,7 +54,7 @@ fn each_forced_way_runs_and_gives_the_same_bits() {
                 ("UCC_COPY_METHOD", method),
                 ("UCC_TL_SHM_EAGER_MAX", if way == "single_copy" { "4K" } else { "auto" }),
             ];
-            let context = match configured(&settings)?.build() {
+            let context = match configured(&settings).and_then(|builder| builder.build()) {
                 Err(error) if error.to_string().contains("this processor lacks") => continue,
                 built => built?,
             };

@@ -71,18 +71,21 @@ impl Shm {
         version: u64,
         label: Label,
     ) -> Option<Filled> {
-        let origin = Origin { version, address: piece.as_ptr().addr(), bytes: piece.len() };
+        let is_streamed = label.way.fill() == Method::Streaming;
+        let origin =
+            Origin { version, address: piece.as_ptr().addr(), bytes: piece.len(), is_streamed };
         if let Some(shared) = (version != 0).then(|| self.cells.share(origin)).flatten() {
             return Some(shared);
         }
         let cell = self.take_cell(id, piece.len() > cells::SMALL_BYTES, is_stream)?;
         let (offset, _) = cells::extent(cell)?;
-        let start = label.is_timed().then(Instant::now);
+        // Another peer's message, which shares the cell, may be timed.
+        let start = (label.is_timed() || version != 0).then(Instant::now);
         // SAFETY: the cell is free, and of the piece's class.
         unsafe { copy(piece.as_ptr(), self.own.cell_at(offset), piece.len(), label.way.fill()) };
         let nanoseconds = start.map_or(0, |start| {
             // The last stores may still wait for their lines, and no other work hides that.
-            if label.is_alone() {
+            if label.is_timed() && label.is_alone() {
                 fence(SeqCst);
             }
             start.elapsed().as_nanos().try_into().unwrap_or(u32::MAX)

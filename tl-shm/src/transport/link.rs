@@ -154,7 +154,7 @@ unsafe impl Link for Shm {
         peer.is_one_of_many = !pattern.is_shared && pattern.messages > FEW_MESSAGES;
         // Cells would move only while the sender attends to this peer.
         let needs_single_copy = !may_be_eager && (pattern.may_be_away || peer.is_one_of_many);
-        if needs_single_copy && peer.tuner.allows_single_copy() {
+        if needs_single_copy && peer.tuner.has_single_copy() {
             return rendezvous(Label::fixed(Way::SINGLE_COPY));
         }
         let label = peer.choose(&self.own, self.token, bytes, pattern);

@@ -66,11 +66,7 @@ fn allowed_ways(config: &Config) -> Result<WaySet> {
         (config.get(&settings::SINGLE_COPY)?, config.get(&settings::STREAMING_STORES)?);
     let streams = streams.filter(|_| Method::Streaming.is_available());
     match config.get(&settings::WAY)? {
-        Some(forced) if forced.is_available() => Ok(WaySet::of(|way| way == forced)),
-        Some(forced) => {
-            let message = format!("UCC_TL_SHM_WAY: this processor lacks {forced:?}");
-            Err(Error::new(ErrorKind::NotSupported, message))
-        }
+        Some(forced) => Ok(WaySet::of(|way| way == forced)),
         None => Ok(WaySet::of(|way| match way {
             Way::SINGLE_COPY => single_copy,
             _ => {

@@ -30,7 +30,7 @@ const ROLES: [Role; Role::COUNT] = [
 ];
 /// In advice: time every message.
 const ON_TRIAL: u8 = 0x80;
-/// What its offer adds to a single copy, and what the offer and its answer add where each must wait
+/// What its RTS adds to a single copy, and what the RTS and the FIN add where each must wait
 /// for a core.
 const HANDSHAKE: Duration = Duration::from_nanos(600);
 const OVERSUBSCRIBED_HANDSHAKE: Duration = Duration::from_nanos(3000);
@@ -75,7 +75,7 @@ impl Class {
     }
 }
 
-/// What a sender has decided for one message. It travels with the offer and with each cell.
+/// What a sender has decided for one message. It travels with the RTS and with each cell.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Label {
@@ -92,7 +92,7 @@ impl Label {
     const OVERLAPS: u8 = 2;
     const OVERSUBSCRIBED: u8 = 4;
     const SHARED: u8 = 8;
-    /// It could have been eager, and is offered only because that is faster.
+    /// It could have been eager, and is a rendezvous only because that is faster.
     pub const RECALLABLE: u8 = 16;
     /// The packet is the message's last cell.
     pub const LAST: u8 = 32;
@@ -221,7 +221,7 @@ pub struct Tuner {
     sample: Sample,
     /// When this side began to drain or read what is being timed.
     start: Option<Instant>,
-    /// A read that is timed until the peer has answered this side's offer, and when it ended.
+    /// A read that is timed until the peer has answered this side's RTS, and when it ended.
     unanswered_read: Option<(Label, Sample, Instant)>,
 }
 
@@ -239,17 +239,17 @@ impl Tuner {
         &mut self.classes[class.index()]
     }
 
-    /// Whether the peer can be expected to read this side's memory.
-    pub fn allows_single_copy(&self) -> bool {
-        self.allowed.contains(Way::SINGLE_COPY)
+    /// Whether the peer can be expected to read this side's memory. A refusal holds both ways.
+    pub fn has_single_copy(&self) -> bool {
+        self.can_read && self.allowed.contains(Way::SINGLE_COPY)
     }
 
     /// Decides for a message that this side sends.
     #[inline]
     pub fn choose(&mut self, boards: Boards, bytes: usize, pattern: SendPattern) -> Label {
         match self.allowed.only() {
+            _ if bytes < METHOD_MIN_BYTES => return Label::fixed(Way::VECTOR),
             Some(way) => return Label::fixed(way),
-            None if bytes < METHOD_MIN_BYTES => return Label::fixed(Way::VECTOR),
             None => {}
         }
         let class = Class::of(pattern.role, bytes);
@@ -323,7 +323,7 @@ impl Tuner {
         }
     }
 
-    /// Takes in that the peer has answered an offer.
+    /// Takes in that the peer has answered an RTS.
     #[inline]
     pub fn note_answer(&mut self, boards: Boards) {
         if let Some((label, mut sample, end)) = self.unanswered_read.take() {

@@ -213,7 +213,8 @@ impl Chooser {
     /// Delays a way's next trial until the budget covers what these uses of it have lost.
     fn charge(&mut self, index: usize, uses: f32, cost: f32) {
         // The upper bound keeps one use that was off its core from barring a way for ever.
-        let loss = uses * (cost / self.cost - 1.0).max(LEAST_LOSS).min(4.0);
+        let excess = (cost / self.cost - 1.0).min(4.0);
+        let loss = uses * excess.max(LEAST_LOSS);
         let loss = loss * f32::from(self.sampling.sharers);
         let share = TRIAL_BUDGET / (self.candidates.len() - 1) as f32;
         let candidate = &mut self.candidates[index];

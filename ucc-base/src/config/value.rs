@@ -207,7 +207,8 @@ impl Value for FastPathList {
 impl Value for Method {
     fn parse(text: &str) -> Result<Self, String> {
         let method = Self::ALL.into_iter().find(|method| is_any(text, &[method.name()]));
-        method.ok_or_else(expected::<Self>)
+        let method = method.ok_or_else(expected::<Self>)?;
+        method.is_available().then_some(method).ok_or_else(|| "this processor lacks it".into())
     }
 
     fn syntax() -> String {

@@ -30,7 +30,7 @@ pub(crate) use teams::TeamSlot;
 use teams::TeamTable;
 use ucc_base::config::{Config, core};
 use ucc_base::copy::Copier;
-use ucc_base::{Error, ErrorKind, Result};
+use ucc_base::Result;
 use ucc_proto::endpoint::{Endpoint, SELF};
 use ucc_proto::transport::PeerId;
 use watchdog::Watchdog;
@@ -70,10 +70,6 @@ impl Engine {
         token: u64,
     ) -> Result<Self> {
         let method = config.get(&core::COPY_METHOD)?;
-        if let Some(method) = method.filter(|method| !method.is_available()) {
-            let message = format!("UCC_COPY_METHOD: this processor lacks {}", method.name());
-            return Err(Error::new(ErrorKind::NotSupported, message));
-        }
         let mut endpoint = Endpoint::new(config.get(&core::UNEXPECTED_MAX)?.0, Copier::new(method));
         Ok(Self {
             fast_paths: FastPaths::new(&config.get(&core::FAST_PATHS)?.0, &mut endpoint),
