@@ -10,7 +10,7 @@ use crate::support::*;
 
 static CLIENT: LazyLock<PathBuf> = LazyLock::new(|| {
     let files =
-        "harness life_cycle teams collectives requests bindings faults events cuda".split(' ');
+        "harness life_cycle teams collectives requests request_cache faults events cuda".split(' ');
     compile("client", |cc| {
         cc.arg("-I")
             .arg(source("include"))
