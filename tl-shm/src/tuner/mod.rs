@@ -10,7 +10,7 @@
 use std::time::{Duration, Instant};
 
 use ucc_base::chooser::{Chooser, Sampling};
-use ucc_base::copy::METHOD_MIN_BYTES;
+use ucc_base::copy::{METHOD_MIN_BYTES, Method};
 use ucc_proto::transport::{Choice, Role, SendPattern};
 
 use crate::cells;
@@ -130,6 +130,8 @@ impl Label {
         let is_serial = self.has(Self::OVERSUBSCRIBED) && self.class.role() == Role::Exchange;
         match way {
             Way::SINGLE_COPY if is_serial && bytes >= 64 << 10 => 0.6,
+            // The kernel's copy cannot go past the cache, as that of a long result should.
+            Way::SINGLE_COPY if Method::for_block(bytes) == Method::Streaming => 1.3,
             Way::SINGLE_COPY if bytes > 128 << 10 => 0.9,
             Way::SINGLE_COPY => 1.1,
             _ => way.drain().expected_cost(bytes),
