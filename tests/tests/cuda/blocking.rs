@@ -130,7 +130,8 @@ fn stand_in_a_failed_send_outlasts_a_reader_in_its_process_that_has_yet_to_enque
             team.abort("enough");
             assert_eq!(request.wait().unwrap_err().kind(), ErrorKind::Aborted);
             assert_eq!(IS_RELEASED.load(SeqCst), 1, "the buffer could be freed under its reader");
-            return Ok(());
+            // Freeing on this GPU would not wait for the copy on the other.
+            return context.world().barrier();
         }
         let (stream, flag_address) = (rig.stream.raw().0 as sys::CUstream, flag.start as usize);
         // SAFETY: the stream is live, and the flag outlives the wait.
@@ -148,7 +149,7 @@ fn stand_in_a_failed_send_outlasts_a_reader_in_its_process_that_has_yet_to_enque
             std::thread::sleep(Duration::from_millis(200));
             let outcome = request.post().and_then(|()| request.wait());
             assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Aborted);
-            Ok(())
+            context.world().barrier()
         })
     });
 }

@@ -16,6 +16,7 @@ use ucc_core::accelerator::{EndpointGuard, Port};
 use ucc_proto::endpoint::Token;
 use ucc_proto::transport::Caller;
 
+use crate::device::Streams;
 use crate::flags::Flags;
 use crate::resources::CallResources;
 use crate::stream::FenceValue;
@@ -138,17 +139,15 @@ impl Run {
         (None, true)
     }
 
-    /// After a failure: whether neither this device nor a reader in this process will touch the
-    /// buffers again. A faulted device runs nothing more, so it counts as drained.
+    /// After a failure: whether this device has left the buffers, and no reader in this process is
+    /// enqueueing a read. A faulted device runs nothing more, so it counts as drained.
     fn has_drained(&mut self) -> bool {
         self.lease.revoke();
-        let streams = &mut *self.call.device.streams();
-        let [main, download] = *self
-            .last_fences
-            .get_or_insert_with(|| [streams.main.fence(), streams.download.fence()]);
-        streams.main.has_reached(main).unwrap_or(true)
-            && streams.download.has_reached(download).unwrap_or(true)
-            && !self.lease.has_readers()
+        let Streams { main, download } = &mut *self.call.device.streams();
+        let fences = *self.last_fences.get_or_insert_with(|| [main.fence(), download.fence()]);
+        let mut both =
+            || Result::<_>::Ok(main.has_reached(fences[0])? && download.has_reached(fences[1])?);
+        !self.lease.has_readers() && both().unwrap_or(true)
     }
 }
 
