@@ -134,11 +134,13 @@ impl Drop for Deferred {
 /// Whether this thread has lines to [`flush`].
 #[inline(always)]
 pub fn has_deferred() -> bool {
-    #[cold]
-    fn on_this_thread() -> bool {
-        DEFERRED.try_with(|deferred| !deferred.0.borrow().is_empty()) == Ok(true)
-    }
-    DEFERRED_LINES.load(Relaxed) > 0 && on_this_thread()
+    may_have_deferred() && DEFERRED.try_with(|it| !it.0.borrow().is_empty()) == Ok(true)
+}
+
+/// Whether any thread has deferred a line. It makes no call, so its caller saves no registers.
+#[inline(always)]
+pub fn may_have_deferred() -> bool {
+    DEFERRED_LINES.load(Relaxed) > 0
 }
 
 /// Logs what this thread has deferred. The caller holds no lock.

@@ -134,7 +134,7 @@ impl Locked<'_> {
     #[inline(always)]
     fn before_unlock(&mut self) {
         self.shared.is_busy.store(self.engine.is_busy(), Relaxed);
-        if !self.callbacks.is_empty() || logging::has_deferred() {
+        if !self.callbacks.is_empty() || logging::may_have_deferred() {
             self.run_callbacks();
         }
     }
