@@ -1,4 +1,4 @@
-//! What a stranger may send to rank 0's port.
+//! What anyone may send to rank 0's port.
 
 #![no_main]
 #![allow(dead_code, reason = "the module has more than the parser")]
@@ -6,11 +6,11 @@
 #[path = "../../ucc/src/bootstrap/message.rs"]
 mod message;
 
-use message::{Message, STRANGER_LIMIT};
+use message::{Message, HANDSHAKE_LIMIT};
 use ucc::{Error, ErrorKind};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Ok(Some((message, length))) = Message::decode(bytes, STRANGER_LIMIT) {
+    if let Ok(Some((message, length))) = Message::decode(bytes, HANDSHAKE_LIMIT) {
         assert_eq!(message.encode(), bytes[..length]);
     }
 });

@@ -212,7 +212,7 @@ fn may_open(gpu: Gpu, uuid: [u8; 16]) -> Result<bool> {
 
 fn enable_peer_access(gpu: Gpu, peer: CUcontext) -> Result<()> {
     let _current = gpu.enter_beside_capture()?;
-    // SAFETY: a rank of this process has just offered memory of that context.
+    // SAFETY: a rank of this process has just exposed memory of that context.
     let status = unsafe { gpu.driver.cuCtxEnablePeerAccess(peer, 0) };
     if status.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) {
         Ok(())

@@ -190,7 +190,7 @@ fn a_reader_that_saw_a_later_write_sees_the_revocation() {
 }
 
 #[test]
-fn an_offer_is_claimed_or_recalled_and_never_both() {
+fn a_lease_is_claimed_or_recalled_and_never_both() {
     explore(|| {
         let leases = Rc::new(Leases::<1>::default());
         let theirs = leases.clone();

@@ -58,6 +58,7 @@ fn sizes_on_both_sides_of_each_limit() {
     for eager_max in ["0", "128K", "inf"] {
         let job =
             over_tcp(Ranks::new(2)).env("UCC_TLS", "ucp").env("UCC_TL_UCP_EAGER_MAX", eager_max);
+        let job = job.env("UCC_FAST_PATHS", if eager_max == "inf" { "^all" } else { "all" });
         let job = job.env("UCC_TUNE", "allreduce:inf:@knomial").run(|context| {
             let limits = [448, 1 << 10, 32 << 10, 64 << 10, (64 << 10) + 64, 128 << 10];
             for count in limits.into_iter().flat_map(|limit| [limit, limit + 1]) {

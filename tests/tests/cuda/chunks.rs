@@ -27,7 +27,7 @@ fn replay(rig: &Rig, call: &mut Loaded) -> Result<()> {
 fn every_collective(context: &Context, captures: bool) -> Result<()> {
     let rig = Rig::new(context)?;
     let allocator = [Virtual, Pool, Device, Managed][rig.team.rank()];
-    // Until all its GPUs are open, a process of threads offers any device memory in place.
+    // Until all its GPUs are open, a process of threads exposes any device memory in place.
     rig.check(&alltoall(1), Post::HostDriven)?;
     // A graph lets go of its mappings some time after it is destroyed. Until then a new buffer at
     // the same address cannot be mapped and goes through the host, so no address is reused here.

@@ -42,6 +42,31 @@ fn a_captured_collective_replays_with_eager_calls_in_between() {
 }
 
 #[test]
+fn a_request_is_captured_after_a_run_whose_end_only_one_rank_has_seen() {
+    ranks(2).env("UCC_TIMEOUT", "30s").run(|context| {
+        let (rig, team) = (Rig::new(context)?, context.world());
+        let data = cuda::DeviceBuffer::from_slice(&rig.gpu, &[1f32; 64])?;
+        let dst = raw::Buffer::new(data.as_ptr() as *mut u8, 64, Datatype::Float32, Memory::Device);
+        let mut call = raw::Call::new(Collective::Allreduce, raw::Buffer::NONE, dst);
+        call.in_place = true;
+        // SAFETY: the buffer outlives the last wait.
+        unsafe {
+            let mut request = team.raw().init(&call)?;
+            request.post_on(rig.stream.raw())?;
+            if team.rank() == 1 {
+                request.wait()?;
+            }
+            let graph = rig.stream.capture(|| request.post_on(rig.stream.raw()))?;
+            graph.launch(&rig.stream)?;
+            rig.stream.synchronize()?;
+            request.wait()?;
+        }
+        assert_eq!(data.to_vec()?, [4.0; 64]);
+        team.barrier()
+    });
+}
+
+#[test]
 fn stand_in_threads_with_a_gpu_each_can_capture() {
     Ranks::new(2).on(&FakeCuda::new().devices(2)).run_threads(replay_with_eager_calls_between);
 }

@@ -292,17 +292,12 @@ unsafe fn start_on(
     let shared = context.shared();
     let accelerator = shared.components.accelerator.as_ref().ok_or_else(no_accelerator)?;
     context.start_proxy(accelerator)?;
-    let mut engine = shared.lock();
-    let (follows_a_run, job) = (engine.tasks[id].is_running(), engine.stream_job(id));
-    drop(engine);
+    let job = shared.lock().stream_job(id);
     // SAFETY: the caller's contract.
     let posted = unsafe { accelerator.post_on(job, stream, shared) };
     let mut engine = shared.lock();
     let team = engine.tasks[id].team();
     posted.map_err(|cause| engine.refuse(team, cause))?;
-    if follows_a_run {
-        engine.count_run(id);
-    }
     notify_at_end(context, engine, id, notify);
     Ok(())
 }

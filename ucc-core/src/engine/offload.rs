@@ -29,17 +29,17 @@ impl Engine {
         }
     }
 
-    /// The job for a post on a stream. A run that follows one in flight meets no peer on the host,
-    /// so it needs no number of its own, and [`count_run`](Self::count_run) counts it afterwards.
+    /// The job for a post on a stream. It takes a number even if the last run is in flight, since
+    /// ranks see that end at different times.
     pub fn stream_job(&mut self, id: TaskId) -> DeviceJob {
+        let call = self.number_run(id);
+        // A running task stays filed under the number of the run that began it.
         if !self.tasks[id].is_running() {
-            self.tasks[id].job.call = self.number_run(id);
+            self.tasks[id].job.call = call;
         }
-        self.device_job(id)
-    }
-
-    pub fn count_run(&mut self, id: TaskId) {
-        self.number_run(id);
+        let mut job = self.device_job(id);
+        job.envelope.key.call = call;
+        job
     }
 
     #[inline(never)]

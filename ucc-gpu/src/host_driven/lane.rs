@@ -104,7 +104,7 @@ impl Lane {
         Ok(Phase::Matching)
     }
 
-    /// Takes up what has matched or arrived, and submits the round once it can.
+    /// Imports what has matched or arrived, and submits the round once it can.
     fn collect(&mut self, context: &mut ProgressContext) -> Result<Option<Phase>> {
         let Self { round, receives, batch, .. } = self;
         let (is_matched, is_received) = receives.collect(context)?;

@@ -165,7 +165,13 @@ pub struct ProgressContext<'a> {
 }
 
 impl<'a> ProgressContext<'a> {
-    /// No driver call is made while it is locked. A team that has failed meanwhile takes no step.
+    /// A network that moves device memory calls the driver under the engine's lock, where it could
+    /// block behind a stream that waits for the proxy. So beside stream posts, messages are staged.
+    fn may_use_network_directly(&self) -> bool {
+        !crate::tasks::InFlightGuard::any_exists()
+    }
+
+    /// We make no driver call while it is locked. A team that has failed meanwhile takes no step.
     fn endpoint(&self) -> Result<EndpointGuard<'a>> {
         self.port.endpoint(self.call.job.task)
     }

@@ -172,7 +172,7 @@ fn receive(
     context: &mut ProgressContext,
 ) -> Result<State> {
     let token = context.token(step);
-    if context.endpoint()?.can_get_to_device(peer, token) {
+    if context.may_use_network_directly() && context.endpoint()?.can_get_to_device(peer, token) {
         let at = match address {
             Some(to) => context.call.locate(to, bytes)?,
             None => context.call.alloc_staging(Space::Device, recv.span())?,

@@ -113,7 +113,7 @@ impl Sends {
         self.pending += 1;
         self.on_device.push(DeviceSend { step, span, descriptor: None, handle: None, state });
         let entry = self.on_device.last_mut().expect("it has just been pushed");
-        if !context.call.job.members.is_near(send.rank) {
+        if !context.call.job.members.is_near(send.rank) && context.may_use_network_directly() {
             let (mut endpoint, data) = (context.endpoint()?, span.0 as *const u8);
             // SAFETY: see `ProgressContext`.
             entry.handle = unsafe { endpoint.send_from_device(send.peer, message, data, token) };

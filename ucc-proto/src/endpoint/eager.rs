@@ -55,7 +55,7 @@ impl Endpoint {
     }
 
     /// Gives a short message to `take` if it is the peer's next packet, within `spins` looks. No
-    /// other receive may be posted.
+    /// posted receive may have this key.
     #[inline(always)]
     pub fn recv_short(
         &mut self,
