@@ -144,7 +144,7 @@ impl<'py> Reader<'_, 'py> {
         root: usize,
     ) -> PyResult<Arguments> {
         self.check_dtypes(input, output)?;
-        let is_root = root == self.team.rank();
+        let is_root = root == self.team.raw.rank();
         let (src, dst) = match (operation.collective, input, output) {
             (Collective::Allreduce, _, Given::One(tensor)) => {
                 (Side::Unused, self.whole(tensor, Access { reads: true, writes: true })?)
@@ -173,8 +173,8 @@ impl<'py> Reader<'_, 'py> {
         let mut read = self.spans(input, Access::READ)?;
         let written = self.spans(output, Access::WRITE)?;
         if let (Collective::Allgather, &[mine], &[all]) = (collective, &read[..], &written[..])
-            && mine.address == all.address + self.team.rank() * mine.bytes
-            && all.bytes == self.team.size() * mine.bytes
+            && mine.address == all.address + self.team.raw.rank() * mine.bytes
+            && all.bytes == self.team.raw.size() * mine.bytes
         {
             return Ok((Side::Unused, Side::Whole(all)));
         }
@@ -206,14 +206,16 @@ impl<'py> Reader<'_, 'py> {
         output: &Bound<'py, PyAny>,
     ) -> PyResult<(Side, Side)> {
         let counts = blocks.iter().map(count).collect::<PyResult<Vec<_>>>()?;
-        let (expected, own) = (count(output)?, counts[self.team.rank()]);
+        let (expected, own) = (count(output)?, counts[self.team.raw.rank()]);
         if own != expected {
             let problem =
                 format!("the output has {expected} elements, but this rank's input {own}");
             return self.refuse(problem);
         }
         let written = self.tensors.locate(self.team, output, Access::WRITE)?;
-        let src = self.whole(&self.team.torch.joined(self.py, blocks)?, Access::READ)?;
+        let module = self.team.torch.module.bind(self.py);
+        let joined = module.call_method1(intern!(self.py, "joined"), (blocks,))?;
+        let src = self.whole(&joined, Access::READ)?;
         Ok((src, Side::Blocks(written.address, counts, None)))
     }
 
@@ -245,7 +247,7 @@ impl<'py> Reader<'_, 'py> {
         span: Span,
         splits: &[i64],
     ) -> PyResult<Side> {
-        let size = self.team.size();
+        let size = self.team.raw.size();
         let Some(rows) = span.rows.filter(|rows| !splits.is_empty() || rows % size == 0) else {
             let shape: Vec<usize> = tensor.getattr("shape")?.extract()?;
             let problem =
@@ -266,7 +268,7 @@ impl<'py> Reader<'_, 'py> {
     }
 
     fn equal_blocks(&self, span: Span) -> Side {
-        let size = self.team.size();
+        let size = self.team.raw.size();
         Side::Blocks(span.address, vec![span.bytes / size; size], None)
     }
 
@@ -284,7 +286,7 @@ impl<'py> Reader<'_, 'py> {
 
     /// The dtype of a side. A list must have a tensor of it for each rank.
     fn dtype(&self, given: &Given<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let (length, size) = (given.tensors().len(), self.team.size());
+        let (length, size) = (given.tensors().len(), self.team.raw.size());
         if matches!(given, Given::List(_)) && length != size {
             return self.refuse(format!("a list has {length} tensors for {size} ranks"));
         }

@@ -21,14 +21,6 @@ impl Team {
         Ok(Self { raw: team, to_exception: to_exception.unbind(), torch })
     }
 
-    pub fn rank(&self) -> usize {
-        self.raw.rank()
-    }
-
-    pub fn size(&self) -> usize {
-        self.raw.size()
-    }
-
     /// Runs `action` without the GIL, and turns its error into the package's exception.
     pub fn detached<T: Send>(
         &self,

@@ -39,13 +39,4 @@ impl Torch {
             && address == offset()?.wrapping_mul(view.element_bytes);
         Ok((!is_lazy && !lacks_memory).then_some(view.span))
     }
-
-    /// A new tensor with the elements of all `blocks`.
-    pub fn joined<'py>(
-        &self,
-        py: Python<'py>,
-        blocks: &[Bound<'py, PyAny>],
-    ) -> PyResult<Bound<'py, PyAny>> {
-        self.module.bind(py).call_method1(intern!(py, "joined"), (blocks,))
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use crate::{Collective, Input, Plan, Repeat, Round, Shape};
+use crate::{Collective, Plan, Repeat, Round, Shape};
 
 /// Beyond this many ranks, making all their plans takes too long.
 const MOST_COMPARED_RANKS: usize = 256;
@@ -35,15 +35,7 @@ pub fn rounds_are_aligned(
 
 /// Adds a hash of each send with its round, and takes away that of each arrival.
 fn balance(plan: &Plan, rank: usize) -> u64 {
-    let arrivals = |round: &Round| -> Vec<(usize, u32)> {
-        let inputs = round.reduces.iter().flat_map(|reduce| &reduce.inputs);
-        let inputs = inputs.filter_map(|input| match *input {
-            Input::Peer { peer, tag } => Some((peer, tag)),
-            Input::Local(_) => None,
-        });
-        round.recvs.iter().map(|recv| (recv.peer, recv.tag)).chain(inputs).collect()
-    };
-    let talks = |round: &&Round| !round.sends.is_empty() || !arrivals(round).is_empty();
+    let talks = |round: &&Round| !round.sends.is_empty() || round.arrivals().next().is_some();
     let stages = plan.lanes.iter().enumerate().flat_map(|(lane_index, lane)| {
         let stages = lane.stages.iter().filter(|stage| stage.rounds.iter().any(|it| talks(&it)));
         stages.enumerate().map(move |(index, stage)| ((lane_index, index), stage))
@@ -64,8 +56,8 @@ fn balance(plan: &Plan, rank: usize) -> u64 {
             for send in &round.sends {
                 sum = sum.wrapping_add(hash(rank, send.peer, send.tag));
             }
-            for (peer, tag) in arrivals(round) {
-                sum = sum.wrapping_sub(hash(peer, rank, tag));
+            for arrival in round.arrivals() {
+                sum = sum.wrapping_sub(hash(arrival.peer, rank, arrival.tag));
             }
         }
     }

@@ -27,9 +27,10 @@ pub struct Stage {
 
 /// How a stage repeats, so that a larger call does not need a larger plan.
 /// Scratch spans stay where they are in every pass.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Repeat {
     /// One pass.
+    #[default]
     Once,
     /// Each pass moves the source and destination spans further along.
     Shifted {

@@ -7,9 +7,7 @@ use crate::{Algorithm, Area, Span};
 
 pub(super) const ALGORITHMS: &[Algorithm] = &[
     Algorithm::new(Allreduce, "knomial", "recursive k-ing with any radix", |plan, call| {
-        in_fragments(plan, call, call.pipeline_or(call.working_set(), 1), |plan, input, output| {
-            knomial(plan, call.team(), input, output, call.radix());
-        });
+        whole_vectors(plan, call, call.radix());
     })
     .numbered(0)
     .scored(|case| Score::Good.when(!case.few_ranks() && is_short(case))),
@@ -30,23 +28,9 @@ pub(super) const ALGORITHMS: &[Algorithm] = &[
     })
     .numbered(4)
     .scored(|case| Score::Good.when(!case.few_ranks() && ring_wins(case))),
-    Algorithm::new(
-        Allreduce,
-        "direct",
-        "one shot: every rank reduces all vectors",
-        |plan, call| {
-            in_fragments(
-                plan,
-                call,
-                call.pipeline_or(call.working_set(), 1),
-                |plan, input, output| {
-                    knomial(plan, call.team(), input, output, call.size());
-                },
-            );
-        },
-    )
-    .also_called("one_shot")
-    .scored(|case| Score::Best.when(case.few_ranks() && one_shot_wins(case))),
+    Algorithm::new(Allreduce, "direct", "one shot: every rank reduces all vectors", one_shot)
+        .also_called("one_shot")
+        .scored(|case| Score::Best.when(case.few_ranks() && one_shot_wins(case))),
     Algorithm::new(Allreduce, "two_shot", "each rank reduces a block for all", |plan, call| {
         let pipeline = call.pipeline_or(call.working_sets(call.size()), 1);
         in_fragments(plan, call, pipeline, |plan, input, output| {
@@ -72,6 +56,16 @@ fn one_shot_wins(case: &Case) -> bool {
 /// A ring has no extras, who cost k-ing two more transfers of the vector, but many rounds.
 fn ring_wins(case: &Case) -> bool {
     case.suits_a_ring() && !case.size().is_power_of_two()
+}
+
+fn one_shot(plan: &mut Builder, call: &Call) {
+    whole_vectors(plan, call, call.size());
+}
+
+fn whole_vectors(plan: &mut Builder, call: &Call, radix: usize) {
+    in_fragments(plan, call, call.pipeline_or(call.working_set(), 1), |plan, input, output| {
+        knomial(plan, call.team(), input, output, radix);
+    });
 }
 
 /// Calls `body` with the input and the output of each fragment.

@@ -1,12 +1,14 @@
 //! Barrier.
 
+use super::allgather;
 use crate::Collective::Barrier;
-use crate::compose::{Builder, Group, RecursiveKnomial, Score};
+use crate::compose::{Blocks, Builder, Group, Score};
 use crate::{Algorithm, Span};
 
 pub(super) const ALGORITHMS: &[Algorithm] = &[
     Algorithm::new(Barrier, "knomial", "recursive k-ing with any radix", |plan, call| {
-        knomial(plan, call.team(), call.radix());
+        // An allgather of nothing.
+        allgather::knomial(plan, call.team(), &Blocks::strided(Span::EMPTY, 0), call.radix());
     })
     .numbered(0),
     Algorithm::new(Barrier, "dissemination", "signals at growing distances", |plan, call| {
@@ -28,15 +30,4 @@ pub fn dissemination(plan: &mut Builder, group: Group, radix: usize) {
                 .recv(group.rank(group.behind(hop)), [Span::EMPTY]);
         }
     }
-}
-
-/// An allgather of nothing.
-fn knomial(plan: &mut Builder, group: Group, radix: usize) {
-    let knomial = RecursiveKnomial::new(group, radix);
-    if let Some(proxy) = knomial.proxy() {
-        plan.round().send(proxy, [Span::EMPTY]);
-    } else if let Some(extra) = knomial.extra() {
-        plan.round().recv(extra, [Span::EMPTY]);
-    }
-    knomial.allgather(plan, &|_| vec![Span::EMPTY]);
 }

@@ -17,12 +17,8 @@ pub(super) const ALGORITHMS: &[Algorithm] = &[
             Score::Good.when(!case.one_node() && !case.cheaper_than_a_round(case.bytes))
         }),
     Algorithm::new(Bcast, "dbt", "down a double binary tree", |plan, call| {
-        down(
-            plan,
-            call,
-            &Tree::double_binary(call.rooted_team()),
-            call.pipeline_or(call.working_share(4), 1),
-        );
+        let trees = Tree::double_binary(call.rooted_team());
+        down(plan, call, &trees, call.pipeline_or(call.working_share(4), 1));
     })
     .numbered(2),
     Algorithm::new(Bcast, "direct", "the root sends to all others at once", |plan, call| {

@@ -12,12 +12,8 @@ pub(super) const ALGORITHMS: &[Algorithm] = &[
     .numbered(0)
     .scored(|_| Score::Fallback.always()),
     Algorithm::new(Reduce, "dbt", "up a double binary tree", |plan, call| {
-        up(
-            plan,
-            call,
-            &Tree::double_binary(call.rooted_team()),
-            call.pipeline_or(call.working_share(4), 1),
-        );
+        let trees = Tree::double_binary(call.rooted_team());
+        up(plan, call, &trees, call.pipeline_or(call.working_share(4), 1));
     })
     .numbered(1),
     Algorithm::new(Reduce, "srg", "scatter-reduce by k-ing, then gather", scatter_reduce_gather)

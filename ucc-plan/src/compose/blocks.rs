@@ -40,11 +40,8 @@ impl Blocks {
     pub fn split(whole: Span, parts: usize, element_bytes: usize) -> Self {
         let by_lines =
             CACHE_LINE.is_multiple_of(element_bytes) && whole.bytes() / parts >= 8 * CACHE_LINE;
-        Self(Layout::Split {
-            whole,
-            parts,
-            unit: if by_lines { CACHE_LINE } else { element_bytes },
-        })
+        let unit = if by_lines { CACHE_LINE } else { element_bytes };
+        Self(Layout::Split { whole, parts, unit })
     }
 
     /// The blocks of a vector call.

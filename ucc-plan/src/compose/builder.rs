@@ -31,7 +31,7 @@ pub struct Pipeline {
 ///
 /// Within a lane, a rank's `k`th send to a peer meets that peer's `k`th receive from it. Lanes
 /// meet the lane of the same number, so all ranks open the same lanes, even those they leave empty.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Builder {
     element_bytes: usize,
     plan: Plan,
@@ -51,20 +51,8 @@ pub struct Builder {
 impl Builder {
     /// An empty plan for a rank of a team of `team_size`.
     pub fn new(team_size: usize, element_bytes: usize) -> Self {
-        Self {
-            element_bytes,
-            plan: Plan::default(),
-            lane_number: 0,
-            stages: Vec::new(),
-            repeat: Repeat::Once,
-            rounds: Vec::new(),
-            round: Round::default(),
-            exceeds_window: false,
-            sent: vec![0; team_size],
-            received: vec![0; team_size],
-            scratch_top: 0,
-            may_complete: true,
-        }
+        let (sent, received) = (vec![0; team_size], vec![0; team_size]);
+        Self { element_bytes, sent, received, may_complete: true, ..Self::default() }
     }
 
     /// The size of an element, which no span may cut.

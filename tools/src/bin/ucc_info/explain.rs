@@ -85,8 +85,8 @@ impl Call {
         }
         let transports = self.transports(config)?;
         let mut job = Job::new(collective, size, nodes, ppn);
-        job.topology.oversubscribed = self.oversubscribed
-            || config.get(&internals::config::core::OVERSUBSCRIBED)? == Some(true);
+        job.topology.oversubscribed =
+            self.oversubscribed || config.get(&core::OVERSUBSCRIBED)? == Some(true);
         job.topology.cache_bytes = internals::host::private_cache_bytes();
         job.topology.accelerated = transports.contains(&"cuda");
         let (bytes, on_device) = (job.collective_bytes(), self.memory == Memory::Cuda);
@@ -100,16 +100,12 @@ impl Call {
         let choice = selector.select(&query)?;
 
         let memory = if on_device { "cuda" } else { "host" };
+        let call = format!("{collective}, {} bytes a block, in {memory} memory", job.block_bytes);
+        let used = if transports.is_empty() { "none".into() } else { transports.join(", ") };
         let facts = [
-            (
-                "call",
-                format!("{collective}, {} bytes a block, in {memory} memory", job.block_bytes),
-            ),
+            ("call", call),
             ("team", format!("size {}, nodes {nodes}, ppn {ppn}", job.topology.size())),
-            (
-                "transports",
-                if transports.is_empty() { "none".into() } else { transports.join(", ") },
-            ),
+            ("transports", used),
             ("size for TUNE", bytes.to_string()),
             ("selected", describe(&choice)),
         ];
