@@ -12,6 +12,9 @@ use crate::error::{Error, Result, refuse};
 use crate::rank::{MemoryKind, Rank, RankKind, count_gpus};
 use crate::verdict::{self, Meeting};
 
+/// What each rank does.
+pub type Work<'a> = &'a (dyn Fn(&Rank) -> Result + Sync);
+
 /// The flags that say how ranks start.
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Ranks")]
@@ -40,17 +43,8 @@ impl LaunchFlags {
     /// once, here; one that this returns came before any rank started.
     ///
     /// Ranks that are processes run the same command line again, and so come back to this call.
-    pub fn run(&self, memory: MemoryKind, work: impl Fn(&Rank) -> Result + Sync) -> Result<u8> {
-        self.run_with_default(None, memory, work)
-    }
-
-    /// As [`run`](Self::run), with another number of ranks than usual where no `--np` is given.
-    pub fn run_with_default(
-        &self,
-        ranks: Option<usize>,
-        memory: MemoryKind,
-        work: impl Fn(&Rank) -> Result + Sync,
-    ) -> Result<u8> {
+    /// `ranks` replaces their usual number where no `--np` is given.
+    pub fn run(&self, ranks: Option<usize>, memory: MemoryKind, work: Work) -> Result<u8> {
         let gpus = if memory.is_device() { count_gpus()? } else { 0 };
         let job = Job::from_env()?;
         if let Some(launcher) = job.launcher() {
@@ -64,7 +58,7 @@ impl LaunchFlags {
             }
         }
         let ranks = self.np.or(ranks).unwrap_or(gpus.max(2));
-        if self.threads { self.threads(ranks, memory, &work) } else { self.processes(ranks) }
+        if self.threads { self.threads(ranks, memory, work) } else { self.processes(ranks) }
     }
 
     fn processes(&self, ranks: usize) -> Result<u8> {
@@ -82,12 +76,7 @@ impl LaunchFlags {
         Ok(outcome.exit_code())
     }
 
-    fn threads(
-        &self,
-        ranks: usize,
-        memory: MemoryKind,
-        work: &(impl Fn(&Rank) -> Result + Sync),
-    ) -> Result<u8> {
+    fn threads(&self, ranks: usize, memory: MemoryKind, work: Work) -> Result<u8> {
         std::thread::scope(|scope| {
             let start = |(rank, meeting): (usize, ThreadOob)| {
                 let thread = std::thread::Builder::new().name(format!("rank {rank}"));
@@ -108,13 +97,13 @@ impl LaunchFlags {
 }
 
 /// Runs `work` as this process's rank of `job`, as [`LaunchFlags::run`] does.
-pub fn join(mut job: Job, memory: MemoryKind, work: impl Fn(&Rank) -> Result) -> Result<u8> {
+pub fn join(mut job: Job, memory: MemoryKind, work: Work) -> Result<u8> {
     // A bad configuration is reported once for the whole job, when its ranks have met.
     if let Ok(timeout) = ucc::Config::from_env().and_then(|it| it.get(&ucc::bootstrap::TIMEOUT)) {
         job = job.with_timeout(timeout);
     }
     Ok(match job.connect() {
-        Ok(meeting) => be_rank(Box::new(meeting), RankKind::Processes, memory, &work),
+        Ok(meeting) => be_rank(Box::new(meeting), RankKind::Processes, memory, work),
         Err(error) => {
             verdict::report(&error.into());
             1
@@ -122,12 +111,7 @@ pub fn join(mut job: Job, memory: MemoryKind, work: impl Fn(&Rank) -> Result) ->
     })
 }
 
-fn be_rank(
-    meeting: Meeting,
-    kind: RankKind,
-    memory: MemoryKind,
-    work: &impl Fn(&Rank) -> Result,
-) -> u8 {
+fn be_rank(meeting: Meeting, kind: RankKind, memory: MemoryKind, work: Work) -> u8 {
     let outcome = verdict::settle(meeting, Ok(())).and_then(|meeting| {
         let meeting = Rc::new(RefCell::new(meeting));
         let outcome = Rank::new(meeting.clone(), kind, memory).and_then(|rank| rank.run(work));

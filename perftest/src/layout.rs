@@ -81,16 +81,8 @@ pub struct Case {
 impl Case {
     /// Out of place, with sum as its reduction and 0 as its root.
     pub fn plain(operation: Operation, datatype: Datatype) -> Self {
-        let (op, roots) = (Op::Sum, vec![0]);
-        Self {
-            operation,
-            datatype,
-            op,
-            in_place: false,
-            roots,
-            inputs: 1,
-            bcast_from_source: false,
-        }
+        let (op, roots, in_place) = (Op::Sum, vec![0], false);
+        Self { operation, datatype, op, in_place, roots, inputs: 1, bcast_from_source: false }
     }
 }
 
@@ -156,6 +148,8 @@ pub struct Piece {
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
     pub root: usize,
+    /// Whether this rank's call is in place. Where there is a root, only the root's can be.
+    pub in_place: bool,
     /// The blocks before the call. Those of a side follow each other.
     pub inputs: Vec<Piece>,
     /// The blocks that the call must leave.
@@ -165,6 +159,22 @@ pub struct Layout {
     /// For a vector collective, the elements that go to each rank and that come from each.
     pub sent: Vec<usize>,
     pub received: Vec<usize>,
+}
+
+/// A rank's calls at one size, and the buffers that they use.
+#[derive(Clone, Copy)]
+pub struct Calls<'a> {
+    pub rank: &'a Rank,
+    pub case: &'a Case,
+    /// One for each root.
+    pub layouts: &'a [Layout],
+    /// Of the source and the destination.
+    pub addresses: [*mut u8; 2],
+}
+
+/// The places of blocks that follow each other.
+pub fn packed_ranges(counts: &[usize]) -> impl Iterator<Item = Range<usize>> {
+    counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)..*end))
 }
 
 impl Layout {
@@ -177,12 +187,8 @@ impl Layout {
         let sent = Vec::from_iter((0..ranks).map(|to| size.between(rank, to)));
         let received = Vec::from_iter((0..ranks).map(|from| size.between(from, rank)));
         let packed = |side, counts: &[usize], content: &dyn Fn(usize) -> Content| {
-            let mut end = 0;
-            let piece = |(index, count)| {
-                end += count;
-                Piece { side, elements: end - count..end, content: content(index) }
-            };
-            Vec::from_iter(counts.iter().enumerate().map(piece))
+            let piece = |(index, elements)| Piece { side, elements, content: content(index) };
+            Vec::from_iter(packed_ranges(counts).enumerate().map(piece))
         };
         let one = |side, position: usize, content| {
             vec![Piece { side, elements: position * count..(position + 1) * count, content }]
@@ -234,7 +240,7 @@ impl Layout {
             Operation::Collective(other) => unreachable!("{other} has no layout"),
         };
         let operands = if case.operation.collective().is_some() { ranks } else { case.inputs };
-        Self { root, inputs, outputs, operands, sent, received }
+        Self { root, in_place, inputs, outputs, operands, sent, received }
     }
 
     /// This rank's part in a call for each of the case's roots.

@@ -124,8 +124,7 @@ impl<T: Element> Array<T> {
                 let to = self.base.wrapping_add(at).cast();
                 memory.copy(to, values.as_ptr().cast(), size_of_val(values))?;
             },
-            // SAFETY: the range is inside the array, which is borrowed mutably.
-            _ => unsafe { self.base.add(at).copy_from(values.as_ptr(), values.len()) },
+            _ => self.on_host_mut()[at..][..values.len()].copy_from_slice(values),
         }
         Ok(())
     }
@@ -140,8 +139,7 @@ impl<T: Element> Array<T> {
                 let from = self.base.wrapping_add(at).cast();
                 memory.copy(values.as_mut_ptr().cast(), from, size_of_val(values))?;
             },
-            // SAFETY: the range is inside the array, whose elements are all set.
-            _ => unsafe { self.base.add(at).copy_to(values.as_mut_ptr(), values.len()) },
+            _ => values.copy_from_slice(&self.on_host()[at..][..values.len()]),
         }
         Ok(())
     }

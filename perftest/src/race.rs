@@ -9,7 +9,7 @@ use crate::cli;
 use crate::contender::{Entrant, Library, Posting};
 use crate::error::{Result, refuse};
 use crate::launch::LaunchFlags;
-use crate::layout::{Case, Layout, Operation, Size};
+use crate::layout::{Calls, Case, Layout, Operation, Size};
 use crate::output::{self, Format, Machine, cells};
 use crate::rank::{MemoryKind, Rank};
 use crate::rivals::{OURS, RivalFlags, Rivals};
@@ -70,7 +70,7 @@ impl Race {
         }
         let libraries = self.rivals.load(&self.launch, MemoryKind::Host)?;
         let work = |rank: &Rank| libraries.run(rank, |rivals| self.run_rank(rank, rivals));
-        self.launch.run(MemoryKind::Host, work)
+        self.launch.run(None, MemoryKind::Host, &work)
     }
 
     fn run_rank(&self, rank: &Rank, rivals: &Rivals) -> Result {
@@ -114,18 +114,17 @@ impl Race {
         let size = Size::Even(block_bytes / DATATYPE.bytes());
         let mut buffers = Buffers::from_malloc(rank, &case, &size)?;
         let layouts = Layout::for_each_root(&case, &size, rank);
-        let (call, addresses) = ((&case, &layouts[..]), buffers.addresses());
+        let calls = Calls { rank, case: &case, layouts: &layouts, addresses: buffers.addresses() };
 
         // SAFETY: the buffers were made for this size and outlive the entrants. The race fills and
         // reads them only between calls.
-        let mut entrants = unsafe { rivals.entrants(call, addresses, false) }?;
+        let mut entrants = unsafe { rivals.entrants(calls, false) }?;
         if self.rivals.libucc.is_none() {
-            let (world, posting) = (rank.world(), Posting::default());
             // SAFETY: as above.
-            let ours = unsafe { Library::new(rank, world, collective, call, addresses, posting) };
+            let ours = unsafe { Library::new(calls, rank.world(), Posting::default()) };
             entrants.insert(0, Entrant::new(OURS, ours?));
         }
-        let times = timing::race_in_pairs(rank, &mut entrants, call, &mut buffers, self.input)?;
+        let times = timing::race_in_pairs(&mut entrants, calls, &mut buffers, self.input)?;
         let rows = entrants.into_iter().zip(times).map(|(mut entrant, paired)| {
             let (collective, contender) = (collective.name(), entrant.name);
             let mpi_version = entrant.contender.route()?.mpi_version;

@@ -8,7 +8,7 @@ use ucc::bootstrap::Job;
 use crate::contender::{Entrant, Libucc, Mpi, MpiLibrary, UccLibrary, UccTeam};
 use crate::error::{Result, refuse};
 use crate::launch::LaunchFlags;
-use crate::layout::{Case, Layout};
+use crate::layout::Calls;
 use crate::loader;
 use crate::rank::{MemoryKind, Rank};
 
@@ -131,7 +131,7 @@ impl Libraries {
             let team = library.as_ref().map(|library| UccTeam::new(library, rank));
             teams.push((name.as_str(), team.transpose()?));
         }
-        let rivals = Rivals { rank, mpi: self.mpi.as_ref(), teams };
+        let rivals = Rivals { mpi: self.mpi.as_ref(), teams };
         work(&rivals)?;
         rank.world().barrier()?;
         rivals.teams.into_iter().filter_map(|(_, team)| team).try_for_each(UccTeam::close)?;
@@ -142,33 +142,25 @@ impl Libraries {
 
 /// The libraries on one rank, connected.
 pub struct Rivals<'a> {
-    rank: &'a Rank,
     mpi: Option<&'a MpiLibrary>,
     teams: Vec<(&'a str, Option<UccTeam<'a>>)>,
 }
 
 impl Rivals<'_> {
-    /// Each library's way to make the calls that have these layouts.
+    /// Each library's way to make the calls.
     ///
     /// # Safety
     /// As for [`Library::new`](crate::contender::Library::new).
-    pub unsafe fn entrants(
-        &self,
-        call: (&Case, &[Layout]),
-        addresses: [*mut u8; 2],
-        is_persistent: bool,
-    ) -> Result<Vec<Entrant<'_>>> {
+    pub unsafe fn entrants(&self, calls: Calls, is_persistent: bool) -> Result<Vec<Entrant<'_>>> {
         let mut entrants = Vec::new();
         for (name, team) in &self.teams {
             if let Some(team) = team {
                 // SAFETY: the caller's contract.
-                let libucc =
-                    unsafe { Libucc::new(self.rank, team, call, addresses, is_persistent) };
-                entrants.push(Entrant::new(name, libucc?));
+                entrants
+                    .push(Entrant::new(name, unsafe { Libucc::new(calls, team, is_persistent) }?));
             } else if let Some(mpi) = self.mpi {
                 // SAFETY: the caller's contract, and `Libraries::run` has started MPI.
-                let mpi = unsafe { Mpi::new(self.rank, mpi, call, addresses) };
-                entrants.push(Entrant::new(name, mpi?));
+                entrants.push(Entrant::new(name, unsafe { Mpi::new(calls, mpi) }?));
             }
         }
         Ok(entrants)

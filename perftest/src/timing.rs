@@ -10,7 +10,7 @@ use ucc::{Allreduce, Collective, Op};
 use crate::check::{Buffers, ChangingInput, Input};
 use crate::contender::{Contender, Entrant};
 use crate::error::{Error, Result};
-use crate::layout::{Case, Layout};
+use crate::layout::Calls;
 use crate::rank::Rank;
 use crate::stats::{Percentiles, Spread};
 
@@ -44,6 +44,13 @@ pub struct Schedule {
     pub input: Option<Input>,
 }
 
+impl Schedule {
+    /// A barrier between calls, which all have the same input.
+    pub fn isolated(warmup: usize, iterations: usize) -> Self {
+        Self { warmup, iterations, mode: IterationMode::Isolated, input: None }
+    }
+}
+
 /// Microseconds per call.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Times {
@@ -64,24 +71,17 @@ struct Stopwatch {
 
 /// What the contenders of one size share on a rank.
 struct Track<'a> {
-    rank: &'a Rank,
-    case: &'a Case,
-    /// One for each root.
-    layouts: &'a [Layout],
+    calls: Calls<'a>,
     buffers: &'a mut Buffers,
     changing: Option<ChangingInput>,
 }
 
 impl<'a> Track<'a> {
-    fn new(
-        rank: &'a Rank,
-        (case, layouts): (&'a Case, &'a [Layout]),
-        buffers: &'a mut Buffers,
-        input: Option<Input>,
-    ) -> Result<Self> {
+    fn new(calls: Calls<'a>, buffers: &'a mut Buffers, input: Option<Input>) -> Result<Self> {
+        let Calls { case, layouts, .. } = calls;
         buffers.fill(case, &layouts[0])?;
         let changing = input.map(|input| ChangingInput::new(input, case, layouts, buffers));
-        Ok(Self { rank, case, layouts, buffers, changing })
+        Ok(Self { calls, buffers, changing })
     }
 
     /// Gives an entrant one turn of so many calls, and `record` the time of each `burst` of them.
@@ -92,15 +92,15 @@ impl<'a> Track<'a> {
         mode: IterationMode,
         mut record: impl FnMut(Duration, usize),
     ) -> Result {
-        let (world, subject) = (self.rank.world(), self.subject(entrant));
-        let (contender, mut layouts) = (&mut *entrant.contender, (0..self.layouts.len()).cycle());
+        let (world, subject) = (self.calls.rank.world(), self.subject(entrant));
+        let (contender, roots) = (&mut *entrant.contender, self.calls.layouts.len());
         let burst = if self.changing.is_some() { 1 } else { burst };
         if self.changing.is_some() {
             contender.rewind();
         }
         world.barrier()?;
         for done in (0..calls).step_by(burst) {
-            let (calls, layout) = (burst.min(calls - done), layouts.next().unwrap_or(0));
+            let (calls, layout) = (burst.min(calls - done), done % roots);
             if let Some(changing) = &mut self.changing {
                 changing.write(layout, self.buffers);
             }
@@ -123,7 +123,7 @@ impl<'a> Track<'a> {
     fn leave(&self, contender: &dyn Contender) -> Result {
         let barrier = Call::new(Collective::Barrier, Buffer::NONE, Buffer::NONE);
         // SAFETY: the call has no buffers.
-        let mut request = unsafe { self.rank.world().raw().init(&barrier) }?;
+        let mut request = unsafe { self.calls.rank.world().raw().init(&barrier) }?;
         request.post()?;
         while !request.test()? {
             contender.progress();
@@ -133,27 +133,28 @@ impl<'a> Track<'a> {
     }
 
     fn subject(&self, entrant: &Entrant) -> String {
-        let (name, operation) = (&entrant.name, self.case.operation.name());
-        format!("wrong result of {operation} ({name}) on rank {}", self.rank.index())
+        let (name, operation) = (&entrant.name, self.calls.case.operation.name());
+        format!("wrong result of {operation} ({name}) on rank {}", self.calls.rank.index())
     }
 
     /// Makes one call for each root on new data, and checks it. No rank goes on if any fails.
     fn check(&mut self, entrant: &mut Entrant) -> Result {
+        let Calls { rank, case, layouts, .. } = self.calls;
         let (subject, contender) = (self.subject(entrant), &mut *entrant.contender);
         if !contender.has_result() {
             return Ok(());
         }
         contender.rewind();
-        for layout in self.layouts {
-            self.buffers.fill(self.case, layout)?;
+        for layout in layouts {
+            self.buffers.fill(case, layout)?;
             contender.prepare()?;
             self.leave(contender)?;
             contender.run(1)?;
-            self.buffers.verify(self.case, layout, &subject)?;
+            self.buffers.verify(case, layout, &subject)?;
         }
         self.leave(contender)?;
-        let has_one_clock = self.rank.node_mates.len() == self.rank.size();
-        if self.case.operation.collective() == Some(Collective::Barrier) && has_one_clock {
+        let has_one_clock = rank.node_mates.len() == rank.size();
+        if case.operation.collective() == Some(Collective::Barrier) && has_one_clock {
             self.check_barrier(contender, &subject)?;
         }
         Ok(())
@@ -162,14 +163,14 @@ impl<'a> Track<'a> {
     /// The first rank comes late, and nobody may leave before it has come.
     fn check_barrier(&self, contender: &mut dyn Contender, subject: &str) -> Result {
         let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        if self.rank.is_first() {
+        if self.calls.rank.is_first() {
             std::thread::sleep(Duration::from_millis(2));
         }
         let came = now();
         contender.run(1)?;
         let left = now();
         self.leave(contender)?;
-        if left < self.rank.gather(came)?[0] {
+        if left < self.calls.rank.gather(came)?[0] {
             return Err(Error::Failed(format!("{subject}: it left before rank 0 had come")));
         }
         Ok(())
@@ -206,15 +207,14 @@ impl Stopwatch {
     }
 }
 
-/// Times the entrants, whose calls have these layouts, one for each root. Then it checks them.
+/// Times the entrants, which make these calls. Then it checks them.
 pub fn race(
-    rank: &Rank,
     entrants: &mut [Entrant],
-    call: (&Case, &[Layout]),
+    call: Calls,
     buffers: &mut Buffers,
     plan: Schedule,
 ) -> Result<Vec<Times>> {
-    let mut track = Track::new(rank, call, buffers, plan.input)?;
+    let mut track = Track::new(call, buffers, plan.input)?;
     for entrant in &mut *entrants {
         Stopwatch::default().run(&mut track, entrant, plan.warmup, plan)?;
     }
@@ -230,7 +230,7 @@ pub fn race(
     let mut times = Vec::new();
     for (watch, entrant) in watches.into_iter().zip(entrants) {
         track.check(entrant)?;
-        times.push(watch.summarise(rank, entrant, plan.iterations)?);
+        times.push(watch.summarise(call.rank, entrant, plan.iterations)?);
     }
     Ok(times)
 }
@@ -246,13 +246,12 @@ pub struct Paired {
 
 /// As [`race`], in turns so short that neighbouring ones meet the same state of the machine.
 pub fn race_in_pairs(
-    rank: &Rank,
     entrants: &mut [Entrant],
-    call: (&Case, &[Layout]),
+    call: Calls,
     buffers: &mut Buffers,
     input: Input,
 ) -> Result<Vec<Paired>> {
-    let mut track = Track::new(rank, call, buffers, Some(input))?;
+    let mut track = Track::new(call, buffers, Some(input))?;
     entrants.iter_mut().try_for_each(|entrant| track.check(entrant))?;
     let mut turn = |entrant: &mut Entrant, calls: usize| -> Result<f64> {
         // The first call takes the caches over from the last contender, and does not count.
@@ -260,12 +259,12 @@ pub fn race_in_pairs(
         let record = |time, _| total = Some(total.map_or(Duration::ZERO, |total| total + time));
         track.turn(entrant, (calls + 1, 1), IterationMode::Streaming, record)?;
         let mean = total.unwrap_or_default().as_secs_f64() * 1e6 / calls as f64;
-        Ok(Spread::of(&rank.gather(mean)?).max.max(1e-3))
+        Ok(Spread::of(&call.rank.gather(mean)?).max.max(1e-3))
     };
     let mut calls = Vec::new();
     for entrant in &mut *entrants {
         let fitting = (PAIRED_TURN_US / turn(entrant, 4)?) as usize;
-        calls.push((fitting + 1).next_multiple_of(call.1.len().max(2)));
+        calls.push((fitting + 1).next_multiple_of(call.layouts.len().max(2)));
     }
     let mut rounds = vec![vec![0.0; entrants.len()]; PAIRED_TURNS];
     for (round, times) in rounds.iter_mut().enumerate() {

@@ -5,17 +5,18 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
+use ucc::internals::scale::Job;
 use ucc::{Collective, Datatype};
 
 use crate::check::Buffers;
 use crate::contender::{Contender, Entrant, Library, Posting};
 use crate::error::{Error, Result, refuse};
 use crate::launch::LaunchFlags;
-use crate::layout::{Case, Layout, Operation, Side, Size};
+use crate::layout::{Calls, Case, Layout, Operation, Side, Size};
 use crate::memory::amount;
 use crate::output::{self, Machine};
 use crate::rank::{MemoryKind, Rank};
-use crate::timing::{self, IterationMode, Schedule};
+use crate::timing::{self, Schedule};
 use crate::{cli, generate};
 
 /// How much faster than the default an algorithm must be. Less could be noise.
@@ -86,7 +87,7 @@ impl Tune {
     pub fn run(&self) -> Result<u8> {
         let [first, last] = cli::count_range([self.min_count, self.max_count], [1, 1 << 20])?;
         let sizes = generate::exponential(first, last, FACTOR);
-        self.launch.run(self.memory, |rank| self.run_rank(rank, &sizes))
+        self.launch.run(None, self.memory, &|rank| self.run_rank(rank, &sizes))
     }
 
     fn run_rank(&self, rank: &Rank, sizes: &[Size]) -> Result {
@@ -158,14 +159,14 @@ impl Tune {
         let mut heats = Vec::new();
         for size in sizes {
             let layouts = Layout::for_each_root(&case, size, rank);
-            let (call, addresses) = ((&case, &layouts[..]), buffers.addresses());
+            let addresses = buffers.addresses();
+            let calls = Calls { rank, case: &case, layouts: &layouts, addresses };
             let (mut entrants, mut names) = (Vec::new(), Vec::new());
             for (forced, context) in &contexts {
-                let (team, posting) = (context.world(), Posting::default());
                 // SAFETY: the buffers were made for this size and outlive the entrants. The race
                 // fills and reads them only between calls.
                 let mut library =
-                    unsafe { Library::new(rank, team, collective, call, addresses, posting) }?;
+                    unsafe { Library::new(calls, context.world(), Posting::default()) }?;
                 // An algorithm that cannot take this call leaves it to the default.
                 let name = library.route()?.algorithm.unwrap_or_default();
                 if forced.is_none_or(|forced| forced == name) && !names.contains(&name) {
@@ -177,15 +178,10 @@ impl Tune {
             let bytes = at_root.extent(Side::Src).max(at_root.extent(Side::Dst)) * datatype.bytes();
             let iterations =
                 self.iterations.unwrap_or((BYTES_PER_RACE / bytes.max(1)).clamp(20, 500));
-            let plan = Schedule {
-                input: None,
-                warmup: iterations.div_ceil(10),
-                iterations,
-                mode: IterationMode::Isolated,
-            };
+            let plan = Schedule::isolated(iterations.div_ceil(10), iterations);
             let mut speedups = vec![f64::INFINITY; names.len()];
             for _ in 0..RACES_TO_WIN {
-                let times = timing::race(rank, &mut entrants, call, &mut buffers, plan)?;
+                let times = timing::race(&mut entrants, calls, &mut buffers, plan)?;
                 for (least, time) in speedups.iter_mut().zip(&times) {
                     *least = least.min(times[0].p50 / time.p50);
                 }
@@ -194,12 +190,8 @@ impl Tune {
                 }
             }
             let speedups = names.into_iter().zip(speedups).collect();
-            // No rank of these knows the others' counts, so selection cannot go by size.
-            let has_size = !matches!(
-                collective,
-                Collective::Alltoallv | Collective::Gatherv | Collective::Scatterv
-            );
-            heats.push(Heat { bytes: if has_size { bytes } else { 0 }, speedups });
+            let job = Job::new(collective, size.between(0, 0) * datatype.bytes(), 1, rank.size());
+            heats.push(Heat { bytes: job.collective_bytes(), speedups });
             step();
         }
         Ok(heats)

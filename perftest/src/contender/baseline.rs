@@ -10,7 +10,7 @@ use ucc::internals::hal::{
 
 use super::{Contender, open_device};
 use crate::error::{Error, Result, refuse};
-use crate::layout::{Case, Layout, Size};
+use crate::layout::{Calls, Case, Layout, Size};
 use crate::memory::Array;
 use crate::rank::{Rank, RankKind};
 
@@ -86,12 +86,8 @@ impl<'a> UccScheme<'a> {
     ///
     /// # Safety
     /// As for [`Library::new`](super::Library::new), and the layout is not in place.
-    pub unsafe fn new(
-        rank: &'a Rank,
-        gpu: &Gpu,
-        (case, size, layout): (&Case, &Size, &Layout),
-        [src, dst]: [*mut u8; 2],
-    ) -> Result<Self> {
+    pub unsafe fn new(calls: Calls<'a>, gpu: &Gpu, size: &Size) -> Result<Self> {
+        let Calls { rank, case, layouts, addresses: [src, dst] } = calls;
         let (me, width) = (rank.index(), case.datatype.bytes());
         let are_threads = rank.kind == RankKind::Threads;
         let events = || READY_EVENTS.lock().unwrap_or_else(PoisonError::into_inner);
@@ -107,7 +103,7 @@ impl<'a> UccScheme<'a> {
         let (mut peers_ready, mut copies, mut _mappings) = (Vec::new(), Vec::new(), Vec::new());
         for peer in (me..rank.size()).chain(0..me) {
             let skipped: usize = (0..me).map(|to| size.between(peer, to) * width).sum();
-            let block = &layout.outputs[peer];
+            let block = &layouts[0].outputs[peer];
             let bytes = block.elements.len() * width;
             let handle = bytemuck::cast(descriptors[peer]);
             let source = match peer == me {

@@ -1,20 +1,15 @@
 //! The library's collectives on a source that no peer has mapped yet.
 
-use ucc::Collective;
 use ucc::cuda::{Gpu, Stream};
 
 use super::{Contender, Library, Posting};
 use crate::error::Result;
-use crate::layout::{Case, Layout, Side};
+use crate::layout::{Calls, Side};
 use crate::memory::Array;
-use crate::rank::Rank;
 
 /// Copies the source to a new allocation before each call.
 pub struct Cold<'a> {
-    rank: &'a Rank,
-    collective: Collective,
-    call: (&'a Case, &'a [Layout]),
-    addresses: [*mut u8; 2],
+    calls: Calls<'a>,
     posting: Posting,
     stream: Stream,
     next: usize,
@@ -23,25 +18,18 @@ pub struct Cold<'a> {
 }
 
 impl<'a> Cold<'a> {
-    /// Prepares for the calls that have these layouts.
+    /// Prepares for the calls.
     ///
     /// # Safety
     /// As for [`Library::new`].
-    pub unsafe fn new(
-        (rank, gpu): (&'a Rank, &Gpu),
-        collective: Collective,
-        call: (&'a Case, &'a [Layout]),
-        addresses: [*mut u8; 2],
-        posting: Posting,
-    ) -> Result<Self> {
-        let stream = Stream::new(gpu)?;
-        Ok(Self { rank, collective, call, addresses, posting, stream, next: 0, prepared: None })
+    pub unsafe fn new(calls: Calls<'a>, gpu: &Gpu, posting: Posting) -> Result<Self> {
+        Ok(Self { calls, posting, stream: Stream::new(gpu)?, next: 0, prepared: None })
     }
 }
 
 impl Contender for Cold<'_> {
     fn prepare(&mut self) -> Result {
-        let Self { rank, collective, call: (case, layouts), addresses: [src, dst], .. } = *self;
+        let Calls { rank, case, layouts, addresses: [src, dst] } = self.calls;
         let layout = &layouts[self.next];
         self.next = (self.next + 1) % layouts.len();
         let bytes = layout.extent(Side::Src) * case.datatype.bytes();
@@ -50,11 +38,10 @@ impl Contender for Cold<'_> {
         // SAFETY: both hold the layout's source, and the copy is awaited.
         unsafe { self.stream.copy(copy.as_mut_ptr(), src, bytes) }?;
         self.stream.synchronize()?;
-        let (call, addresses) = ((case, std::slice::from_ref(layout)), [copy.as_mut_ptr(), dst]);
+        let (layouts, addresses) = (std::slice::from_ref(layout), [copy.as_mut_ptr(), dst]);
+        let calls = Calls { rank, case, layouts, addresses };
         // SAFETY: the contract of `new`, and the source is dropped after the call.
-        let library =
-            unsafe { Library::new(rank, rank.world(), collective, call, addresses, self.posting) };
-        self.prepared = Some((library?, copy));
+        self.prepared = Some((unsafe { Library::new(calls, rank.world(), self.posting) }?, copy));
         Ok(())
     }
 

@@ -9,8 +9,7 @@ use ucc::{Collective, Memory};
 
 use super::{Contender, Route};
 use crate::error::Result;
-use crate::layout::{Case, Layout, Side};
-use crate::rank::Rank;
+use crate::layout::{Calls, Layout, Side};
 
 /// How calls are started.
 #[derive(Args, Clone, Copy, Debug, Default, Serialize)]
@@ -53,29 +52,20 @@ pub struct Library<'a> {
 }
 
 impl<'a> Library<'a> {
-    /// Prepares the calls that have these layouts.
+    /// Prepares the calls, which are of a collective.
     ///
     /// # Safety
-    /// `addresses` are of a source and a destination that hold the layouts and outlive the value.
+    /// The source and the destination hold the layouts and outlive the value.
     /// Nothing else uses them while it runs.
-    pub unsafe fn new(
-        rank: &Rank,
-        team: &'a ucc::Team,
-        collective: Collective,
-        (case, layouts): (&Case, &'a [Layout]),
-        addresses: [*mut u8; 2],
-        posting: Posting,
-    ) -> Result<Self> {
-        let memory = if rank.gpu.is_some() { Memory::Device } else { Memory::Host };
-        let call = |layout| describe(collective, case, layout, addresses, memory);
-        let (team, calls) = (team.raw(), Vec::from_iter(layouts.iter().map(call)));
+    pub unsafe fn new(given: Calls<'a>, team: &'a ucc::Team, posting: Posting) -> Result<Self> {
+        let calls = Vec::from_iter(given.layouts.iter().map(|layout| describe(given, layout)));
+        let (team, gpu) = (team.raw(), given.rank.gpu.as_ref());
         let persistent = calls.iter().filter(|_| posting.persistent);
         // SAFETY: the caller's contract, and `run` awaits each request that it posts.
         let requests =
             persistent.map(|call| unsafe { team.init(call) }).collect::<Result<_, _>>()?;
         let has_own_stream = posting.stream_ordered && !posting.legacy_stream;
-        let stream =
-            rank.gpu.as_ref().filter(|_| has_own_stream).map(Stream::urgent).transpose()?;
+        let stream = gpu.filter(|_| has_own_stream).map(Stream::urgent).transpose()?;
         let target =
             stream.as_ref().map(Stream::raw).or(posting.legacy_stream.then_some(RawStream(0)));
         let mut graphs = Vec::new();
@@ -130,13 +120,11 @@ impl<'a> Library<'a> {
 
 impl Contender for Library<'_> {
     fn run(&mut self, calls: usize) -> Result {
+        if !self.graphs.is_empty() {
+            return Ok(self.replay(calls)?);
+        }
         if let Some(stream) = self.target {
-            let is_eager = self.graphs.is_empty();
-            return Ok(if is_eager {
-                self.run_on_stream(stream, calls)
-            } else {
-                self.replay(calls)
-            }?);
+            return Ok(self.run_on_stream(stream, calls)?);
         }
         for _ in 0..calls {
             let index = self.advance();
@@ -174,15 +162,12 @@ impl Contender for Library<'_> {
     }
 }
 
-fn describe<'a>(
-    collective: Collective,
-    case: &Case,
-    layout: &'a Layout,
-    addresses: [*mut u8; 2],
-    memory: Memory,
-) -> Call<'a> {
+fn describe<'a>(Calls { rank, case, addresses, .. }: Calls, layout: &'a Layout) -> Call<'a> {
     use Collective::{Allgatherv, Alltoallv, Gatherv, ReduceScatterv, Scatterv};
 
+    let collective =
+        case.operation.collective().expect("local operations have their own contender");
+    let memory = if rank.gpu.is_some() { Memory::Device } else { Memory::Host };
     let buffer = |side: Side| {
         Buffer::new(addresses[side as usize], layout.extent(side), case.datatype, memory)
     };

@@ -10,8 +10,7 @@ use ucc::internals::hal::{CopyOp, Device, DeviceDriver, Flow, ReduceOp, StreamIn
 
 use super::{Contender, Route, open_device};
 use crate::error::{Result, refuse};
-use crate::layout::Case;
-use crate::rank::Rank;
+use crate::layout::Calls;
 
 /// So much of a result stays in the first cache while all operands are added to it.
 const STRIPE_BYTES: usize = 16 << 10;
@@ -39,12 +38,8 @@ impl Local {
     ///
     /// # Safety
     /// As for [`Library::new`](super::Library::new).
-    pub unsafe fn new(
-        rank: &Rank,
-        context: &ucc::Context,
-        (case, count): (&Case, usize),
-        [src, dst]: [*mut u8; 2],
-    ) -> Result<Self> {
+    pub unsafe fn new(calls: Calls, context: &ucc::Context, count: usize) -> Result<Self> {
+        let Calls { rank, case, addresses: [src, dst], .. } = calls;
         let (datatype, op, bytes) = (case.datatype, &case.op, count * case.datatype.bytes());
         let blocks = Vec::from_iter((0..case.inputs).map(|index| src.wrapping_add(index * bytes)));
         let reducer = case.operation.reduces().then(|| Reducer::new(datatype, op)).transpose()?;

@@ -22,6 +22,7 @@ pub use self::libucc::{Libucc, UccLibrary, UccTeam};
 pub use self::local::Local;
 pub use self::mpi::{Mpi, MpiLibrary};
 use crate::error::{Error, Result};
+use crate::layout::packed_ranges;
 use crate::rank::Rank;
 
 /// One way to do a call of one size, on one rank.
@@ -85,7 +86,7 @@ pub struct Route {
 fn int_blocks(counts: &[usize], scale: usize) -> Result<[Vec<c_int>; 2]> {
     let too_many = |_| Error::Refused("the counts of another library end at 2^31".into());
     let narrow = |count: usize| c_int::try_from(count * scale).map_err(too_many);
-    let starts = counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)));
+    let starts = packed_ranges(counts).map(|block| block.start);
     let counts = counts.iter().copied().map(narrow).collect::<Result<_>>()?;
     Ok([counts, starts.map(narrow).collect::<Result<_>>()?])
 }

@@ -63,18 +63,14 @@ impl Generator {
                 let (name, rest) = rest.split_at(rest.rfind("@nrep=").unwrap_or(rest.len()));
                 let path = name.strip_prefix("name=").filter(|path| !path.is_empty());
                 let path = path.ok_or("expected file:name=PATH[@nrep=N]")?.into();
-                Ok(Self::File {
-                    path,
-                    repeats: Options::parse(rest, &["nrep"])?.positive("nrep", 1)?,
-                })
+                let repeats = Options::parse(rest, &["nrep"])?.positive("nrep", 1)?;
+                Ok(Self::File { path, repeats })
             }
             ("matrix", rest) => {
                 let known = ["kind", "nrep", "token_size", "num_tokens", "tgt_group_size"];
                 let options = Options::parse(rest, &known)?;
-                Ok(Self::Matrix {
-                    traffic: Traffic::new(&options)?,
-                    repeats: options.positive("nrep", 1)?,
-                })
+                let traffic = Traffic::new(&options)?;
+                Ok(Self::Matrix { traffic, repeats: options.positive("nrep", 1)? })
             }
             _ => Err(one_of(["exp:...", "file:...", "matrix:..."])),
         }
@@ -93,11 +89,8 @@ impl Generator {
             Self::File { path, repeats } => {
                 // One reader, since the file may be a pipe or be missing on other nodes.
                 let bytes = rank.share(|| pattern_file::read(path))?;
-                let sizes = pattern_file::parse(&bytes, rank.size());
-                (
-                    sizes.map_err(|why| Error::Refused(format!("{}: {why}", path.display())))?,
-                    *repeats,
-                )
+                let refusal = |why| Error::Refused(format!("{}: {why}", path.display()));
+                (pattern_file::parse(&bytes, rank.size()).map_err(refusal)?, *repeats)
             }
             Self::Matrix { traffic, repeats } => {
                 (vec![traffic.matrix(rank.size(), case.datatype.bytes(), seed)?], *repeats)

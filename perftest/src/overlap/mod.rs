@@ -14,11 +14,11 @@ use crate::check::Buffers;
 use crate::contender::{Entrant, Flows, Library, Posting};
 use crate::error::{Result, refuse};
 use crate::launch::LaunchFlags;
-use crate::layout::{Case, Layout, Operation, Size};
+use crate::layout::{Calls, Case, Layout, Operation, Size};
 use crate::output::{self, Format, Machine, cells};
 use crate::rank::{MemoryKind, Rank, RankKind};
 use crate::stats::Percentiles;
-use crate::timing::{self, IterationMode, Schedule};
+use crate::timing::{self, Schedule};
 use crate::{cli, generate};
 
 /// How often the kernel runs, alone and beside the collective.
@@ -126,7 +126,7 @@ impl Overlap {
         let sizes = generate::exponential(first, last, self.factor);
         let mut launch = self.launch.clone();
         launch.threads |= !self.processes && Job::from_env()?.launcher().is_none();
-        launch.run(MemoryKind::Cuda, |rank| self.run_rank(rank, &sizes))
+        launch.run(None, MemoryKind::Cuda, &|rank| self.run_rank(rank, &sizes))
     }
 
     fn run_rank(&self, rank: &Rank, sizes: &[Size]) -> Result {
@@ -147,21 +147,14 @@ impl Overlap {
             sizes.iter().flat_map(|size| contexts.iter().map(move |it| (size, it)))
         {
             let layouts = Layout::for_each_root(&case, size, rank);
-            let (call, team, addresses) =
-                ((&case, &layouts[..]), context.world(), buffers.addresses());
+            let addresses = buffers.addresses();
+            let calls = Calls { rank, case: &case, layouts: &layouts, addresses };
             // SAFETY: the buffers were made for this size, outlive the entrant, and are filled and
             // read only between calls.
-            let library = unsafe {
-                Library::new(rank, team, self.collective, call, addresses, self.posting)
-            }?;
+            let library = unsafe { Library::new(calls, context.world(), self.posting) }?;
             let mut entrants = [Entrant::new(flow, library)];
-            let plan = Schedule {
-                warmup: 3,
-                iterations: self.iterations,
-                mode: IterationMode::Isolated,
-                input: None,
-            };
-            let alone = timing::race(rank, &mut entrants, call, &mut buffers, plan)?[0].p50;
+            let plan = Schedule::isolated(3, self.iterations);
+            let alone = timing::race(&mut entrants, calls, &mut buffers, plan)?[0].p50;
             let [mut entrant] = entrants;
 
             buffers.fill(&case, &layouts[0])?;

@@ -13,7 +13,7 @@ use self::row::{Row, Volume};
 use crate::check::Buffers;
 use crate::contender::{Cold, Entrant, Library, Local, PlainCopy, UccScheme};
 use crate::error::{Result, refuse};
-use crate::layout::{Case, Layout, Size};
+use crate::layout::{Calls, Case, Layout, Size};
 use crate::memory::Array;
 use crate::rank::{MemoryKind, Rank};
 use crate::rivals::{OURS, Rivals};
@@ -26,7 +26,7 @@ impl Sweep {
         let ranks = self.operation.collective().is_none().then_some(1);
         let libraries = self.rivals.load(&self.launch, self.memory())?;
         let work = |rank: &Rank| libraries.run(rank, |rivals| self.run_rank(rank, rivals));
-        self.launch.run_with_default(ranks, self.memory(), work)
+        self.launch.run(ranks, self.memory(), &work)
     }
 
     fn run_rank(&self, rank: &Rank, rivals: &Rivals) -> Result {
@@ -94,7 +94,7 @@ impl<'a> Bench<'a> {
     fn measure(&mut self, size: &Size, rivals: &Rivals) -> Result<Vec<Row>> {
         let Self { flags, rank, case, .. } = *self;
         let layouts = Layout::for_each_root(case, size, rank);
-        let (call, addresses) = ((case, &layouts[..]), self.buffers.addresses());
+        let calls = Calls { rank, case, layouts: &layouts, addresses: self.buffers.addresses() };
         let collective = case.operation.collective();
         let posting = flags.posting;
 
@@ -102,25 +102,20 @@ impl<'a> Bench<'a> {
         let flows = self.flows.iter().map(|(name, context)| (name.as_str(), context));
         let is_default = self.flows.is_empty() && flags.rivals.libucc.is_none();
         for (name, context) in flows.chain(is_default.then(|| (OURS, rank.context()))) {
-            entrants.push(if let Some(collective) = collective {
-                let team = context.world();
+            entrants.push(if collective.is_some() {
                 // SAFETY: the buffers were made for this size and outlive the entrants. The race
                 // fills and reads them only between calls.
-                let library =
-                    unsafe { Library::new(rank, team, collective, call, addresses, posting) };
-                Entrant::new(name, library?)
+                Entrant::new(name, unsafe { Library::new(calls, context.world(), posting) }?)
             } else {
-                let blocks = (case, size.between(0, 0));
                 // SAFETY: as for the library.
-                Entrant::new(name, unsafe { Local::new(rank, context, blocks, addresses) }?)
+                Entrant::new(name, unsafe { Local::new(calls, context, size.between(0, 0)) }?)
             });
         }
         // SAFETY: as for the library.
-        entrants.extend(unsafe { rivals.entrants(call, addresses, posting.persistent) }?);
-        if let (true, Some(gpu), Some(collective)) = (flags.cold, &rank.gpu, collective) {
+        entrants.extend(unsafe { rivals.entrants(calls, posting.persistent) }?);
+        if let (true, Some(gpu)) = (flags.cold, &rank.gpu) {
             // SAFETY: as for the library.
-            let cold = unsafe { Cold::new((rank, gpu), collective, call, addresses, posting) };
-            entrants.push(Entrant::new("cold", cold?));
+            entrants.push(Entrant::new("cold", unsafe { Cold::new(calls, gpu, posting) }?));
         }
         if let (Some(gpu), Some(arrays)) = (&rank.gpu, &mut self.copy_arrays) {
             let bytes = PlainCopy::bytes(rank, case, &layouts[0])?;
@@ -130,15 +125,14 @@ impl<'a> Bench<'a> {
             let suits_ucc = rank.memory == MemoryKind::Cuda && rank.node_mates.len() == rank.size();
             if matches!(collective, Some(Alltoall | Alltoallv)) && !case.in_place && suits_ucc {
                 // SAFETY: as for the library.
-                let scheme =
-                    unsafe { UccScheme::new(rank, gpu, (case, size, &layouts[0]), addresses) };
+                let scheme = unsafe { UccScheme::new(calls, gpu, size) };
                 entrants.push(Entrant::new("ucc-scheme", scheme?));
             }
         }
 
         let volume = Volume::new(case, size, rank.size());
         let schedule = flags.schedule(volume.is_large);
-        let times = timing::race(rank, &mut entrants, call, &mut self.buffers, schedule)?;
+        let times = timing::race(&mut entrants, calls, &mut self.buffers, schedule)?;
         let first = times[0];
         let rows = entrants.into_iter().zip(times).map(|(mut entrant, times)| {
             let route = entrant.contender.route()?;

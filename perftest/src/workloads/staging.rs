@@ -93,7 +93,9 @@ impl Staging {
         product("a buffer", &[limit])?;
         let counts = std::iter::successors(Some(first), |count| count.checked_mul(self.factor));
         let counts = Vec::from_iter(counts.take_while(|&count| count <= limit));
-        self.common.launch.run(self.common.memory(None)?, |rank| self.run_rank(rank, &counts))
+        self.common
+            .launch
+            .run(None, self.common.memory(None)?, &|rank| self.run_rank(rank, &counts))
     }
 
     fn iterations(&self, count: usize) -> usize {

@@ -105,12 +105,12 @@ impl Tree {
             crate::verdict::report_on_every_rank();
             let key = std::env::var("UCC_JOB_KEY").ok();
             let job = Job::at(node - 1, nodes, &self.host, self.port, key.as_deref())?;
-            return launch::join(job, memory, work);
+            return launch::join(job, memory, &work);
         }
         if self.num_nodes.is_some() && (self.common.launch.np != Some(nodes) || node > 1) {
             refuse!("--np starts all nodes itself: leave out --numNodes and --node");
         }
-        self.common.launch.run_with_default(Some(1), memory, work)
+        self.common.launch.run(Some(1), memory, &work)
     }
 
     fn is_started_by_hand(&self) -> bool {

@@ -6,14 +6,14 @@ mod team;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use ucc::Collective::{self, *};
-use ucc::{Datatype, Op};
+use ucc::Collective::*;
+use ucc::Op;
 
 pub use self::team::{UccLibrary, UccTeam};
 use super::{Contender, int_blocks};
 use crate::error::{Result, refuse};
-use crate::layout::{Case, Layout, Side};
-use crate::rank::{MemoryKind, Rank};
+use crate::layout::{Calls, Layout, Side};
+use crate::rank::MemoryKind;
 
 /// Calls a collective as a C program does: init, post, progress and finalize.
 pub struct Libucc<'a> {
@@ -28,17 +28,12 @@ pub struct Libucc<'a> {
 }
 
 impl<'a> Libucc<'a> {
-    /// Prepares the calls that have these layouts.
+    /// Prepares the calls.
     ///
     /// # Safety
     /// As for [`Library::new`](super::Library::new).
-    pub unsafe fn new(
-        rank: &Rank,
-        team: &'a UccTeam<'a>,
-        (case, layouts): (&Case, &[Layout]),
-        addresses: [*mut u8; 2],
-        is_persistent: bool,
-    ) -> Result<Self> {
+    pub unsafe fn new(calls: Calls, team: &'a UccTeam<'a>, is_persistent: bool) -> Result<Self> {
+        let Calls { rank, case, layouts, addresses } = calls;
         let Some(collective) = case.operation.collective() else {
             refuse!("a libucc.so.1 has no {}", case.operation.name());
         };
@@ -52,9 +47,10 @@ impl<'a> Libucc<'a> {
         };
         let blocks =
             [blocks(Side::Src, &layouts[0].sent)?, blocks(Side::Dst, &layouts[0].received)?];
-        let datatype = position(Datatype::predefined(), |it| it == case.datatype) << 3;
-        let op = position(Op::predefined(), |it| it.name() == case.op.name()) as u32;
-        let code = 1 << position(Collective::ALL, |it| it == collective);
+        // The codes of UCC's enumerations follow the order of the library's lists.
+        let (datatype, code) = ((case.datatype.code() as u64) << 3, 1 << collective as u32);
+        let op = Op::predefined().position(|it| it.name() == case.op.name());
+        let op = op.expect("flags name only what is predefined") as u32;
         let memory = match rank.memory {
             MemoryKind::Host | MemoryKind::Shared => 0,
             MemoryKind::Cuda | MemoryKind::Pool | MemoryKind::Virtual => 1,
@@ -70,8 +66,7 @@ impl<'a> Libucc<'a> {
                 let blocks = abi::Blocks { address, counts, displacements, datatype, memory };
                 abi::Buffer { blocks }
             };
-            let is_replaced = !collective.has_root() || layout.root == rank.index();
-            let flags = if case.in_place && is_replaced { abi::IN_PLACE } else { 0 }
+            let flags = if layout.in_place { abi::IN_PLACE } else { 0 }
                 | if is_persistent { abi::PERSISTENT } else { 0 };
             abi::Args {
                 mask: if flags == 0 { 0 } else { abi::ARGS_FLAGS },
@@ -101,11 +96,6 @@ impl<'a> Libucc<'a> {
         let status = unsafe { init(&mut self.calls[index], &mut request, self.team.team) };
         library.check("ucc_collective_init", status).map(|()| request)
     }
-}
-
-/// The codes of UCC's enumerations follow the order of the library's lists.
-fn position<T>(all: impl IntoIterator<Item = T>, is_it: impl Fn(T) -> bool) -> u64 {
-    all.into_iter().position(is_it).expect("flags name only what is predefined") as u64
 }
 
 impl Contender for Libucc<'_> {

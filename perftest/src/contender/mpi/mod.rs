@@ -11,8 +11,7 @@ pub use self::library::MpiLibrary;
 use self::library::{Constant, Handle};
 use super::{Contender, Route, int_blocks};
 use crate::error::{Result, refuse};
-use crate::layout::{Case, Layout, Side};
-use crate::rank::Rank;
+use crate::layout::{Calls, Case, Layout, Side};
 
 /// Calls a collective of MPI's.
 pub struct Mpi<'a> {
@@ -31,27 +30,21 @@ pub struct Mpi<'a> {
 }
 
 impl<'a> Mpi<'a> {
-    /// Prepares the calls that have these layouts.
+    /// Prepares the calls.
     ///
     /// # Safety
     /// As for [`Library::new`](super::Library::new), and the library has been started.
-    pub unsafe fn new(
-        rank: &Rank,
-        library: &'a MpiLibrary,
-        (case, layouts): (&Case, &[Layout]),
-        [src, dst]: [*mut u8; 2],
-    ) -> Result<Self> {
+    pub unsafe fn new(calls: Calls, library: &'a MpiLibrary) -> Result<Self> {
+        let Calls { case, layouts, addresses: [src, dst], .. } = calls;
         let (collective, datatype, op) = translate(case)?;
         let (datatype, op) = (library.constant(datatype)?, library.constant(op)?);
         // Data that is only moved goes as bytes.
         let scale = if collective.reduces() { 1 } else { case.datatype.bytes() };
         let blocks = |counts| int_blocks(counts, scale);
-        let in_place = case.in_place.then(|| library.in_place());
         let call = |layout: &Layout| {
             let side = |side, buffer: *mut u8| {
                 let is_used = layout.inputs.iter().chain(&layout.outputs).any(|it| it.side == side);
-                let is_replaced = !collective.has_root() || layout.root == rank.index();
-                in_place.filter(|_| is_replaced && !is_used).unwrap_or(buffer.cast())
+                if layout.in_place && !is_used { library.in_place() } else { buffer.cast() }
             };
             let dst =
                 if collective == Bcast { [src, dst][layout.bcast_side() as usize] } else { dst };

@@ -7,6 +7,7 @@ use ucc::Buffer;
 use super::batch::Bags;
 use super::model::Table;
 use crate::error::{Error, Result};
+use crate::layout::packed_ranges;
 use crate::memory::Array;
 use crate::random::Random;
 use crate::rank::Rank;
@@ -218,13 +219,8 @@ struct RowParameters {
 
 impl Concatenation {
     pub fn new(rank: &Rank, widths: &[usize], lines: usize) -> Result<Self> {
-        let mut end = 0;
-        let columns = Vec::from_iter(widths.iter().map(|width| {
-            end += width;
-            end - width..end
-        }));
         let [kernel] = Kernel::load(rank, ["workload_copy_rows"])?;
-        Ok(Self { columns, lines, kernel })
+        Ok(Self { columns: packed_ranges(widths).collect(), lines, kernel })
     }
 
     pub fn join(&self, blocks: &Array<f32>, lines: &mut Array<f32>) -> Result {

@@ -9,24 +9,14 @@ use crate::random::Random;
 use crate::workloads::data::{Data, small_number};
 
 pub struct Expected<'a> {
-    inputs: &'a Inputs,
-    model: &'a Model,
-    ranks: usize,
-    seed: u64,
-    iteration: u64,
+    pub inputs: &'a Inputs,
+    pub model: &'a Model,
+    pub ranks: usize,
+    pub seed: u64,
+    pub iteration: u64,
 }
 
-impl<'a> Expected<'a> {
-    pub fn new(
-        inputs: &'a Inputs,
-        model: &'a Model,
-        seed: u64,
-        ranks: usize,
-        iteration: usize,
-    ) -> Self {
-        Self { inputs, model, ranks, seed, iteration: iteration as u64 }
-    }
-
+impl Expected<'_> {
     /// What `rank` looks up in `table`.
     pub fn bags(&self, rank: usize, table: usize) -> Bags {
         self.inputs.bags(self.seed, self.iteration as usize * self.ranks + rank, table)

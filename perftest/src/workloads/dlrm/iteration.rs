@@ -108,9 +108,8 @@ impl<'a> Trainer<'a> {
         memory::ensure_room(rank, bytes, "use smaller tables or batches")?;
 
         let layer = |&weights: &usize| -> Result<Layer> {
-            Ok(rank
-                .world()
-                .persistent(Allreduce::in_place(Array::zeroed(rank, weights)?, Op::Sum))?)
+            let gradients = Array::zeroed(rank, weights)?;
+            Ok(rank.world().persistent(Allreduce::in_place(gradients, Op::Sum))?)
         };
         let widths = Vec::from_iter(owned.iter().map(|tables| model.width(tables.clone())));
         Ok(Self {
@@ -133,12 +132,11 @@ impl<'a> Trainer<'a> {
     }
 
     /// Makes the iteration's data, runs and times it, and checks every result.
-    pub fn iterate(&mut self, iteration: usize) -> Result<Samples> {
+    pub fn iterate(&mut self, iteration: u64) -> Result<Samples> {
         let (rank, own) = (self.rank, self.rank.index());
-        let expected =
-            Expected::new(self.inputs, self.model, self.flags.common.seed, rank.size(), iteration);
-        let bags =
-            Vec::from_iter((0..self.model.tables.len()).map(|table| expected.bags(own, table)));
+        let (inputs, model, seed) = (self.inputs, self.model, self.flags.common.seed);
+        let expected = Expected { inputs, model, seed, ranks: rank.size(), iteration };
+        let bags = Vec::from_iter((0..model.tables.len()).map(|table| expected.bags(own, table)));
         for (number, layer) in self.top.iter_mut().chain(&mut self.bottom).enumerate() {
             expected.layer(number).fill_operand(&mut layer.get_mut()?.dst, own)?;
         }
@@ -147,7 +145,7 @@ impl<'a> Trainer<'a> {
         let samples = self.timed(&bags, &gradients)?;
         // The checks must not take the core of a rank that is still being timed.
         rank.world().barrier()?;
-        self.check(&expected, &bags, iteration)?;
+        self.check(&expected, &bags)?;
         Ok(samples)
     }
 
@@ -220,8 +218,8 @@ impl<'a> Trainer<'a> {
         Err(Error::Failed("wrong result: received lengths fit no lookup".into()))
     }
 
-    fn check(&self, expected: &Expected, bags: &[Bags], iteration: usize) -> Result {
-        let own = self.rank.index();
+    fn check(&self, expected: &Expected, bags: &[Bags]) -> Result {
+        let (own, iteration) = (self.rank.index(), expected.iteration);
         let name = |what: &str| format!("{what} of iteration {iteration} on rank {own}");
         let compare = |what, difference: Option<usize>| {
             difference.map_or(Ok(()), |index| Err(wrong(&name(what), index)))

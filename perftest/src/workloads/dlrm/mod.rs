@@ -91,7 +91,7 @@ impl Dlrm {
         }))?;
         let model = self.architecture.model()?;
         let inputs = self.data.inputs(&model.tables)?;
-        self.common.launch.run(memory, |rank| self.run_rank(rank, &model, &inputs))
+        self.common.launch.run(None, memory, &|rank| self.run_rank(rank, &model, &inputs))
     }
 
     fn run_rank(&self, rank: &Rank, model: &Model, inputs: &Inputs) -> Result {
@@ -104,7 +104,7 @@ impl Dlrm {
         let bar = output::progress_bar(rank, rounds).with_message("dlrm");
         let (mut samples, mut trace) = (Vec::new(), Vec::new());
         for iteration in 0..rounds {
-            let sample = trainer.iterate(iteration)?;
+            let sample = trainer.iterate(iteration as u64)?;
             samples.extend((iteration >= self.warmup_batches).then_some(sample));
             if file.is_some() {
                 trainer.record(&mut trace);

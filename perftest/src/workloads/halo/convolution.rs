@@ -83,7 +83,7 @@ impl Image {
 }
 
 pub struct Convolution {
-    shape: Shape,
+    pub shape: Shape,
     weights: Vec<f32>,
     device: Option<(Kernel, Array<f32>)>,
 }

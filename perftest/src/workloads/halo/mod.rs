@@ -115,7 +115,7 @@ impl Halo {
         if let Some(ranks) = self.common.launch.np.or(self.num_spatial_parts) {
             self.tiling(&shape, ranks)?;
         }
-        self.common.launch.run_with_default(Some(parts), memory, |rank| self.run_rank(rank, shape))
+        self.common.launch.run(Some(parts), memory, &|rank| self.run_rank(rank, shape))
     }
 
     fn shape(&self) -> Result<Shape> {
@@ -160,9 +160,9 @@ impl Halo {
         memory::ensure_room(rank, (need + weights) * size_of::<f32>(), advice)?;
 
         let convolution = Convolution::new(rank, shape, self.common.seed)?;
-        let mine = self.run_tile(rank, shape, &tiling, &convolution)?;
+        let mine = self.run_tile(rank, &tiling, &convolution)?;
         let all = rank.gather(mine)?;
-        let sequential_ms = is_sequential.then(|| self.time_undivided(rank, shape, &convolution));
+        let sequential_ms = is_sequential.then(|| self.time_undivided(rank, &convolution));
         let outcome =
             Outcome::new(self, &shape, (slices, &tiling), &all, sequential_ms.transpose()?);
         self.common.print(rank, "halo", rank.is_first().then_some(&outcome))?;
@@ -178,18 +178,17 @@ impl Halo {
     fn run_tile(
         &self,
         rank: &Rank,
-        shape: Shape,
         tiling: &Tiling,
         convolution: &Convolution,
     ) -> Result<RankOutcome> {
-        let mut tile = Tile::new(rank, shape, tiling.tile(rank.index()), convolution)?;
+        let mut tile = Tile::new(rank, tiling.tile(rank.index()), convolution)?;
         let mut exchange = HaloExchange::new(rank.world(), tiling, rank.gpu.as_ref())?;
         let mut outcome =
             RankOutcome { halo_bytes: exchange.received_bytes(), ..Default::default() };
         let rounds = self.warmup + self.iterations;
         let bar = output::progress_bar(rank, rounds).with_message("halo");
         for round in 0..rounds {
-            let image = Image::new(shape, self.common.seed, round);
+            let image = Image::new(convolution.shape, self.common.seed, round);
             tile.input.upload(0, &image.cut(&tile.place, false))?;
             rank.world().barrier()?;
             let phases = tile.step(&mut exchange, !self.no_overlap)?;
@@ -210,8 +209,9 @@ impl Halo {
     }
 
     /// The mean milliseconds of the whole image on one rank, while the others rest.
-    fn time_undivided(&self, rank: &Rank, shape: Shape, convolution: &Convolution) -> Result<f64> {
-        let mut whole = Tile::new(rank, shape, shape.whole(), convolution)?;
+    fn time_undivided(&self, rank: &Rank, convolution: &Convolution) -> Result<f64> {
+        let shape = convolution.shape;
+        let mut whole = Tile::new(rank, shape.whole(), convolution)?;
         whole.input.upload(0, &Image::new(shape, self.common.seed, 0).cut(&whole.place, true))?;
         let iterations = self.iterations.min(SEQUENTIAL_ITERATIONS);
         let bar = output::progress_bar(rank, iterations).with_message("undivided");
@@ -228,7 +228,6 @@ fn elements(sizes: [usize; 4]) -> usize {
 
 /// A part of the image with its halo, and the result for it.
 struct Tile<'a> {
-    shape: Shape,
     place: Rect,
     convolution: &'a Convolution,
     input: Array<f32>,
@@ -236,16 +235,16 @@ struct Tile<'a> {
 }
 
 impl<'a> Tile<'a> {
-    fn new(rank: &Rank, shape: Shape, place: Rect, convolution: &'a Convolution) -> Result<Self> {
-        let input = Array::zeroed(rank, elements(shape.input(&place)))?;
-        let output = Array::zeroed(rank, elements(shape.output(&place)))?;
-        Ok(Self { shape, place, convolution, input, output })
+    fn new(rank: &Rank, place: Rect, convolution: &'a Convolution) -> Result<Self> {
+        let input = Array::zeroed(rank, elements(convolution.shape.input(&place)))?;
+        let output = Array::zeroed(rank, elements(convolution.shape.output(&place)))?;
+        Ok(Self { place, convolution, input, output })
     }
 
     /// One iteration, and its microseconds.
     fn step(&mut self, exchange: &mut HaloExchange<f32>, overlaps: bool) -> Result<Phases> {
-        let Self { place, convolution, input, output, .. } = self;
-        let (interior, rim) = interior_and_rim(&self.shape, place);
+        let Self { place, convolution, input, output } = self;
+        let (interior, rim) = interior_and_rim(&convolution.shape, place);
         let (mut phases, mut watch) = (Phases::default(), Stopwatch::start());
         exchange.pack(input)?;
         phases.pack = watch.lap();
@@ -282,7 +281,7 @@ impl<'a> Tile<'a> {
             passed[1] = self.convolution.agrees_with_undivided(image, &self.place, &output);
         }
         if wanted[1] {
-            let mut small = Tile::new(rank, self.shape, self.place.clone(), self.convolution)?;
+            let mut small = Tile::new(rank, self.place.clone(), self.convolution)?;
             small.input.upload(0, &expected)?;
             small.convolve_all()?;
             passed[2] = small.output.to_host()? == self.output.to_host()?;

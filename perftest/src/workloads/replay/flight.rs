@@ -9,7 +9,7 @@ use ucc::{
 };
 
 use crate::error::Result;
-use crate::layout::Content;
+use crate::layout::{Content, packed_ranges};
 use crate::memory::Array;
 use crate::rank::Rank;
 use crate::workloads::data::Data;
@@ -125,12 +125,7 @@ fn whole<T: Element>(array: &Array<T>, content: Content) -> Pieces {
 }
 
 fn blocks(counts: &[usize], content: impl Fn(usize) -> Content) -> Pieces {
-    let mut end = 0;
-    let piece = |(peer, count): (usize, &usize)| {
-        end += count;
-        (end - count..end, content(peer))
-    };
-    counts.iter().enumerate().map(piece).collect()
+    packed_ranges(counts).zip((0..).map(content)).collect()
 }
 
 fn reduction<T: Element>(rank: &Rank, team: &Team, call: &Call) -> Result<Box<dyn Flight>> {

@@ -80,10 +80,7 @@ impl Replay {
             let programs = self.programs(&trace, self.ranks(&trace)?)?;
             let outcome = Outcome::new(&trace, &programs, 0, &[]);
             match self.common.format {
-                Format::Table => output::print(outcome.table().join(
-                    "
-",
-                ))?,
+                Format::Table => output::print(outcome.table().join("\n"))?,
                 Format::Json => output::print_json("replay", None, &outcome)?,
             }
             return Ok(0);
@@ -91,7 +88,7 @@ impl Replay {
         let (launch, memory) = (&self.common.launch, self.common.memory(None)?);
         let is_counted = launch.np.is_some() || Job::from_env()?.launcher().is_some();
         let ranks = if is_counted { None } else { Some(self.ranks(&self.read()?)?) };
-        launch.run_with_default(ranks, memory, |rank| self.run_rank(rank))
+        launch.run(ranks, memory, &|rank| self.run_rank(rank))
     }
 
     fn read(&self) -> Result<Trace> {
@@ -105,7 +102,7 @@ impl Replay {
     /// The ranks to start.
     fn ranks(&self, trace: &Trace) -> Result<usize> {
         match self.common.launch.np.unwrap_or_else(|| trace.ranks()) {
-            ranks if ranks <= MAX_RANKS || (self.dry_run && !trace.is_one_file()) => Ok(ranks),
+            ranks if ranks <= MAX_RANKS || (self.dry_run && !trace.is_shared) => Ok(ranks),
             ranks => {
                 refuse!("{} needs {ranks} ranks: start them by a launcher", self.path.display())
             }
@@ -191,26 +188,21 @@ impl Outcome {
         let mut header = format!("{:<16} {:>8} {:>14}", "collective", "calls", "bytes");
         if self.passes > 0 {
             let columns = ["total us", "min us", "p50 us", "p95 us", "p99 us", "max us"];
-            header += &columns.map(|column| format!(" {column:>11}")).concat();
+            header += &output::cells(columns);
         }
         let (format, ranks) = (self.trace_format, self.trace_ranks);
         let mut lines = vec![format!("Trace of {ranks} rank(s), format: {format}"), header];
         for Row { collective, calls, bytes, total_us, latency_us } in &self.collectives {
-            let times = total_us.zip(*latency_us).map(
-                |(total, Latency { min, p50, p95, p99, max, .. })| {
-                    [total, min, p50, p95, p99, max].map(|time| format!(" {time:>11.2}")).concat()
-                },
-            );
-            lines.push(format!(
-                "{collective:<16} {calls:>8} {bytes:>14}{}",
-                times.unwrap_or_default()
-            ));
+            let mut line = format!("{collective:<16} {calls:>8} {bytes:>14}");
+            if let Some((total, Latency { min, p50, p95, p99, max, .. })) =
+                total_us.zip(*latency_us)
+            {
+                line.extend([total, min, p50, p95, p99, max].map(|time| format!(" {time:>11.2}")));
+            }
+            lines.push(line);
         }
-        if self.skipped_compute_entries > 0 {
-            lines.push(format!(
-                "{} compute entries are not replayed.",
-                self.skipped_compute_entries
-            ));
+        if let skipped @ 1.. = self.skipped_compute_entries {
+            lines.push(format!("{skipped} compute entries are not replayed."));
         }
         lines
     }

@@ -10,25 +10,18 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::MAX_ENTRIES;
-use super::entry::letters;
+use super::entry::{Format, letters};
 
 /// No count or rank is larger, so that sums and sizes in bytes cannot overflow.
 pub const MAX_NUMBER: usize = 1 << 40;
 /// The longest entry that is parsed as a whole, which takes many times its size.
 const MAX_ENTRY_BYTES: usize = 16 << 20;
 
-/// A file's entries, still as text.
-pub enum Outline<'a> {
-    List(Vec<&'a RawValue>),
-    /// The nodes of an execution trace.
-    Nodes(Vec<&'a RawValue>),
-}
-
-/// Takes an array, an object with `nodes`, or one entry after another.
-pub fn outline(text: &str) -> Result<Outline<'_>> {
+/// Takes an array, an object with `nodes`, or one entry after another. The entries stay text.
+pub fn outline(text: &str) -> Result<(Format, Vec<&RawValue>)> {
     match text.trim_start().bytes().next() {
         None => bail!("the file is empty"),
-        Some(b'[') => return list(text).map(Outline::List),
+        Some(b'[') => return Ok((Format::Basic, list(text)?)),
         Some(b'{') => {}
         Some(_) => bail!("this is no trace: JSON starts with [ or {{"),
     }
@@ -39,7 +32,7 @@ pub fn outline(text: &str) -> Result<Outline<'_>> {
     if let Some(nodes) = field("nodes") {
         ensure!(objects.next().is_none(), "something follows the end of the execution trace");
         ensure!(nodes.get().starts_with('['), "\"nodes\" is not a list");
-        return list(nodes.get()).map(Outline::Nodes);
+        return Ok((Format::Execution, list(nodes.get())?));
     }
     ensure!(
         field("traceevents").is_none(),
@@ -50,7 +43,7 @@ pub fn outline(text: &str) -> Result<Outline<'_>> {
         "this is no trace: expected a list of entries, or an object with \"nodes\""
     );
     let entries = std::iter::once(Ok(first)).chain(objects).take(MAX_ENTRIES + 1);
-    entries.collect::<Result<_, _>>().map(Outline::List).map_err(broken)
+    Ok((Format::Basic, entries.collect::<Result<_, _>>().map_err(broken)?))
 }
 
 fn list(text: &str) -> Result<Vec<&RawValue>> {

@@ -51,7 +51,8 @@ pub struct Trace {
     name: String,
     /// By rank, or one that all ranks follow.
     recordings: Vec<Recording>,
-    is_shared: bool,
+    /// Whether all ranks follow the same file.
+    pub is_shared: bool,
 }
 
 impl Trace {
@@ -70,11 +71,6 @@ impl Trace {
             recordings = files::in_rank_order(recordings).with_context(|| name.clone())?;
         }
         Ok(Self { name, recordings, is_shared })
-    }
-
-    /// Whether all ranks follow the same file.
-    pub fn is_one_file(&self) -> bool {
-        self.is_shared
     }
 
     /// The number of ranks that the files call for. For one file that does not say, it is 2.
@@ -119,10 +115,9 @@ impl Trace {
 /// Reads one file, in whichever format it has.
 fn parse(file: &str, bytes: Vec<u8>) -> Result<Recording> {
     let text = text::to_json(bytes);
-    let recording = match json::outline(&text) {
-        Ok(json::Outline::Nodes(nodes)) => execution::read(file, nodes),
-        Ok(json::Outline::List(entries)) => basic::read(file, entries),
-        Err(error) => Err(error),
-    };
+    let recording = json::outline(&text).and_then(|(format, entries)| match format {
+        entry::Format::Execution => execution::read(file, entries),
+        _ => basic::read(file, entries),
+    });
     recording.with_context(|| file.to_owned())
 }
