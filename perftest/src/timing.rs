@@ -93,30 +93,34 @@ impl<'a> Track<'a> {
         mut record: impl FnMut(Duration, usize),
     ) -> Result {
         let (world, subject) = (self.calls.rank.world(), self.subject(entrant));
-        let (contender, roots) = (&mut *entrant.contender, self.calls.layouts.len());
+        let Entrant { contender, next_root, .. } = entrant;
         let burst = if self.changing.is_some() { 1 } else { burst };
         if self.changing.is_some() {
-            contender.rewind();
+            *next_root = 0;
         }
+        let mut roots = Vec::with_capacity(burst);
         world.barrier()?;
         for done in (0..calls).step_by(burst) {
-            let (calls, layout) = (burst.min(calls - done), done % roots);
+            let (calls, places) = (burst.min(calls - done), self.calls.layouts.len());
+            roots.clear();
+            roots.extend((*next_root..).take(calls).map(|place| place % places));
+            *next_root = (*next_root + calls) % places;
             if let Some(changing) = &mut self.changing {
-                changing.write(layout, self.buffers);
+                changing.write(roots[0], self.buffers);
             }
-            contender.prepare()?;
+            contender.prepare(roots[0])?;
             if mode == IterationMode::Isolated {
                 world.barrier()?;
             }
             let start = Instant::now();
-            contender.run(calls)?;
+            contender.run(&roots)?;
             record(start.elapsed(), calls);
             if let Some(changing) = &self.changing {
-                changing.verify(layout, self.buffers, &subject)?;
+                changing.verify(roots[0], self.buffers, &subject)?;
             }
         }
         // Nobody starts the next contender's work while a slower rank is still timed.
-        self.leave(contender)
+        self.leave(&**contender)
     }
 
     /// A barrier after calls. A call may return while its library still holds data for a peer.
@@ -144,12 +148,11 @@ impl<'a> Track<'a> {
         if !contender.has_result() {
             return Ok(());
         }
-        contender.rewind();
-        for layout in layouts {
+        for (root, layout) in layouts.iter().enumerate() {
             self.buffers.fill(case, layout)?;
-            contender.prepare()?;
+            contender.prepare(root)?;
             self.leave(contender)?;
-            contender.run(1)?;
+            contender.run(&[root])?;
             self.buffers.verify(case, layout, &subject)?;
         }
         self.leave(contender)?;
@@ -167,7 +170,7 @@ impl<'a> Track<'a> {
             std::thread::sleep(Duration::from_millis(2));
         }
         let came = now();
-        contender.run(1)?;
+        contender.run(&[0])?;
         let left = now();
         self.leave(contender)?;
         if left < self.calls.rank.gather(came)?[0] {

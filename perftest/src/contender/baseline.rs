@@ -44,9 +44,9 @@ impl<'a> PlainCopy<'a> {
 }
 
 impl Contender for PlainCopy<'_> {
-    fn run(&mut self, calls: usize) -> Result {
+    fn run(&mut self, roots: &[usize]) -> Result {
         let Some((stream, [from, to])) = &mut self.work else { return Ok(()) };
-        for _ in 0..calls {
+        for _ in roots {
             // SAFETY: the arrays are long enough, and stay borrowed until the copy is done.
             unsafe { stream.copy(to.as_mut_ptr(), from.as_mut_ptr(), self.bytes) }?;
             stream.synchronize()?;
@@ -144,9 +144,9 @@ impl<'a> UccScheme<'a> {
 }
 
 impl Contender for UccScheme<'_> {
-    fn run(&mut self, calls: usize) -> Result {
+    fn run(&mut self, roots: &[usize]) -> Result {
         // After an error, copies may still be queued.
         let drain = |_: &ucc::Error| drop(self.stream.synchronize());
-        Ok((0..calls).try_for_each(|_| self.call()).inspect_err(drain)?)
+        Ok(roots.iter().try_for_each(|_| self.call()).inspect_err(drain)?)
     }
 }

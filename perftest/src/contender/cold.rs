@@ -12,7 +12,6 @@ pub struct Cold<'a> {
     calls: Calls<'a>,
     posting: Posting,
     stream: Stream,
-    next: usize,
     /// The prepared call, and its source.
     prepared: Option<(Library<'a>, Array<u8>)>,
 }
@@ -23,15 +22,14 @@ impl<'a> Cold<'a> {
     /// # Safety
     /// As for [`Library::new`].
     pub unsafe fn new(calls: Calls<'a>, gpu: &Gpu, posting: Posting) -> Result<Self> {
-        Ok(Self { calls, posting, stream: Stream::new(gpu)?, next: 0, prepared: None })
+        Ok(Self { calls, posting, stream: Stream::new(gpu)?, prepared: None })
     }
 }
 
 impl Contender for Cold<'_> {
-    fn prepare(&mut self) -> Result {
+    fn prepare(&mut self, root: usize) -> Result {
         let Calls { rank, case, layouts, addresses: [src, dst] } = self.calls;
-        let layout = &layouts[self.next];
-        self.next = (self.next + 1) % layouts.len();
+        let layout = &layouts[root];
         let bytes = layout.extent(Side::Src) * case.datatype.bytes();
         // The last source is still there, so this one has another address.
         let mut copy = Array::zeroed(rank, bytes.max(1))?;
@@ -45,11 +43,8 @@ impl Contender for Cold<'_> {
         Ok(())
     }
 
-    fn run(&mut self, calls: usize) -> Result {
-        self.prepared.as_mut().expect("a call is prepared first").0.run(calls)
-    }
-
-    fn rewind(&mut self) {
-        self.next = 0;
+    fn run(&mut self, roots: &[usize]) -> Result {
+        let (library, _) = self.prepared.as_mut().expect("a call is prepared first");
+        roots.iter().try_for_each(|_| library.run(&[0]))
     }
 }

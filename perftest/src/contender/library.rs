@@ -40,7 +40,6 @@ pub struct Library<'a> {
     calls: Vec<Call<'a>>,
     /// As many again, if they are persistent.
     requests: Vec<raw::Request>,
-    next: usize,
     /// One for each root too, if the calls are captured.
     graphs: Vec<Graph>,
     /// Where calls go, if they are stream-ordered.
@@ -77,31 +76,22 @@ impl<'a> Library<'a> {
                 graphs.push(stream.capture(|| unsafe { request.post_on(stream.raw()) })?);
             }
         }
-        Ok(Self { team, calls, requests, next: 0, graphs, target, stream, queued: Vec::new() })
+        Ok(Self { team, calls, requests, graphs, target, stream, queued: Vec::new() })
     }
 
     /// Launches all graphs, and only then waits.
-    fn replay(&mut self, calls: usize) -> ucc::Result<()> {
+    fn replay(&self, roots: &[usize]) -> ucc::Result<()> {
         let stream = self.stream.as_ref().expect("graphs were captured on it");
-        let mut graphs = self.graphs.iter().cycle().skip(self.next).take(calls);
-        self.next = (self.next + calls) % self.graphs.len();
         // SAFETY: the contract of `new`, and the stream is awaited.
-        let launched = graphs.try_for_each(|graph| unsafe { graph.launch(stream) });
+        let launched =
+            roots.iter().try_for_each(|&root| unsafe { self.graphs[root].launch(stream) });
         // A replay has no request that could fail.
         launched.and(stream.synchronize()).and(self.team.failure().map_or(Ok(()), Err))
     }
 
-    #[inline]
-    fn advance(&mut self) -> usize {
-        let index = self.next;
-        self.next = if index + 1 == self.calls.len() { 0 } else { index + 1 };
-        index
-    }
-
     /// Puts all calls on the stream, and only then waits.
-    fn run_on_stream(&mut self, stream: RawStream, calls: usize) -> ucc::Result<()> {
-        let posted = (0..calls).try_for_each(|_| {
-            let index = self.advance();
+    fn run_on_stream(&mut self, stream: RawStream, roots: &[usize]) -> ucc::Result<()> {
+        let posted = roots.iter().try_for_each(|&index| {
             if self.requests.is_empty() {
                 // SAFETY: the contract of `new`, and the request is awaited below.
                 self.queued.push(unsafe { self.team.init(&self.calls[index]) }?);
@@ -119,15 +109,14 @@ impl<'a> Library<'a> {
 }
 
 impl Contender for Library<'_> {
-    fn run(&mut self, calls: usize) -> Result {
+    fn run(&mut self, roots: &[usize]) -> Result {
         if !self.graphs.is_empty() {
-            return Ok(self.replay(calls)?);
+            return Ok(self.replay(roots)?);
         }
         if let Some(stream) = self.target {
-            return Ok(self.run_on_stream(stream, calls)?);
+            return Ok(self.run_on_stream(stream, roots)?);
         }
-        for _ in 0..calls {
-            let index = self.advance();
+        for &index in roots {
             match self.requests.get_mut(index) {
                 Some(request) => request.post().and_then(|()| request.wait())?,
                 // SAFETY: the contract of `new`.
@@ -135,10 +124,6 @@ impl Contender for Library<'_> {
             }
         }
         Ok(())
-    }
-
-    fn rewind(&mut self) {
-        self.next = 0;
     }
 
     fn route(&mut self) -> Result<Route> {

@@ -107,12 +107,12 @@ impl Local {
 }
 
 impl Contender for Local {
-    fn run(&mut self, calls: usize) -> Result {
+    fn run(&mut self, roots: &[usize]) -> Result {
         match &self.gpu {
-            None => (0..calls).try_for_each(|_| self.run_on_host()),
+            None => roots.iter().try_for_each(|_| self.run_on_host()),
             Some(_) if self.block_bytes == 0 => Ok(()),
             Some(gpu) => {
-                let enqueued = (0..calls).try_for_each(|_| self.enqueue(gpu));
+                let enqueued = roots.iter().try_for_each(|_| self.enqueue(gpu));
                 Ok(enqueued.and(gpu.stream.synchronize())?)
             }
         }

@@ -28,15 +28,12 @@ use crate::rank::Rank;
 /// One way to do a call of one size, on one rank.
 pub trait Contender {
     /// Does what must precede each [`run`](Self::run), outside the timing.
-    fn prepare(&mut self) -> Result {
+    fn prepare(&mut self, _root: usize) -> Result {
         Ok(())
     }
 
-    /// Makes so many calls, each with the next root, and returns when all have ended.
-    fn run(&mut self, calls: usize) -> Result;
-
-    /// Goes back to the first root.
-    fn rewind(&mut self) {}
+    /// Makes a call for each of these places in the case's roots, and returns when all have ended.
+    fn run(&mut self, roots: &[usize]) -> Result;
 
     /// Lets another library send what it still holds, while the rank waits outside it.
     fn progress(&self) {}
@@ -61,12 +58,14 @@ pub trait Contender {
 pub struct Entrant<'a> {
     pub name: String,
     pub contender: Box<dyn Contender + 'a>,
+    /// The place in the case's roots at which its next turn starts.
+    pub next_root: usize,
 }
 
 impl<'a> Entrant<'a> {
     /// Names a contender.
     pub fn new(name: &str, contender: impl Contender + 'a) -> Self {
-        Self { name: name.to_owned(), contender: Box::new(contender) }
+        Self { name: name.to_owned(), contender: Box::new(contender), next_root: 0 }
     }
 }
 

@@ -240,7 +240,7 @@ fn share_gpu(
         rank.world().barrier()?;
         loop {
             let start = Instant::now();
-            entrant.contender.run(1)?;
+            entrant.contender.run(&[0])?;
             calls.push(start.elapsed());
             if !rank.all(load.as_deref().map_or(Ok(true), Load::is_running)?)? {
                 break;
@@ -270,7 +270,7 @@ fn needs_sms(
         load.as_mut().map_or(Ok(()), Load::start)?;
         std::thread::sleep(hold / 10);
         rank.world().barrier()?;
-        entrant.contender.run(1)?;
+        entrant.contender.run(&[0])?;
         rank.world().barrier()?;
         let ended = start.elapsed();
         // SMs that hold only 1,024 threads run the blocks in two waves, and are free at half time.

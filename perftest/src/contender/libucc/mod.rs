@@ -22,7 +22,6 @@ pub struct Libucc<'a> {
     calls: Vec<abi::Args>,
     /// As many again, if they are persistent.
     requests: Vec<abi::Request>,
-    next: usize,
     /// The counts and displacements that the calls point to.
     _blocks: [[Vec<c_int>; 2]; 2],
 }
@@ -80,7 +79,7 @@ impl<'a> Libucc<'a> {
             }
         };
         let calls = layouts.iter().map(describe).collect();
-        let mut libucc = Self { team, calls, requests: Vec::new(), next: 0, _blocks: blocks };
+        let mut libucc = Self { team, calls, requests: Vec::new(), _blocks: blocks };
         for index in (0..layouts.len()).filter(|_| is_persistent) {
             let request = libucc.init(index)?;
             libucc.requests.push(request);
@@ -99,12 +98,10 @@ impl<'a> Libucc<'a> {
 }
 
 impl Contender for Libucc<'_> {
-    fn run(&mut self, calls: usize) -> Result {
+    fn run(&mut self, roots: &[usize]) -> Result {
         let (team, library) = (self.team, self.team.library);
         let ucc = &library.functions;
-        for _ in 0..calls {
-            let index = self.next;
-            self.next = if index + 1 == self.calls.len() { 0 } else { index + 1 };
+        for &index in roots {
             let kept = self.requests.get(index).copied();
             let request = kept.map_or_else(|| self.init(index), Ok)?;
             // SAFETY: the request is live until it is finalised, and starts with its status.
@@ -118,10 +115,6 @@ impl Contender for Libucc<'_> {
             }
         }
         Ok(())
-    }
-
-    fn rewind(&mut self) {
-        self.next = 0;
     }
 
     fn progress(&self) {

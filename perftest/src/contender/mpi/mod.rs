@@ -26,7 +26,6 @@ pub struct Mpi<'a> {
     received: [Vec<c_int>; 2],
     /// For each root, its rank, the source and the destination.
     calls: Vec<(c_int, *mut c_void, *mut c_void)>,
-    next: usize,
 }
 
 impl<'a> Mpi<'a> {
@@ -52,7 +51,7 @@ impl<'a> Mpi<'a> {
         };
         let (sent, received) = (blocks(&layouts[0].sent)?, blocks(&layouts[0].received)?);
         let (count, calls) = (sent[0][0], layouts.iter().map(call).collect());
-        Ok(Self { library, collective, datatype, op, count, sent, received, calls, next: 0 })
+        Ok(Self { library, collective, datatype, op, count, sent, received, calls })
     }
 
     #[rustfmt::skip]
@@ -85,16 +84,9 @@ impl<'a> Mpi<'a> {
 }
 
 impl Contender for Mpi<'_> {
-    fn run(&mut self, calls: usize) -> Result {
-        for _ in 0..calls {
-            self.call(self.calls[self.next]);
-            self.next = if self.next + 1 == self.calls.len() { 0 } else { self.next + 1 };
-        }
+    fn run(&mut self, roots: &[usize]) -> Result {
+        roots.iter().for_each(|&index| self.call(self.calls[index]));
         Ok(())
-    }
-
-    fn rewind(&mut self) {
-        self.next = 0;
     }
 
     fn progress(&self) {

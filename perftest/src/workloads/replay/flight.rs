@@ -92,32 +92,23 @@ pub fn prepare(rank: &Rank, team: &Team, call: &Call) -> Result<Box<dyn Flight>>
     reduction(rank, team, call)
 }
 
-/// A call's counts, in elements of `T`, and its two buffers.
-struct Buffers<T: Element> {
-    src: Array<T>,
-    dst: Array<T>,
-    /// The blocks of each buffer, which are even unless the call has splits.
-    in_counts: Vec<usize>,
-    out_counts: Vec<usize>,
+/// A call's input and output, each empty unless this rank `uses` it.
+fn buffers<T: Element>(rank: &Rank, call: &Call, uses: [bool; 2]) -> Result<[Array<T>; 2]> {
+    let scale = call.dtype.bytes() / size_of::<T>();
+    let array =
+        |count: usize, is_used| Array::zeroed(rank, if is_used { count * scale } else { 0 });
+    Ok([array(call.input, uses[0])?, array(call.output, uses[1])?])
 }
 
-impl<T: Element> Buffers<T> {
-    /// `used` says which of the input and output this rank has.
-    fn new(rank: &Rank, team: &Team, call: &Call, used: [bool; 2]) -> Result<Self> {
-        let scale = call.dtype.bytes() / size_of::<T>();
-        let array =
-            |count: usize, is_used| Array::zeroed(rank, if is_used { count * scale } else { 0 });
-        let counts = |split: &[usize], count: usize| match split {
-            [] => vec![count / team.size() * scale; team.size()],
-            _ => split.iter().map(|count| count * scale).collect(),
-        };
-        Ok(Self {
-            src: array(call.input, used[0])?,
-            dst: array(call.output, used[1])?,
-            in_counts: counts(&call.in_split, call.input),
-            out_counts: counts(&call.out_split, call.output),
-        })
-    }
+/// The blocks of the input and the output, in elements of `T`. Without splits they are even.
+fn counts<T>(team: &Team, call: &Call) -> [Vec<usize>; 2] {
+    let scale = call.dtype.bytes() / size_of::<T>();
+    [(&call.in_split, call.input), (&call.out_split, call.output)].map(|(split, count)| match split
+        [..]
+    {
+        [] => vec![count / team.size() * scale; team.size()],
+        _ => split.iter().map(|count| count * scale).collect(),
+    })
 }
 
 fn whole<T: Element>(array: &Array<T>, content: Content) -> Pieces {
@@ -131,8 +122,8 @@ fn blocks(counts: &[usize], content: impl Fn(usize) -> Content) -> Pieces {
 fn reduction<T: Element>(rank: &Rank, team: &Team, call: &Call) -> Result<Box<dyn Flight>> {
     let (own, root) = (team.rank(), call.peer);
     let has_result = call.kind != Kind::Reduce || own == root;
-    let Buffers::<T> { src, dst, in_counts, .. } =
-        Buffers::new(rank, team, call, [true, has_result])?;
+    let [src, dst] = buffers::<T>(rank, call, [true, has_result])?;
+    let [in_counts, _] = counts::<T>(team, call);
     let operand = |block| Content::Operand { from: own, block };
     let pieces = match call.kind {
         Kind::Allreduce | Kind::Reduce => {
@@ -159,8 +150,8 @@ fn movement(rank: &Rank, team: &Team, call: &Call) -> Result<Box<dyn Flight>> {
         Kind::Bcast => Some(own == peer),
         _ => None,
     };
-    let used = sends.map_or([true; 2], |sends| [sends, !sends]);
-    let Buffers::<u8> { src, dst, in_counts, out_counts } = Buffers::new(rank, team, call, used)?;
+    let [src, dst] = buffers::<u8>(rank, call, sends.map_or([true; 2], |sends| [sends, !sends]))?;
+    let [in_counts, out_counts] = counts::<u8>(team, call);
     let data = |from, block| Content::Data { from, block };
     let pieces = match call.kind {
         Kind::Alltoall | Kind::Alltoallv => {
