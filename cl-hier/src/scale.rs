@@ -101,28 +101,19 @@ impl Job {
         let mut total = Cost::default();
         let mut node_bytes = vec![0; self.topology.nodes().len()];
         for rank in ranks {
-            let cost = self.count(&self.plan(algorithm, params, rank), rank);
             let leaving_node = &mut node_bytes[self.topology.node_of(rank)];
-            *leaving_node = cost.network_bytes.saturating_add(*leaving_node);
-            total = Cost {
-                rounds: total.rounds.max(cost.rounds),
-                messages: total.messages.saturating_add(cost.messages),
-                network_messages: total.network_messages.saturating_add(cost.network_messages),
-                network_bytes: total.network_bytes.saturating_add(cost.network_bytes),
-                busiest_node_bytes: total.busiest_node_bytes.max(*leaving_node),
-                network_peers: total.network_peers.max(cost.network_peers),
-                scratch_bytes: total.scratch_bytes.max(cost.scratch_bytes),
-            };
+            self.count(&self.plan(algorithm, params, rank), rank, &mut total, leaving_node);
         }
-        total
+        Cost { busiest_node_bytes: node_bytes.into_iter().max().unwrap_or(0), ..total }
     }
 
-    fn count(&self, plan: &Plan, rank: usize) -> Cost {
+    /// Adds a rank's plan to `cost`, and its network bytes also to those that leave its node.
+    fn count(&self, plan: &Plan, rank: usize, cost: &mut Cost, leaving_node: &mut usize) {
         let block = vec![Extent { offset: 0, bytes: self.block_bytes }];
         let table = BlockTable { src: block.clone(), dst: block };
         let is_remote =
             |end: &Message| self.topology.node_of(end.peer) != self.topology.node_of(rank);
-        let mut cost = Cost { scratch_bytes: plan.scratch_bytes, ..Cost::default() };
+        cost.scratch_bytes = cost.scratch_bytes.max(plan.scratch_bytes);
         let mut connected = vec![false; self.topology.size()];
         for lane in &plan.lanes {
             let mut lane_rounds = 0;
@@ -139,13 +130,14 @@ impl Job {
                         if is_remote(send) {
                             cost.network_messages = cost.network_messages.saturating_add(messages);
                             cost.network_bytes = cost.network_bytes.saturating_add(bytes);
+                            *leaving_node = leaving_node.saturating_add(bytes);
                         }
                     }
                 }
             }
             cost.rounds = cost.rounds.max(lane_rounds);
         }
-        Cost { network_peers: connected.into_iter().filter(|&peer| peer).count(), ..cost }
+        cost.network_peers = cost.network_peers.max(connected.iter().filter(|&&it| it).count());
     }
 }
 

@@ -12,8 +12,10 @@ pub struct Algorithm {
     pub collective: Collective,
     /// How it does that, in a line.
     pub summary: &'static str,
-    alias: Option<&'static str>,
-    ucc_number: Option<u32>,
+    /// Its second name: UCC calls some `direct` algorithms `linear`.
+    pub alias: Option<&'static str>,
+    /// Its `@N` in UCC's tl/ucp or cl/hier.
+    pub ucc_number: Option<u32>,
     requirement: fn(&Shape, &Topology) -> bool,
     score: fn(&Case) -> u32,
     generate: fn(&mut Builder, &Call),
@@ -67,16 +69,6 @@ impl Algorithm {
     /// Whether `name` is its name or its alias, in any case.
     pub fn answers_to(&self, name: &str) -> bool {
         self.alias.into_iter().chain([self.name]).any(|known| known.eq_ignore_ascii_case(name))
-    }
-
-    /// Its second name: UCC calls some `direct` algorithms `linear`.
-    pub fn alias(&self) -> Option<&'static str> {
-        self.alias
-    }
-
-    /// Its `@N` in UCC's tl/ucp or cl/hier.
-    pub fn ucc_number(&self) -> Option<u32> {
-        self.ucc_number
     }
 
     /// Whether it can plan this call. All ranks get the same answer.

@@ -144,7 +144,7 @@ fn names_and_numbers_are_unique_and_follow_ucc() {
     for (index, first) in algorithms().iter().enumerate() {
         for second in algorithms()[..index].iter().filter(|a| a.collective == first.collective) {
             assert!(!second.answers_to(first.name) && !first.answers_to(second.name));
-            assert!(first.ucc_number().is_none() || first.ucc_number() != second.ucc_number());
+            assert!(first.ucc_number.is_none() || first.ucc_number != second.ucc_number);
         }
     }
     for (collective, number, name) in [
@@ -159,7 +159,7 @@ fn names_and_numbers_are_unique_and_follow_ucc() {
         (Scatterv, 0, "linear"),
     ] {
         let mut known = algorithms().iter().filter(|a| a.collective == collective);
-        assert!(known.find(|a| a.ucc_number() == Some(number)).unwrap().answers_to(name));
+        assert!(known.find(|a| a.ucc_number == Some(number)).unwrap().answers_to(name));
     }
 }
 

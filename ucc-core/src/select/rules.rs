@@ -74,7 +74,7 @@ fn find(layer: &Layer, transport: &str, collective: Collective, wanted: &Algorit
     let is_wanted = |algorithm: &Algorithm| {
         let by_name =
             |name| algorithm.answers_to(name) || name == "linear" && algorithm.name == "direct";
-        let by_number = number.is_some() && algorithm.ucc_number().map(|n| n as usize) == number;
+        let by_number = number.is_some() && algorithm.ucc_number.map(|n| n as usize) == number;
         algorithm.collective == collective && (by_number || name.is_some_and(by_name))
     };
     let lacking = LACKING.iter().find(|lacking| {

@@ -87,13 +87,13 @@ pub fn algorithms() -> String {
         for collective in Collective::ALL {
             let mut own: Vec<_> =
                 layer.algorithms.iter().filter(|each| each.collective == collective).collect();
-            own.sort_by_key(|algorithm| algorithm.ucc_number().unwrap_or(u32::MAX));
+            own.sort_by_key(|algorithm| algorithm.ucc_number.unwrap_or(u32::MAX));
             if !own.is_empty() {
                 text += &format!("  {collective}\n");
             }
             for algorithm in own {
-                let number = algorithm.ucc_number().map_or("-".into(), |number| number.to_string());
-                let alias = algorithm.alias().map(|alias| format!(" (also @{alias})"));
+                let number = algorithm.ucc_number.map_or("-".into(), |number| number.to_string());
+                let alias = algorithm.alias.map(|alias| format!(" (also @{alias})"));
                 let (name, summary) = (algorithm.name, algorithm.summary);
                 text += &format!(
                     "    {number} : {name:>16} : {summary}{}\n",
