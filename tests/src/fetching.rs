@@ -66,7 +66,7 @@ impl Transport for Fetching {
 // SAFETY: a piece that is reported as fetched has been copied.
 unsafe impl Link for Fetching {
     fn protocol(&mut self, _: PeerId, _: *const u8, bytes: usize, _: SendPattern) -> Protocol {
-        Protocol::rendezvous_if(bytes > PIECE_BYTES)
+        Protocol { is_rendezvous: bytes > PIECE_BYTES, choice: 0 }
     }
 
     unsafe fn expose(&mut self, _: PeerId, from: MemoryRange, _: Choice) -> Option<RemoteKey> {

@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::RwLock;
+use rustix::thread::futex;
 use ucc_base::memfd::{self, Mapping};
 use ucc_proto::transport::Doorbell;
 
@@ -175,8 +176,7 @@ impl Segment {
     pub fn wake(&self) {
         let word = &self.header().is_sleeping;
         if word.load(Relaxed) != 0 {
-            word.store(0, Relaxed);
-            futex(word, libc::FUTEX_WAKE, i32::MAX, None);
+            wake_sleepers(word);
         }
     }
 }
@@ -185,18 +185,14 @@ impl Doorbell for Segment {
     fn sleep(&self, timeout: Duration) {
         let word = &self.header().is_sleeping;
         word.store(1, Relaxed);
-        let timeout = libc::timespec {
-            tv_sec: timeout.as_secs() as _,
-            tv_nsec: timeout.subsec_nanos().into(),
-        };
-        futex(word, libc::FUTEX_WAIT, 1, Some(&timeout));
+        // Any outcome is as good as a spurious wake-up.
+        let _ = futex::wait(word, futex::Flags::empty(), 1, timeout.try_into().ok().as_ref());
         word.store(0, Relaxed);
     }
 }
 
 #[cold]
-fn futex(word: &AtomicU32, operation: i32, value: i32, timeout: Option<&libc::timespec>) {
-    let timeout = timeout.map_or(std::ptr::null(), std::ptr::from_ref);
-    // SAFETY: both pointers are valid for the call. Any outcome is as good as a spurious wake-up.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, timeout) };
+fn wake_sleepers(word: &AtomicU32) {
+    word.store(0, Relaxed);
+    let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
 }

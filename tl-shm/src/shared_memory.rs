@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::RwLock;
+use rustix::fs::{FallocateFlags, fallocate};
 use ucc_base::memfd::{self, Mapping};
 use ucc_base::{Error, ErrorKind, Result};
 
@@ -76,11 +77,9 @@ impl Drop for SharedMemory {
         BUFFERS.write().remove(&self.mapping.base().addr());
         BUFFER_COUNT.fetch_sub(1, Relaxed);
         if self.process == std::process::id() {
-            let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-            // SAFETY: a plain call on an open file. It frees the pages although peers still map it.
-            unsafe {
-                libc::fallocate(self.file.as_raw_fd(), mode, 0, self.mapping.bytes() as libc::off_t)
-            };
+            let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            // This frees the pages although peers still map the file.
+            let _ = fallocate(&self.file, mode, 0, self.mapping.bytes() as u64);
         }
     }
 }

@@ -168,7 +168,7 @@ unsafe impl Link for Ucp {
     }
 
     fn protocol(&mut self, _: PeerId, _: *const u8, bytes: usize, _: SendPattern) -> Protocol {
-        Protocol::rendezvous_if(bytes > self.eager_max)
+        Protocol { is_rendezvous: bytes > self.eager_max, choice: 0 }
     }
 
     unsafe fn expose(&mut self, id: PeerId, from: MemoryRange, _: Choice) -> Option<RemoteKey> {

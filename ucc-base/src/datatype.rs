@@ -31,21 +31,23 @@ pub enum Datatype {
 }
 
 use Datatype::*;
-
-#[rustfmt::skip]
-const PREDEFINED: [(Datatype, &str, usize); 18] = [
-    (Int8, "int8", 1), (Int16, "int16", 2), (Int32, "int32", 4), (Int64, "int64", 8),
-    (Int128, "int128", 16), (Uint8, "uint8", 1), (Uint16, "uint16", 2), (Uint32, "uint32", 4),
-    (Uint64, "uint64", 8), (Uint128, "uint128", 16), (Float16, "float16", 2),
-    (Float32, "float32", 4), (Float64, "float64", 8), (Bfloat16, "bfloat16", 2),
-    (Float128, "float128", 16), (Float32Complex, "float32_complex", 8),
-    (Float64Complex, "float64_complex", 16), (Float128Complex, "float128_complex", 32),
-];
+use Op::*;
 
 impl Datatype {
+    #[rustfmt::skip]
+    #[doc(hidden)] // Not API.
+    pub const PREDEFINED: [(Self, &str, usize); 18] = [
+        (Int8, "int8", 1), (Int16, "int16", 2), (Int32, "int32", 4), (Int64, "int64", 8),
+        (Int128, "int128", 16), (Uint8, "uint8", 1), (Uint16, "uint16", 2), (Uint32, "uint32", 4),
+        (Uint64, "uint64", 8), (Uint128, "uint128", 16), (Float16, "float16", 2),
+        (Float32, "float32", 4), (Float64, "float64", 8), (Bfloat16, "bfloat16", 2),
+        (Float128, "float128", 16), (Float32Complex, "float32_complex", 8),
+        (Float64Complex, "float64_complex", 16), (Float128Complex, "float128_complex", 32),
+    ];
+
     /// The 18 predefined types, in UCC's order.
     pub fn predefined() -> impl Iterator<Item = Self> {
-        PREDEFINED.iter().map(|entry| entry.0)
+        Self::PREDEFINED.iter().map(|entry| entry.0)
     }
 
     /// The position in [`predefined`](Self::predefined), or one past it for an opaque type.
@@ -66,7 +68,7 @@ impl Datatype {
     pub const fn bytes(self) -> usize {
         match self {
             Opaque(bytes) => bytes as usize,
-            _ => PREDEFINED[self.code()].2,
+            _ => Self::PREDEFINED[self.code()].2,
         }
     }
 
@@ -74,7 +76,7 @@ impl Datatype {
     pub const fn name(self) -> &'static str {
         match self {
             Opaque(_) => "opaque",
-            _ => PREDEFINED[self.code()].1,
+            _ => Self::PREDEFINED[self.code()].1,
         }
     }
 
@@ -144,6 +146,13 @@ pub trait CustomOp: Send + Sync {
 }
 
 impl Op {
+    #[rustfmt::skip]
+    #[doc(hidden)] // Not API.
+    pub const PREDEFINED: [Self; 13] = [
+        Sum, Prod, Max, Min, LogicalAnd, LogicalOr, LogicalXor, BitAnd, BitOr, BitXor, MaxLoc,
+        MinLoc, Avg,
+    ];
+
     /// The names, indexed by [`code`](Self::code).
     #[rustfmt::skip]
     #[doc(hidden)] // Not API.
@@ -154,13 +163,7 @@ impl Op {
 
     /// The 13 predefined operations, in UCC's order.
     pub fn predefined() -> impl Iterator<Item = Self> {
-        use Op::*;
-        #[rustfmt::skip]
-        let all = [
-            Sum, Prod, Max, Min, LogicalAnd, LogicalOr, LogicalXor, BitAnd, BitOr, BitXor, MaxLoc,
-            MinLoc, Avg,
-        ];
-        all.into_iter()
+        Self::PREDEFINED.into_iter()
     }
 
     /// The position in [`predefined`](Self::predefined), or one past it for a custom operation.
@@ -168,7 +171,6 @@ impl Op {
     #[rustfmt::skip]
     #[doc(hidden)] // Not API.
     pub fn code(&self) -> usize {
-        use Op::*;
         match self {
             Sum => 0, Prod => 1, Max => 2, Min => 3, LogicalAnd => 4, LogicalOr => 5,
             LogicalXor => 6, BitAnd => 7, BitOr => 8, BitXor => 9, MaxLoc => 10, MinLoc => 11,

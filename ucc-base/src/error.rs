@@ -78,6 +78,13 @@ impl Error {
         Self(Arc::new(Details { kind, message: message.into(), rank: Some(rank) }))
     }
 
+    /// An error of the commonest kind, [`ErrorKind::InvalidArgument`].
+    #[cold]
+    #[doc(hidden)] // Not API.
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
     /// What kind of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind

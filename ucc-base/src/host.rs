@@ -75,10 +75,7 @@ pub fn allowed_cores() -> CoreSet {
 
 /// The limit on a file's size (`ulimit -f`). Growing one past it kills the process with a signal.
 pub fn max_file_bytes() -> u64 {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: `limit` is writable.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-    limit.rlim_cur
+    rustix::process::getrlimit(rustix::process::Resource::Fsize).current.unwrap_or(u64::MAX)
 }
 
 /// The size of a core's private cache (L2).

@@ -6,6 +6,7 @@ pub mod copy;
 mod datatype;
 mod error;
 pub mod host;
+mod index;
 pub mod keyed_queue;
 pub mod lock;
 pub mod logging;

@@ -14,13 +14,6 @@ use crate::policy::Policy;
 use crate::request_cache::ArgsKey;
 use crate::status::{invalid, required, unsupported};
 
-/// In the order of their bits.
-#[rustfmt::skip]
-const COLLECTIVES: [Collective; 16] = [
-    Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, Barrier, Bcast, Fanin, Fanout, Gather,
-    Gatherv, Reduce, ReduceScatter, ReduceScatterv, Scatter, Scatterv,
-];
-
 /// The tag of an active set that has none: one past those that a client can give.
 const NO_TAG: u32 = 1 << ucc_coll_id_t::BITS;
 
@@ -236,8 +229,9 @@ impl Arguments {
     fn collective(&self) -> Result<Collective> {
         // SAFETY: see the type.
         let bit = unsafe { (*self.args).coll_type };
+        // `ALL` is in the order of the bits.
         let known =
-            COLLECTIVES.get(bit.trailing_zeros() as usize).filter(|_| bit.is_power_of_two());
+            Collective::ALL.get(bit.trailing_zeros() as usize).filter(|_| bit.is_power_of_two());
         known.copied().ok_or_else(|| invalid(format!("{bit:#x} is no collective")))
     }
 

@@ -9,23 +9,9 @@ use ucc::{Datatype, Error, ErrorKind, Op, Result};
 use crate::abi::*;
 use crate::status::{guard, invalid, required, unsupported};
 
-#[rustfmt::skip]
-const PREDEFINED: [Datatype; UCC_DT_PREDEFINED_LAST] = {
-    use Datatype::*;
-    [
-        Int8, Int16, Int32, Int64, Int128, Uint8, Uint16, Uint32, Uint64, Uint128, Float16, Float32,
-        Float64, Bfloat16, Float128, Float32Complex, Float64Complex, Float128Complex,
-    ]
-};
+static PREDEFINED: [(Datatype, &str, usize); UCC_DT_PREDEFINED_LAST] = Datatype::PREDEFINED;
 
-#[rustfmt::skip]
-static OPS: [Op; UCC_OP_LAST as usize] = {
-    use Op::*;
-    [
-        Sum, Prod, Max, Min, LogicalAnd, LogicalOr, LogicalXor, BitAnd, BitOr, BitXor, MaxLoc,
-        MinLoc, Avg,
-    ]
-};
+static OPS: [Op; UCC_OP_LAST as usize] = Op::PREDEFINED;
 
 /// A client's datatype. Its handle is the address of an `Arc`'s contents, plus the class bit.
 #[repr(align(8))]
@@ -54,7 +40,7 @@ fn generic(handle: ucc_datatype_t) -> Option<*const Generic> {
 pub unsafe fn datatype(handle: ucc_datatype_t) -> Result<Datatype> {
     // The rotation makes any class bit a number past the table.
     match PREDEFINED.get(handle.rotate_right(UCC_DATATYPE_SHIFT as u32) as usize) {
-        Some(datatype) => Ok(*datatype),
+        Some(&(datatype, ..)) => Ok(datatype),
         // SAFETY: the caller's contract.
         None => unsafe { opaque(handle) },
     }

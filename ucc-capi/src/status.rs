@@ -42,7 +42,7 @@ pub fn report(function: &str, error: &Error) -> ucc_status_t {
 
 #[cold]
 pub fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
+    Error::invalid(message)
 }
 
 #[cold]

@@ -84,7 +84,7 @@ impl Locator {
         let device = self.accelerator.as_ref().ok_or_else(no_accelerator)?.locate(data as usize)?;
         if device.is_none() && declared == Memory::Device {
             let message = format!("{data:p} is declared as device memory, but no GPU knows it");
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
+            return Err(Error::invalid(message));
         }
         Ok(device)
     }

@@ -2,7 +2,7 @@
 
 use ucc_plan::Topology;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 use ucc_proto::transport::PeerId;
 
 /// The outcome of one wire-up, or a part of it.
@@ -40,7 +40,7 @@ impl TeamMembers {
                     continue;
                 }
             };
-            return Err(Error::new(ErrorKind::InvalidArgument, problem));
+            return Err(Error::invalid(problem));
         }
         let Some(rank) = ranks.iter().position(|&rank| rank == self.rank) else { return Ok(None) };
         let mut topology =

@@ -39,7 +39,7 @@ impl<'a> CheckedOob<'a> {
             let message = format!(
                 "rank {rank} of {size} is impossible: teams have 1 to {MAX_TEAM_SIZE} ranks"
             );
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
+            return Err(Error::invalid(message));
         }
         Ok(Self { oob, rank, size })
     }
@@ -97,7 +97,7 @@ impl<'a> CheckedOob<'a> {
                 mine.len(),
                 self.size
             );
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
+            return Err(Error::invalid(message));
         }
         if all[self.rank * mine.len()..][..mine.len()] != *mine {
             return Err(wrong_data(self.rank));
@@ -115,5 +115,5 @@ fn wrong_data(rank: usize) -> Error {
         "the bootstrap allgather does not have rank {rank}'s data in place {rank}, \
          or the library's version differs"
     );
-    Error::new(ErrorKind::InvalidArgument, message)
+    Error::invalid(message)
 }

@@ -75,14 +75,6 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     Ok((hellos[0].nonce, members))
 }
 
-/// Ends the other ranks' [`wire_up`] with this error.
-pub(crate) async fn decline(oob: &mut dyn Oob, error: Error) {
-    // If the bootstrap fails too, the first error is still the one to report.
-    if let Ok(mut oob) = CheckedOob::new(oob) {
-        let _ = oob.share(Err(error)).await;
-    }
-}
-
 async fn greet(shared: &Shared, oob: &mut CheckedOob<'_>) -> Result<Vec<Hello>> {
     let components = &shared.components;
     let accelerator = components.accelerator.as_ref();
@@ -139,7 +131,7 @@ async fn greet(shared: &Shared, oob: &mut CheckedOob<'_>) -> Result<Vec<Hello>> 
                 "the bootstrap allgather has rank {}'s data in place {rank}, or one context twice",
                 hello.rank
             );
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
+            return Err(Error::invalid(message));
         }
         hellos.push(hello);
     }

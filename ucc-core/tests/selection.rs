@@ -189,7 +189,7 @@ fn layers_compete_by_score() {
 
 #[test]
 fn an_unknown_algorithm_is_refused_unless_ucc_has_it() {
-    let error = selector(&config("TL_UCP_TUNE=allreduce:@rign")).unwrap_err().to_string();
+    let error = selector(&config("TL_UCP_TUNE=allreduce:@rign")).err().unwrap().to_string();
     assert!(error.contains("UCC_TL_UCP_TUNE") && error.contains("did you mean @ring?"), "{error}");
     assert!(selector(&config("TL_UCP_TUNE=allreduce:@9")).is_err());
     let foreign = "TL_UCP_TUNE=allreduce:@2#allgather:@sparbit TL_NCCL_TUNE=allgatherv:@p2p";
@@ -198,7 +198,7 @@ fn an_unknown_algorithm_is_refused_unless_ucc_has_it() {
 
 #[test]
 fn a_radix_of_one_is_refused() {
-    let error = selector(&config("TL_UCP_BCAST_KN_RADIX=0-4k:1,2")).unwrap_err().to_string();
+    let error = selector(&config("TL_UCP_BCAST_KN_RADIX=0-4k:1,2")).err().unwrap().to_string();
     assert!(error.contains("UCC_TL_UCP_BCAST_KN_RADIX") && error.contains("at least 2"), "{error}");
 }
 

@@ -93,8 +93,7 @@ pub(crate) fn assemble(config: &Config, users: &[TransportEntry]) -> Result<Comp
     let transports = &mut components.transports;
     for (index, name) in transports.iter().map(TransportEntry::name).enumerate() {
         if transports[..index].iter().any(|earlier| earlier.name() == name) {
-            let problem = format!("two transports are called {name}");
-            return Err(Error::new(ErrorKind::InvalidArgument, problem));
+            return Err(Error::invalid(format!("two transports are called {name}")));
         }
     }
     transports.sort_by_key(|entry| entry.reach() == Reach::Network);

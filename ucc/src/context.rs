@@ -182,7 +182,7 @@ impl ContextBuilder {
     fn check_room_for_threads(&self, ranks: usize) -> Result<()> {
         if !(1..=MAX_RANKS).contains(&ranks) {
             let problem = format!("a process runs 1 to {MAX_RANKS} ranks as threads, not {ranks}");
-            return Err(Error::new(ErrorKind::InvalidArgument, problem));
+            return Err(Error::invalid(problem));
         }
         // Each rank's shared memory holds a descriptor.
         let in_use = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);

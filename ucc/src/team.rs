@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::operation::{Work, submit};
 use crate::request::Held;
-use crate::{Barrier, Error, ErrorKind, Operation, Persistent, Request, Result, raw};
+use crate::{Barrier, Error, Operation, Persistent, Request, Result, raw};
 
 /// Ranks that call collectives together. It may be shared between threads, and keeps its context
 /// alive.
@@ -116,8 +116,7 @@ impl Team {
     pub fn reorder(&self, order: &[usize]) -> Result<Self> {
         let team = if order.len() == self.size() { self.subset(order)? } else { None };
         team.ok_or_else(|| {
-            let problem = format!("an order lists each of the {} ranks once", self.size());
-            Error::new(ErrorKind::InvalidArgument, problem)
+            Error::invalid(format!("an order lists each of the {} ranks once", self.size()))
         })
     }
 

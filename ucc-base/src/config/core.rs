@@ -2,23 +2,10 @@
 
 use std::time::Duration;
 
-use super::{AnySetting, BySize, Bytes, FastPathList, NameList, Pipeline, Setting, Switch, Tune};
+use super::{BySize, Bytes, FastPathList, NameList, Pipeline, Switch, Tune};
 use crate::copy::Method;
 
-/// Declares settings whose help is also their rustdoc, and the list of them.
-macro_rules! settings {
-    ($($id:ident: $type:ty = $name:literal, $default:literal, $help:literal $(, $mark:ident)?;)*) => {
-        $(
-            #[doc = $help]
-            pub static $id: Setting<$type> = Setting::new($name, $default, $help)$(.$mark())?;
-        )*
-
-        /// Every setting of the core.
-        pub static SETTINGS: &[&dyn AnySetting] = &[$(&$id),*];
-    };
-}
-
-settings! {
+crate::settings! {
     TLS: NameList = "TLS", "all", "The transports that may be used.", agreed;
     CLS: NameList = "CLS", "all",
         "The layers whose algorithms may be selected: basic (flat) and hier (by node).", agreed;

@@ -19,10 +19,8 @@ pub(crate) struct Section {
 pub(crate) struct Condition {
     vendor: Option<String>,
     model: Option<String>,
-    team_size: Option<(usize, usize)>,
-    ppn: Option<(usize, usize)>,
-    nnodes: Option<(usize, usize)>,
-    sock: Option<(usize, usize)>,
+    /// Its number of sockets is a placeholder, which [`on`](Self::on) fills in.
+    team: TeamCondition,
 }
 
 impl Condition {
@@ -36,10 +34,10 @@ impl Condition {
             match key {
                 "vendor" if !value.is_empty() => condition.vendor = Some(value.into()),
                 "model" if !value.is_empty() => condition.model = Some(value.into()),
-                "team_size" => condition.team_size = Some(bounds(value)?),
-                "ppn" => condition.ppn = Some(bounds(value)?),
-                "nnodes" => condition.nnodes = Some(bounds(value)?),
-                "sock" => condition.sock = Some(bounds(value)?),
+                "team_size" => condition.team.team_size = Some(bounds(value)?),
+                "ppn" => condition.team.ppn = Some(bounds(value)?),
+                "nnodes" => condition.team.nnodes = Some(bounds(value)?),
+                "sock" => condition.team.sock = Some((bounds(value)?, 1)),
                 _ => {
                     return Err(format!(
                         "`{pair}` is no condition: expected vendor=, model=, team_size=, ppn=, \
@@ -55,11 +53,8 @@ impl Condition {
     pub fn on(&self, machine: impl Fn() -> Machine) -> Option<TeamCondition> {
         let fits = self.vendor.as_ref().is_none_or(|vendor| vendor == machine().vendor)
             && self.model.as_ref().is_none_or(|model| model == machine().model);
-        let Self { team_size, ppn, nnodes, sock, .. } = *self;
-        fits.then(|| {
-            let sock = sock.map(|range| (range, machine().sockets));
-            TeamCondition { team_size, ppn, nnodes, sock }
-        })
+        let sock = || self.team.sock.map(|(range, _)| (range, machine().sockets));
+        fits.then(|| TeamCondition { sock: sock(), ..self.team })
     }
 }
 

@@ -4,6 +4,21 @@ use std::marker::PhantomData;
 
 use super::Value;
 
+/// Declares settings whose help is also their rustdoc, and the list of them.
+#[macro_export]
+macro_rules! settings {
+    ($($id:ident: $type:ty = $name:literal, $default:literal, $help:literal $(, $mark:ident)?;)*) => {
+        $(
+            #[doc = $help]
+            pub static $id: $crate::config::Setting<$type> =
+                $crate::config::Setting::new($name, $default, $help)$(.$mark())?;
+        )*
+
+        /// Every setting of this module.
+        pub static SETTINGS: &[&dyn $crate::config::AnySetting] = &[$(&$id),*];
+    };
+}
+
 /// A named, typed setting, declared as a static and read with [`Config::get`](super::Config::get).
 #[derive(Debug)]
 pub struct Setting<T> {

@@ -11,9 +11,10 @@ use super::{PendingTeam, Team};
 use crate::accelerator::Accelerator;
 use crate::config::Config;
 use crate::members::TeamMembers;
+use crate::oob::CheckedOob;
 use crate::progress::{Components, ProgressThread, Shared};
-use crate::wire_up::{decline, wire_up};
-use crate::{Error, ErrorKind, Oob, Result, host, logging};
+use crate::wire_up::wire_up;
+use crate::{Error, Oob, Result, host, logging};
 
 /// One rank's connections to other ranks. Clones share it, and so do its teams and requests.
 #[derive(Clone)]
@@ -51,7 +52,10 @@ impl Context {
     /// the other ranks get its error and do not wait.
     #[doc(hidden)] // Not API.
     pub fn decline(oob: &mut dyn Oob, error: &Error) {
-        complete(decline(oob, error.clone()));
+        // If the bootstrap fails too, the first error is still the one to report.
+        if let Ok(mut oob) = CheckedOob::new(oob) {
+            let _ = complete(oob.share(Err(error.clone())));
+        }
     }
 
     #[inline(always)]
@@ -70,7 +74,7 @@ impl Context {
     pub(crate) fn check_owner(&self) -> Result<()> {
         #[cold]
         fn refusal() -> Error {
-            Error::new(ErrorKind::InvalidArgument, "a forked child cannot use its parent's context")
+            Error::invalid("a forked child cannot use its parent's context")
         }
         if self.is_inherited() { Err(refusal()) } else { Ok(()) }
     }
@@ -89,12 +93,13 @@ impl Context {
     /// Makes a team of these ranks of the context, in this order. It sends no message: only the
     /// members call it, and those calls match that have the same ranks and label, in order.
     pub fn team(&self, ranks: &[usize], label: u64) -> Result<Team> {
-        let invalid = |message| Error::new(ErrorKind::InvalidArgument, message);
         let world = self.0.world.get();
-        let world = world
-            .ok_or_else(|| invalid("a context made without a bootstrap needs one for each team"))?;
-        let members =
-            world.subset(ranks)?.ok_or_else(|| invalid("this rank is not among the new team's"))?;
+        let world = world.ok_or_else(|| {
+            Error::invalid("a context made without a bootstrap needs one for each team")
+        })?;
+        let members = world
+            .subset(ranks)?
+            .ok_or_else(|| Error::invalid("this rank is not among the new team's"))?;
         let id = self.shared().lock().teams.derive_id(None, host::digest((ranks, label)));
         Ok(Team::new(self.clone(), id, members))
     }

@@ -197,10 +197,7 @@ impl PendingTeam {
     /// Goes on with the set-up without waiting. It gives the team, or the error, once.
     pub fn poll(&mut self) -> Poll<Result<Team>> {
         let Some(wiring) = &mut self.0 else {
-            return Poll::Ready(Err(Error::new(
-                ErrorKind::InvalidArgument,
-                "the team's set-up has ended",
-            )));
+            return Poll::Ready(Err(Error::invalid("the team's set-up has ended")));
         };
         let outcome = wiring.as_mut().poll(&mut std::task::Context::from_waker(Waker::noop()));
         if outcome.is_ready() {

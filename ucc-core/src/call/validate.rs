@@ -3,7 +3,7 @@
 use ucc_plan::{BlockTable, Collective::*, Extent, Shape};
 
 use super::{Buffer, Call, Counts, Direction, Elements, Transfer};
-use crate::{Datatype, Error, ErrorKind, Result};
+use crate::{Datatype, Error, Result};
 
 /// A call that may run.
 pub(crate) struct Checked {
@@ -36,7 +36,7 @@ pub(crate) fn check_transfer(transfer: &Transfer, size: usize) -> Result<()> {
         return Ok(());
     };
     let name = if transfer.direction == Direction::Send { "send" } else { "receive" };
-    Err(Error::new(ErrorKind::InvalidArgument, format!("{name}: {problem}")))
+    Err(Error::invalid(format!("{name}: {problem}")))
 }
 
 /// Checks `call` for one rank of a team. A vector call's blocks go to `blocks`.
@@ -47,9 +47,8 @@ pub(crate) fn check(
     size: usize,
     blocks: &mut BlockTable,
 ) -> Result<Checked> {
-    check_unnamed(call, rank, size, blocks).map_err(|problem| {
-        Error::new(ErrorKind::InvalidArgument, format!("{}: {problem}", call.collective))
-    })
+    check_unnamed(call, rank, size, blocks)
+        .map_err(|problem| Error::invalid(format!("{}: {problem}", call.collective)))
 }
 
 type Problem = String;

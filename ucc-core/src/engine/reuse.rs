@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ucc_base::{Error, ErrorKind, Op, Reducer, Result};
+use ucc_base::{Error, Op, Reducer, Result};
 
 use super::Engine;
 use crate::accelerator::TaskId;
@@ -56,7 +56,7 @@ impl Engine {
             let problem = format!(
                 "a persistent operation's reduction has been replaced ({old} by {new}): make a new one"
             );
-            return Err(Error::new(ErrorKind::InvalidArgument, problem));
+            return Err(Error::invalid(problem));
         }
         let new = Reducer::new(reducer.datatype(), op)?;
         self.callbacks.push(Notify::DropReducer(std::mem::replace(reducer, new)), Ok(()));

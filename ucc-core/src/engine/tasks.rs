@@ -1,6 +1,5 @@
 //! A context's tasks. A task is the state of one request.
 
-use std::ops::{Index, IndexMut};
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -59,7 +58,7 @@ pub(crate) struct Task {
     /// The cached call that the job is set up for, also while the slot is free.
     pub(super) cached_call: Option<Rc<CachedCall>>,
     /// The device that holds its buffers, or some of them.
-    pub(super) device: Option<DeviceId>,
+    pub device: Option<DeviceId>,
     /// Whether the accelerator has seen it, and must hear of its release.
     pub(super) was_offloaded: bool,
     state: State,
@@ -77,11 +76,6 @@ impl Task {
     }
 
     #[inline(always)]
-    pub fn device(&self) -> Option<DeviceId> {
-        self.device
-    }
-
-    #[inline(always)]
     pub fn is_running(&self) -> bool {
         matches!(self.state, State::Running(_))
     }
@@ -90,7 +84,7 @@ impl Task {
     pub(super) fn check_idle(&self) -> Result<()> {
         #[cold]
         fn refusal() -> Error {
-            Error::new(ErrorKind::InvalidArgument, "the request is still running")
+            Error::invalid("the request is still running")
         }
         if self.is_running() { Err(refusal()) } else { Ok(()) }
     }
@@ -309,18 +303,4 @@ impl TaskTable {
     }
 }
 
-impl Index<TaskId> for TaskTable {
-    type Output = Task;
-
-    #[inline(always)]
-    fn index(&self, id: TaskId) -> &Task {
-        &self.slots[id.0 as usize]
-    }
-}
-
-impl IndexMut<TaskId> for TaskTable {
-    #[inline(always)]
-    fn index_mut(&mut self, id: TaskId) -> &mut Task {
-        &mut self.slots[id.0 as usize]
-    }
-}
+ucc_base::impl_index!(TaskTable[id: TaskId] -> Task = slots[id.0 as usize]);

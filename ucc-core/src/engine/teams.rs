@@ -1,7 +1,6 @@
 //! A context's teams: those that are open, those that are closed, and their failures.
 
 use std::collections::VecDeque;
-use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -154,18 +153,4 @@ impl TeamTable {
     }
 }
 
-impl Index<TeamSlot> for TeamTable {
-    type Output = TeamState;
-
-    #[inline(always)]
-    fn index(&self, slot: TeamSlot) -> &TeamState {
-        &self.open[slot.0]
-    }
-}
-
-impl IndexMut<TeamSlot> for TeamTable {
-    #[inline(always)]
-    fn index_mut(&mut self, slot: TeamSlot) -> &mut TeamState {
-        &mut self.open[slot.0]
-    }
-}
+ucc_base::impl_index!(TeamTable[slot: TeamSlot] -> TeamState = open[slot.0]);

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
 use rustc_hash::FxHashMap;
-use ucc_base::{Error, ErrorKind, Op, Result};
+use ucc_base::{Error, Op, Result};
 use ucc_plan::{
     Area, Capacity, Lane, Length, Message, Plan, Repeat, Round, Shape, Span, Stage, Start,
 };
@@ -76,8 +76,7 @@ impl CompiledPlan {
         let plan = choice.algorithm.plan(&shape, topology, members.rank, &choice.params);
         plan.check_bounds(sides, members.rank).map_err(|span| {
             let (name, collective) = (choice.algorithm.name, shape.collective);
-            let message = format!("the {name} {collective} has a bug: {span:?} is out of bounds");
-            Error::new(ErrorKind::InvalidArgument, message)
+            Error::invalid(format!("the {name} {collective} has a bug: {span:?} is out of bounds"))
         })?;
         let mut program = Program::default();
         program.compile(&plan, &members.peers, Traffic::of(shape.collective, topology));

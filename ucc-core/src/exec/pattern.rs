@@ -7,26 +7,25 @@ use ucc_proto::transport::{Role, SendPattern};
 /// What holds for all sends of a plan.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Traffic {
-    is_transfer: bool,
-    reduces: bool,
+    /// The role of a message whose receiver sends nothing back in its round.
+    one_way: Role,
     is_oversubscribed: bool,
 }
 
 impl Traffic {
     pub fn of(collective: Collective, topology: &Topology) -> Self {
-        let (reduces, is_oversubscribed) = (collective.reduces(), topology.oversubscribed);
-        Self { is_transfer: false, reduces, is_oversubscribed }
+        let one_way = if collective.reduces() { Role::OneWayInput } else { Role::OneWay };
+        Self { one_way, is_oversubscribed: topology.oversubscribed }
     }
 
     pub fn of_transfers(topology: &Topology) -> Self {
-        Self { is_transfer: true, reduces: false, is_oversubscribed: topology.oversubscribed }
+        Self { one_way: Role::Transfer, is_oversubscribed: topology.oversubscribed }
     }
 }
 
 /// What holds for all sends of a round.
 pub(super) struct RoundTraffic {
     common: SendPattern,
-    one_way: Role,
     two_way: Role,
     /// The ranks that the round receives from, sorted.
     pub sources: Vec<usize>,
@@ -65,24 +64,19 @@ impl RoundTraffic {
             (false, true) => Role::SharedExchange,
             (false, false) => Role::Exchange,
         };
-        let one_way = match traffic {
-            Traffic { is_transfer: true, .. } => Role::Transfer,
-            Traffic { reduces: true, .. } => Role::OneWayInput,
-            _ => Role::OneWay,
-        };
         let common = SendPattern {
-            role: one_way,
+            role: traffic.one_way,
             messages: round.sends.len().try_into().unwrap_or(u8::MAX),
             is_shared,
             only_sends: sources.is_empty(),
-            may_be_away: traffic.is_transfer,
+            may_be_away: traffic.one_way == Role::Transfer,
             is_oversubscribed: traffic.is_oversubscribed,
         };
-        Self { common, one_way, two_way, sources }
+        Self { common, two_way, sources }
     }
 
     pub fn pattern(&self, send: &Message) -> SendPattern {
         let is_two_way = self.sources.binary_search(&send.peer).is_ok();
-        SendPattern { role: if is_two_way { self.two_way } else { self.one_way }, ..self.common }
+        if is_two_way { SendPattern { role: self.two_way, ..self.common } } else { self.common }
     }
 }

@@ -110,7 +110,7 @@ impl Locked<'_> {
     #[inline(always)]
     pub fn post(&mut self, id: TaskId) -> Result<bool> {
         let has_succeeded = self.engine.start(id)?;
-        if !has_succeeded && let Some(device) = self.tasks[id].device() {
+        if !has_succeeded && let Some(device) = self.tasks[id].device {
             self.offload(id, device);
         }
         Ok(has_succeeded)

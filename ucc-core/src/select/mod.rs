@@ -7,8 +7,6 @@ mod params;
 mod rules;
 mod tuned;
 
-use std::fmt;
-
 use ucc_plan::{Algorithm, Params, Shape, Topology};
 
 use crate::config::{Config, core};
@@ -127,7 +125,7 @@ impl Selector {
         let algorithms: usize = layers.iter().map(|layer| layer.algorithms.len()).sum();
         if !layers.first().is_some_and(Layer::is_flat) || algorithms > DEVICE_PARAMS.into() {
             let message = format!("expected a basic layer, and at most {DEVICE_PARAMS} algorithms");
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
+            return Err(Error::invalid(message));
         }
         let read_rules = |setting, layer: &Layer, scope: &[Layer]| {
             Tuned::read(config, setting, |mut tune, transport, entry| {
@@ -272,12 +270,6 @@ impl Selector {
             }
             _ => all,
         }
-    }
-}
-
-impl fmt::Debug for Selector {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_list().entries(self.members.iter().map(|each| each.layer.name)).finish()
     }
 }
 

@@ -69,14 +69,6 @@ pub struct Protocol {
     pub choice: Choice,
 }
 
-impl Protocol {
-    /// For a link that has one way for each protocol.
-    #[inline]
-    pub fn rendezvous_if(is_rendezvous: bool) -> Self {
-        Self { is_rendezvous, choice: 0 }
-    }
-}
-
 /// Bytes that a link exposes or writes.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
@@ -164,7 +156,7 @@ pub unsafe trait Link: Transport {
 
     /// Chooses how a message of more than [`MIN_PACKET_BYTES`](super::MIN_PACKET_BYTES) travels.
     fn protocol(&mut self, _: PeerId, data: *const u8, bytes: usize, _: SendPattern) -> Protocol {
-        Protocol::rendezvous_if(bytes > 64 << 10)
+        Protocol { is_rendezvous: bytes > 64 << 10, choice: 0 }
     }
 
     /// [`Transport::send`] for a message whose way has been chosen.

@@ -85,7 +85,7 @@ impl Job {
         } else {
             return Ok(Self { rank, size, key: name.to_owned(), ..Self::alone() });
         };
-        Err(Error::new(ErrorKind::InvalidArgument, problem))
+        Err(Error::invalid(problem))
     }
 
     /// A job that meets at rank 0's `host` and `port`, and admits only ranks that know `key`.
@@ -95,7 +95,7 @@ impl Job {
         let host = host.trim_start_matches('[').trim_end_matches(']');
         if host.is_empty() || port == 0 {
             let problem = format!("ranks cannot meet at host \"{host}\", port {port}");
-            return Err(Error::new(ErrorKind::InvalidArgument, problem));
+            return Err(Error::invalid(problem));
         }
         match key.filter(|key| !key.is_empty()) {
             Some(key) => {

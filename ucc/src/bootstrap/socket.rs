@@ -7,6 +7,10 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
+use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
+use rustix::process::{Resource, geteuid, getrlimit, setrlimit};
+use rustix::rand::{GetRandomFlags, getrandom};
+
 use super::{Job, Place};
 
 /// The longest wait for one of a host's addresses before the next is tried.
@@ -35,7 +39,7 @@ impl Socket {
 
     fn of_own_user(stream: UnixStream) -> io::Result<Self> {
         match peer(stream.as_raw_fd()) {
-            Some(peer) if peer.uid == user() => Ok(Self(stream.into())),
+            Some(peer) if peer.uid == geteuid().as_raw() => Ok(Self(stream.into())),
             _ => Err(io::Error::new(io::ErrorKind::PermissionDenied, "it is another user's")),
         }
     }
@@ -46,15 +50,11 @@ impl Socket {
     }
 
     pub(super) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
-        // SAFETY: the pointer and length are those of `bytes`.
-        counted(unsafe { libc::send(self.fd(), bytes.as_ptr().cast(), bytes.len(), flags) })
+        Ok(net::send(&self.0, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?)
     }
 
     pub(super) fn receive(&self, bytes: &mut [u8]) -> io::Result<usize> {
-        let (start, length) = (bytes.as_mut_ptr().cast(), bytes.len());
-        // SAFETY: the pointer and length are those of `bytes`.
-        counted(unsafe { libc::recv(self.fd(), start, length, libc::MSG_DONTWAIT) })
+        Ok(net::recv(&self.0, bytes, RecvFlags::DONTWAIT)?.0)
     }
 
     pub(super) fn fd(&self) -> RawFd {
@@ -63,38 +63,30 @@ impl Socket {
 }
 
 /// Rank 0's listening socket.
-pub(super) enum Listener {
-    Unix(UnixListener),
-    Tcp(TcpListener),
+pub(super) struct Listener {
+    socket: OwnedFd,
+    is_unix: bool,
 }
 
 impl Listener {
     pub(super) fn bind(job: &Job) -> io::Result<Self> {
-        let listener = match &job.place {
-            Place::ThisNode => Self::Unix(UnixListener::bind_addr(&local_address(job)?)?),
-            Place::Network { host, port } => Self::Tcp(bind_tcp(host, *port)?),
+        let socket: OwnedFd = match &job.place {
+            Place::ThisNode => UnixListener::bind_addr(&local_address(job)?)?.into(),
+            Place::Network { host, port } => bind_tcp(host, *port)?.into(),
         };
-        match &listener {
-            Self::Unix(listener) => listener.set_nonblocking(true)?,
-            Self::Tcp(listener) => listener.set_nonblocking(true)?,
-        }
-        // SAFETY: takes no pointer. It lengthens the queue, since all ranks may come at once.
-        unsafe { libc::listen(listener.fd(), libc::c_int::MAX) };
-        Ok(listener)
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        // This lengthens the queue, since all ranks may come at once.
+        let _ = net::listen(&socket, i32::MAX);
+        Ok(Self { socket, is_unix: job.place == Place::ThisNode })
     }
 
     pub(super) fn accept(&self) -> io::Result<Socket> {
-        match self {
-            Self::Unix(listener) => Socket::of_own_user(listener.accept()?.0),
-            Self::Tcp(listener) => Socket::of_tcp(listener.accept()?.0),
-        }
+        let peer = net::accept_with(&self.socket, SocketFlags::CLOEXEC)?;
+        if self.is_unix { Socket::of_own_user(peer.into()) } else { Socket::of_tcp(peer.into()) }
     }
 
     pub(super) fn fd(&self) -> RawFd {
-        match self {
-            Self::Unix(listener) => listener.as_raw_fd(),
-            Self::Tcp(listener) => listener.as_raw_fd(),
-        }
+        self.socket.as_raw_fd()
     }
 }
 
@@ -110,7 +102,8 @@ fn bind_tcp(host: &str, port: u16) -> io::Result<TcpListener> {
 /// Every user can list abstract names, so this one shows only a hash of the key.
 fn local_address(job: &Job) -> io::Result<SocketAddr> {
     let hash = hmac_sha256::HMAC::mac("socket name", &job.key);
-    SocketAddr::from_abstract_name(format!("ucc-rs/{}/{}", user(), hex(&hash[..16])))
+    let user = geteuid().as_raw();
+    SocketAddr::from_abstract_name(format!("ucc-rs/{user}/{}", hex(&hash[..16])))
 }
 
 /// Whether `host` has an address of this machine's. It sends nothing.
@@ -129,25 +122,16 @@ pub(super) fn peer(socket: RawFd) -> Option<libc::ucred> {
     (status == 0 && peer.pid >= 0).then_some(peer)
 }
 
-fn user() -> libc::uid_t {
-    // SAFETY: takes no argument and cannot fail.
-    unsafe { libc::geteuid() }
-}
-
 /// Raises the soft limit on descriptors, where it must and may, to leave room for `count` more.
 /// Returns the limit.
 pub(crate) fn make_room_for(count: usize) -> usize {
-    const USUAL_NEED: libc::rlim_t = 512;
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    let wanted = count as libc::rlim_t + USUAL_NEED;
-    // SAFETY: both calls get a pointer to a live `rlimit`.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 && limit.rlim_cur < wanted {
-            limit.rlim_cur = wanted.min(limit.rlim_max);
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-        }
+    const USUAL_NEED: u64 = 512;
+    let (mut limit, wanted) = (getrlimit(Resource::Nofile), count as u64 + USUAL_NEED);
+    if limit.current.is_some_and(|current| current < wanted) {
+        limit.current = Some(wanted.min(limit.maximum.unwrap_or(u64::MAX)));
+        let _ = setrlimit(Resource::Nofile, limit);
     }
-    limit.rlim_cur as usize
+    limit.current.unwrap_or(u64::MAX) as usize
 }
 
 /// Sleeps until a socket is ready or a signal comes. It is false if `deadline` has passed.
@@ -163,15 +147,11 @@ pub(super) fn wait(sockets: impl Iterator<Item = (RawFd, i16)>, deadline: Instan
 
 pub(crate) fn random() -> io::Result<[u8; 16]> {
     let mut bytes = [0; 16];
-    // SAFETY: the pointer and length are those of `bytes`. So few come whole or not at all.
-    counted(unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) })?;
+    // So few come whole or not at all.
+    getrandom(&mut bytes, GetRandomFlags::empty())?;
     Ok(bytes)
 }
 
 pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-fn counted(result: isize) -> io::Result<usize> {
-    usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }

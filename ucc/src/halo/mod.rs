@@ -27,7 +27,7 @@ use std::fmt;
 pub use tiling::{Rect, Tiling};
 
 use crate::cuda::Gpu;
-use crate::{Buffer, BufferMut, Element, Error, ErrorKind, Memory, Result};
+use crate::{Buffer, BufferMut, Element, Error, Memory, Result};
 use crate::{Persistent, RecvFrom, SendTo, Team};
 use strips::{Copier, Packed, Strip, Way};
 use tiling::Border;
@@ -62,7 +62,7 @@ impl<T: Element> HaloExchange<T> {
     pub fn new(team: &Team, tiling: &Tiling, gpu: Option<&Gpu>) -> Result<Self> {
         let (tiles, ranks) = (tiling.ranks(), team.size());
         if tiles != ranks {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "the tiling has {tiles} tiles, and the team {ranks} ranks"
             )));
         }
@@ -86,7 +86,9 @@ impl<T: Element> HaloExchange<T> {
     /// Copies out of `tile` what the neighbours need. It has the [`Tiling::padded_shape`].
     pub fn pack(&mut self, tile: &(impl Buffer<Element = T> + ?Sized)) -> Result<()> {
         if self.stage == Stage::Started {
-            return Err(invalid("a halo exchange must be unpacked before it is packed again"));
+            return Err(Error::invalid(
+                "a halo exchange must be unpacked before it is packed again",
+            ));
         }
         let (memory, cells) = (tile.memory(), tile.elements());
         self.copy(Way::Pack, memory, cells.cast_mut())?;
@@ -97,7 +99,7 @@ impl<T: Element> HaloExchange<T> {
     /// Starts to send what was packed and to receive the halo, and returns at once.
     pub fn start(&mut self) -> Result<()> {
         if self.stage != Stage::Packed {
-            return Err(invalid("a halo exchange must be packed before each start"));
+            return Err(Error::invalid("a halo exchange must be packed before each start"));
         }
         self.transfers.start()?;
         self.stage = Stage::Started;
@@ -134,7 +136,7 @@ impl<T: Element> HaloExchange<T> {
     fn require_start(&self) -> Result<()> {
         match self.stage {
             Stage::Started => Ok(()),
-            _ => Err(invalid("the halo exchange has not been started")),
+            _ => Err(Error::invalid("the halo exchange has not been started")),
         }
     }
 
@@ -143,13 +145,13 @@ impl<T: Element> HaloExchange<T> {
         let [planes, rows, columns] = self.shape;
         if tile.len() != planes * rows * columns {
             let length = tile.len();
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "the tile has {length} elements, but with its halo it is {planes} x {rows} x {columns}"
             )));
         }
         let own = if matches!(self.copier, Copier::Host) { Memory::Host } else { Memory::Device };
         if memory != own {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "the exchange is for {own:?} memory, the tile {memory:?}"
             )));
         }
@@ -171,8 +173,4 @@ impl<T: Element> fmt::Debug for HaloExchange<T> {
         let mut exchange = formatter.debug_struct("HaloExchange");
         exchange.field("shape", &self.shape).field("stage", &self.stage).finish_non_exhaustive()
     }
-}
-
-fn invalid(problem: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidArgument, problem)
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// Rows and columns of an image.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,7 +64,7 @@ impl Tiling {
         } else {
             return Ok(Self { image, grid, halo, planes });
         };
-        Err(Error::new(ErrorKind::InvalidArgument, problem))
+        Err(Error::invalid(problem))
     }
 
     /// The number of tiles.

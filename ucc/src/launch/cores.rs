@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-const SET_BYTES: usize = size_of::<libc::cpu_set_t>();
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// Each rank's CPUs, or `None` if there are fewer CPUs than ranks.
 pub(super) fn shares(ranks: usize) -> Option<Vec<Vec<usize>>> {
     let mut cores = BTreeMap::<_, Vec<_>>::new();
-    for cpu in allowed_cpus() {
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)) {
         let place = |name| {
             let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/{name}");
             std::fs::read_to_string(path).ok()?.trim().parse::<usize>().ok()
@@ -30,43 +31,24 @@ fn divide(mut cores: Vec<Vec<usize>>, ranks: usize) -> Option<Vec<Vec<usize>>> {
     (cores.len() >= ranks).then(|| (0..ranks).map(share).collect())
 }
 
-fn allowed_cpus() -> Vec<usize> {
-    // SAFETY: zeroes are an empty set, the size is the set's, and each index is inside it.
-    unsafe {
-        let mut set = std::mem::zeroed();
-        libc::sched_getaffinity(0, SET_BYTES, &mut set);
-        (0..8 * SET_BYTES).filter(|&cpu| libc::CPU_ISSET(cpu, &set)).collect()
-    }
-}
-
 /// Confines the command to `cpus`, which come from [`shares`].
 pub(super) fn bind(command: &mut Command, cpus: &[usize]) {
     let set = set_of(cpus);
     // SAFETY: the closure makes one system call on its own copy of the set.
-    unsafe { command.pre_exec(move || confine(&set)) };
+    unsafe { command.pre_exec(move || Ok(sched_setaffinity(None, &set)?)) };
 }
 
 /// Confines this thread to the cores that [`Launcher::bind`](super::Launcher::bind) would give
 /// `rank` of `ranks`, and says whether there were enough.
 pub fn bind_thread(rank: usize, ranks: usize) -> bool {
-    shares(ranks).is_some_and(|all| all.get(rank).is_some_and(|own| confine(&set_of(own)).is_ok()))
+    let bind = |own: &Vec<usize>| sched_setaffinity(None, &set_of(own)).is_ok();
+    shares(ranks).is_some_and(|all| all.get(rank).is_some_and(bind))
 }
 
-fn set_of(cpus: &[usize]) -> libc::cpu_set_t {
-    // SAFETY: zeroes are an empty set, and each CPU came from such a set.
-    unsafe {
-        let mut set = std::mem::zeroed();
-        cpus.iter().for_each(|&cpu| libc::CPU_SET(cpu, &mut set));
-        set
-    }
-}
-
-fn confine(set: &libc::cpu_set_t) -> std::io::Result<()> {
-    // SAFETY: the size is the set's.
-    match unsafe { libc::sched_setaffinity(0, SET_BYTES, set) } {
-        0 => Ok(()),
-        _ => Err(std::io::Error::last_os_error()),
-    }
+fn set_of(cpus: &[usize]) -> CpuSet {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu));
+    set
 }
 
 #[test]

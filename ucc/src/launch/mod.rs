@@ -79,7 +79,7 @@ impl Launcher {
     pub fn run(&self, mut command: impl FnMut(usize) -> Command) -> Result<Outcome> {
         if !(1..=MAX_RANKS).contains(&self.ranks) {
             let problem = format!("a launch has 1 to {MAX_RANKS} ranks, not {}", self.ranks);
-            return Err(Error::new(ErrorKind::InvalidArgument, problem));
+            return Err(Error::invalid(problem));
         }
         let key = bootstrap::hex(&bootstrap::random().map_err(cannot("make a job key"))?);
         let shares = if self.bind { cores::shares(self.ranks) } else { None };

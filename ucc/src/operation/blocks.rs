@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use super::{input, output};
-use crate::{Blocks, Buffer, BufferMut, Error, ErrorKind, Result, raw};
+use crate::{Blocks, Buffer, BufferMut, Error, Result, raw};
 
 impl<B: Buffer, C: AsRef<[usize]>> Blocks<B, C> {
     pub(super) fn input(&self) -> Result<raw::Buffer<'_>> {
@@ -24,7 +24,7 @@ impl<B: BufferMut, C: AsRef<[usize]>> Blocks<B, C> {
         }
         let blocks = divide("destination", whole, counts, displacements)?;
         if let Some((first, second)) = displacements.and_then(|starts| overlap(counts, starts)) {
-            return Err(invalid(format!("destination blocks {first} and {second} overlap")));
+            return Err(Error::invalid(format!("destination blocks {first} and {second} overlap")));
         }
         Ok([whole, blocks])
     }
@@ -64,7 +64,7 @@ fn divide<'a>(
         let start = displacements.map_or(end, |starts| starts.get(block).copied().unwrap_or(0));
         end = start.saturating_add(count);
         if end > length {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "{name} block {block} has {count} elements from {start} on, \
                  but the buffer has {length}"
             )));
@@ -94,8 +94,4 @@ fn overlap(counts: &[usize], starts: &[usize]) -> Option<(usize, usize)> {
     let found = neighbours.find(|&(low, high)| starts[low] + counts[low] > starts[high]);
     let _ = ORDER.try_with(|spare| spare.set(order));
     found
-}
-
-pub(super) fn invalid(problem: String) -> Error {
-    Error::new(ErrorKind::InvalidArgument, problem)
 }

@@ -33,7 +33,9 @@ pub trait Describe: Matched {
 pub trait Matched {
     /// How the operation finds its peers.
     #[doc(hidden)] // Not API.
-    fn matching(&self) -> Matching;
+    fn matching(&self) -> Matching {
+        Matching::Transfers
+    }
 }
 
 #[derive(Clone, Copy)]

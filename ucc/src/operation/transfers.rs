@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use super::blocks::length;
-use super::{Describe, Matched, Matching, Work, input, output};
+use super::{Describe, Matched, Work, input, output};
 use crate::{Buffer, BufferMut, Result, raw};
 
 /// Sends `buffer` to a rank, which may be this one.
@@ -124,17 +124,8 @@ macro_rules! tuples {
 
 tuples!((0 A, 1 B) (0 A, 1 B, 2 C) (0 A, 1 B, 2 C, 3 D));
 
-impl<T: List> Matched for T {
-    fn matching(&self) -> Matching {
-        Matching::Transfers
-    }
-}
-
-impl<T: List> Matched for Timed<T> {
-    fn matching(&self) -> Matching {
-        Matching::Transfers
-    }
-}
+impl<T: List> Matched for T {}
+impl<T: List> Matched for Timed<T> {}
 
 impl<T: List> Describe for T {
     fn describe<R>(&mut self, _: usize, submit: impl FnOnce(Work) -> Result<R>) -> Result<R> {

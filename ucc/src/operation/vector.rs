@@ -1,8 +1,8 @@
 //! The collectives that have a count for each rank.
 
-use super::blocks::{BlockSource, invalid, length, with_counts};
+use super::blocks::{BlockSource, length, with_counts};
 use super::{Describe, Details, Source, Work, options, output};
-use crate::{Blocks, Buffer, BufferMut, Collective, InPlace, Reduction, Result};
+use crate::{Blocks, Buffer, BufferMut, Collective, Error, InPlace, Reduction, Result};
 
 /// Every rank gets every rank's `src`, each in its block of `dst`.
 #[derive(Clone, Debug)]
@@ -174,7 +174,7 @@ impl<S: Source, D: BufferMut, C: AsRef<[usize]>> Describe for ReduceScatterv<S, 
             Some(_) => counts.get(rank).copied().unwrap_or(length(&dst)),
         };
         if needed != length(&dst) {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "reduce_scatterv: the destination has {} elements but the counts call for {needed}",
                 length(&dst)
             )));

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 
 use super::Held;
 use crate::operation::Work;
-use crate::{Error, ErrorKind, Operation, Result, Route, raw};
+use crate::{Error, Operation, Result, Route, raw};
 
 /// An operation that is checked and planned once, and started any number of times.
 ///
@@ -160,12 +160,12 @@ fn each_argument(work: &Work, mut visit: impl FnMut(usize)) {
 fn changed() -> Error {
     let problem = "a persistent operation's buffers have been replaced or resized, or its counts, \
                    ranks or tags have changed: make a new one";
-    Error::new(ErrorKind::InvalidArgument, problem)
+    Error::invalid(problem)
 }
 
 #[cold]
 fn running() -> Error {
-    Error::new(ErrorKind::InvalidArgument, "the persistent operation is running: wait for it first")
+    Error::invalid("the persistent operation is running: wait for it first")
 }
 
 impl<T: Send + 'static> fmt::Debug for Persistent<T> {

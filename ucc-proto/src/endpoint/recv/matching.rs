@@ -1,7 +1,5 @@
 //! The receives that are posted for one peer, and the ways to find one.
 
-use std::ops::{Index, IndexMut};
-
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use ucc_base::keyed_queue::KeyedQueue;
@@ -103,18 +101,4 @@ impl Posted {
     }
 }
 
-impl Index<usize> for Posted {
-    type Output = PostedRecv;
-
-    #[inline(always)]
-    fn index(&self, index: usize) -> &PostedRecv {
-        &self.recvs[index]
-    }
-}
-
-impl IndexMut<usize> for Posted {
-    #[inline(always)]
-    fn index_mut(&mut self, index: usize) -> &mut PostedRecv {
-        &mut self.recvs[index]
-    }
-}
+ucc_base::impl_index!(Posted[index: usize] -> PostedRecv = recvs[index]);
