@@ -10,6 +10,7 @@
 //! | single copy | reading the sender's memory has measured faster | 1, by the kernel |
 //! | mapped | it lies in a [`SharedMemory`] | 1, or none for a reduction |
 
+mod advice;
 mod arrivals;
 mod cells;
 mod peer;

@@ -195,8 +195,8 @@ impl Peer {
         &'a mut self,
         own: &'a Segment,
     ) -> Option<(&'a mut Tuner, Boards<'a>)> {
-        let theirs = &self.segment.ring(self.inbound?).advice;
-        Some((&mut self.tuner, Boards { own: &own.ring(self.outbound).advice, theirs }))
+        let theirs = self.segment.advice(self.inbound?);
+        Some((&mut self.tuner, Boards { own: own.advice(self.outbound), theirs }))
     }
 
     /// Accounts for a cell that has been drained.

@@ -1,7 +1,7 @@
 //! The ring of packets from one context to another: one writer, one reader.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, compiler_fence};
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::compiler_fence;
 
 use ucc_base::copy::{LINE, Method, copy, prefetch, prefetch_for_writing};
 use ucc_proto::transport::Header;
@@ -32,34 +32,6 @@ pub struct Ring {
     slots: [Slot; SLOTS],
     /// How many packets the reader has released. The writer looks only when it runs out of room.
     released: AtomicU32,
-    pub advice: Advice,
-}
-
-/// How a ring's writer wants to get each class of message from its reader. It is only a hint.
-#[repr(C, align(128))]
-pub struct Advice([AtomicU8; Advice::ENTRIES]);
-
-impl Advice {
-    pub const ENTRIES: usize = 128;
-
-    #[inline(always)]
-    pub fn get(&self, index: usize) -> u8 {
-        self.0[index].load(Relaxed)
-    }
-
-    /// Leaves the line in the reader's cache unless the value changes.
-    pub fn set(&self, index: usize, value: u8) {
-        if self.get(index) != value {
-            self.0[index].store(value, Relaxed);
-        }
-    }
-}
-
-#[cfg(test)]
-impl Default for Advice {
-    fn default() -> Self {
-        Self([const { AtomicU8::new(0) }; _])
-    }
 }
 
 /// Where a packet's bytes are.
@@ -202,10 +174,6 @@ impl Default for Ring {
             header: Plain::new(Header::default()),
             inline: Plain::new([0; INLINE_BYTES]),
         };
-        Self {
-            slots: std::array::from_fn(slot),
-            released: AtomicU32::new(0),
-            advice: Advice::default(),
-        }
+        Self { slots: std::array::from_fn(slot), released: AtomicU32::new(0) }
     }
 }

@@ -14,6 +14,7 @@ use rustix::thread::futex;
 use ucc_base::memfd::{self, Mapping};
 use ucc_proto::transport::Doorbell;
 
+use crate::advice::Advice;
 use crate::cells;
 use crate::ring::{Payload, Ring};
 use crate::signals::{Alerts, Leases};
@@ -43,6 +44,8 @@ struct Layout {
     is_used: [AtomicBool; MAX_PEERS],
     /// The token of each ring's reader.
     readers: [AtomicU64; MAX_PEERS],
+    /// Apart from the rings, whose lines keep moving between cores and take their neighbours along.
+    advice: [Advice; MAX_PEERS],
     rings: [Ring; MAX_PEERS],
 }
 
@@ -107,6 +110,12 @@ impl Segment {
     #[inline(always)]
     pub fn ring(&self, index: usize) -> &Ring {
         &self.layout().rings[index]
+    }
+
+    /// The advice to the reader of a ring.
+    #[inline(always)]
+    pub fn advice(&self, ring: usize) -> &Advice {
+        &self.layout().advice[ring]
     }
 
     /// The address of a byte of the cells.

@@ -13,8 +13,8 @@ use ucc_base::chooser::{Chooser, Sampling};
 use ucc_base::copy::{METHOD_MIN_BYTES, Method};
 use ucc_proto::transport::{Choice, Role, SendPattern};
 
+use crate::advice::Advice;
 use crate::cells;
-use crate::ring::Advice;
 use crate::way::{Way, WaySet};
 
 const CLASSES: usize = Advice::ENTRIES / Role::COUNT;
@@ -33,7 +33,7 @@ const ON_TRIAL: u8 = 0x80;
 /// What its RTS adds to a single copy, and what the RTS and the FIN add where each must wait
 /// for a core.
 const HANDSHAKE: Duration = Duration::from_nanos(600);
-const OVERSUBSCRIBED_HANDSHAKE: Duration = Duration::from_nanos(3000);
+const OVERSUBSCRIBED_HANDSHAKE: Duration = Duration::from_nanos(6000);
 /// A leader that sends this many messages of a class, and gets none, leaves the class to its peer.
 const UNANSWERED_SENDS: u8 = 64;
 
@@ -126,10 +126,18 @@ impl Label {
     /// A guess at a way's cost beside the others', which only sets the order of the first trials.
     fn expected_cost(self, way: Way) -> f32 {
         let bytes = self.class.bytes();
-        // Cells then cost two copies on one core, and page faults in every pair.
-        let is_serial = self.has(Self::OVERSUBSCRIBED) && self.class.role() == Role::Exchange;
+        // Where ranks outnumber cores, and for short messages to many peers, times are too noisy to
+        // be worth early trials.
+        if self.has(Self::OVERSUBSCRIBED) || bytes <= cells::SMALL_BYTES && self.messages > 1 {
+            // Cells then cost two copies on one core, and page faults in every pair.
+            let reads = self.class.role() == Role::Exchange && bytes >= 64 << 10;
+            return match way {
+                Way::SINGLE_COPY if reads => 0.6,
+                Way::VECTOR => 1.0,
+                _ => 2.0,
+            };
+        }
         match way {
-            Way::SINGLE_COPY if is_serial && bytes >= 64 << 10 => 0.6,
             // The kernel's copy cannot go past the cache, as that of a long result should.
             Way::SINGLE_COPY if Method::for_block(bytes) == Method::Streaming => 1.3,
             Way::SINGLE_COPY if bytes > 128 << 10 => 0.9,
@@ -141,6 +149,9 @@ impl Label {
     /// How long a message took, from the times of its parts.
     fn time_of(self, sample: &Sample) -> Duration {
         let Sample { fill, drain, cells, .. } = *sample;
+        // A loop's last stores overlap with the work that follows it, which its time does not show.
+        let fill =
+            if self.way.fill() == Method::RepMovsb { fill + (fill + drain) / 10 } else { fill };
         let messages = u32::from(self.messages.max(1));
         match (cells, self.has(Self::OVERLAPS), self.has(Self::SHARED)) {
             (0, ..) if self.has(Self::OVERSUBSCRIBED) => drain + OVERSUBSCRIBED_HANDSHAKE,
@@ -357,6 +368,7 @@ impl Tuner {
         // The next smaller sizes of the same role have had far more messages to learn from.
         let smaller = &self.classes[class.index() - class.index() % CLASSES..class.index()];
         let like = smaller.iter().rev().take(LIKE_CLASSES).find_map(|it| it.chooser.as_deref());
+        let like = like.filter(|_| !label.has(Label::OVERSUBSCRIBED));
         let ways = ways.candidates(class.role(), class.bytes()).map(|way| {
             let known =
                 like.and_then(|like| like.ratio(way.0).or(like.ratio(way.with_cached_drain().0)));

@@ -50,8 +50,10 @@ impl Sampling {
     pub fn for_bytes(bytes: usize) -> Self {
         let (interval, samples) = match bytes {
             0..=0x1000 => (64, MOST_SAMPLES as u8),
-            0x1001..=0x8000 => (16, 5),
-            0x8001..=0x8_0000 => (8, 3),
+            0x1001..=0x4000 => (64, 5),
+            0x4001..=0x8000 => (32, 5),
+            0x8001..=0x2_0000 => (16, 3),
+            0x2_0001..=0x8_0000 => (8, 3),
             _ => (8, 1),
         };
         Self {
@@ -218,7 +220,9 @@ impl Chooser {
         let loss = loss * f32::from(self.sampling.sharers);
         let share = TRIAL_BUDGET / (self.candidates.len() - 1) as f32;
         let candidate = &mut self.candidates[index];
-        let sooner = EARLY_RETRIALS.get(usize::from(candidate.trials.saturating_sub(1)));
+        // Cold caches seldom explain a hopeless result, so it skips the earliest retrial.
+        let retrials = candidate.trials.saturating_sub(1).max(u8::from(excess > HOPELESS - 1.0));
+        let sooner = EARLY_RETRIALS.get(usize::from(retrials));
         candidate.wait += loss / share / sooner.unwrap_or(&1.0);
         if candidate.follows_change {
             self.change_savings -= loss;

@@ -107,7 +107,7 @@ fn a_change_in_the_cost_of_the_chosen_way_is_answered_at_once() {
     let (near, far) = ([12., 10.5, 11., 15.5], [16., 23., 24., 12.4]);
     let mut job = Job::new(4, 64 << 10);
     job.run(&near, 50_000);
-    job.run(&far, 100);
+    job.run(&far, 200);
     assert!(job.run(&far, 1000) < 1.03);
 }
 
