@@ -39,13 +39,14 @@ impl Pair {
         }
     }
 
-    /// The way that most of 1,000 messages from `side` take.
+    /// The way that most of 1,000 messages from `side` take, once the deferred trials are over.
     fn send_many(&mut self, side: usize, pattern: SendPattern, times: Times) -> &'static str {
-        usual((0..1000).map(|_| {
+        let ways = Vec::from_iter((0..3000).map(|_| {
             let label = self.choose(side, pattern);
             self.receive(1 - side, label, times);
             label.way
-        }))
+        }));
+        usual(ways.into_iter().skip(2000))
     }
 }
 
@@ -79,7 +80,7 @@ fn both_sides_of_an_exchange_take_the_leaders_way() {
 
 #[test]
 fn cells_gain_from_a_sender_that_has_a_core_and_nothing_else_to_do() {
-    let (times, one_way) = ([34, 20, 20, 30, 30], pattern(Role::OneWay));
+    let (times, one_way) = ([68, 40, 40, 60, 60], pattern(Role::OneWay));
     assert_eq!(Pair::new().send_many(0, one_way, times), "vector");
     let oversubscribed = SendPattern { is_oversubscribed: true, ..one_way };
     assert_eq!(Pair::new().send_many(0, oversubscribed, times), "single_copy");
