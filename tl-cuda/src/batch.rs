@@ -1,4 +1,4 @@
-//! Many copies, or stream memory operations, in one driver call. The context is current.
+//! Many copies, or stream memory operations, in one driver call.
 
 use std::ffi::c_uint;
 use std::mem::MaybeUninit;
@@ -9,7 +9,9 @@ use cudarc::driver::sys::{
 use ucc_base::Result;
 use ucc_gpu::hal::{CopyOp, StreamInfo, StreamMemOp};
 
+use crate::Gpu;
 use crate::driver::{CopyAttributes, Driver};
+use crate::status::MISSING;
 
 /// The most copies in one batch, whose arrays are on the stack.
 const COPIES: usize = 256;
@@ -19,7 +21,7 @@ const MEM_OPS: usize = 255;
 /// Enqueues copies through the driver. With `local_on_sms` it may use SMs for the local ones,
 /// which a copy engine moves far more slowly.
 pub(crate) unsafe fn copy(
-    driver: &Driver,
+    gpu: &Gpu,
     on: &StreamInfo,
     copies: &[CopyOp],
     local_on_sms: bool,
@@ -28,6 +30,7 @@ pub(crate) unsafe fn copy(
     // A batch is refused on the legacy stream (handles 0 and 1) and during capture.
     let may_batch = on.stream.0 > 1 && !on.capturing;
     for copies in copies.chunks(COPIES) {
+        let (driver, _current) = (gpu.driver, gpu.enter()?);
         // SAFETY: the caller vouches for the stream and the memory.
         if may_batch && unsafe { copy_as_batch(driver, stream, copies, local_on_sms) }? {
             continue;
@@ -66,7 +69,7 @@ unsafe fn copy_as_batch(
     let mut status = unsafe {
         driver.cuMemcpyBatchAsync_v2(to, from, bytes, count, attributes, firsts, kinds, stream)
     };
-    if status.is_missing() {
+    if status.code == MISSING {
         // SAFETY: as above.
         status = unsafe {
             driver.cuMemcpyBatchAsync(
@@ -81,16 +84,15 @@ unsafe fn copy_as_batch(
 }
 
 /// Enqueues writes and waits as stream memory operations, which take no SM.
-pub(crate) unsafe fn mem_ops(driver: &Driver, on: &StreamInfo, ops: &[StreamMemOp]) -> Result<()> {
+pub(crate) unsafe fn mem_ops(gpu: &Gpu, on: &StreamInfo, ops: &[StreamMemOp]) -> Result<()> {
     for ops in ops.chunks(MEM_OPS) {
         let mut operations = [MaybeUninit::<CUstreamBatchMemOpParams>::uninit(); MEM_OPS];
         for (slot, op) in operations.iter_mut().zip(ops) {
             slot.write(operation(*op));
         }
-        let (stream, count) = (on.stream.0 as CUstream, ops.len() as c_uint);
+        let (count, first) = (ops.len() as c_uint, operations.as_mut_ptr().cast());
         // SAFETY: the first `count` operations are written, and the caller vouches for their flags.
-        unsafe { driver.cuStreamBatchMemOp_v2(stream, count, operations.as_mut_ptr().cast(), 0) }
-            .check()?;
+        gpu.call(|it| unsafe { it.cuStreamBatchMemOp_v2(on.stream.0 as _, count, first, 0) })?;
     }
     Ok(())
 }

@@ -187,15 +187,11 @@ impl Device for CudaDevice {
     }
 
     unsafe fn copy(&self, on: &StreamInfo, copies: &[CopyOp], flow: Flow) -> Result<()> {
-        if copies.is_empty() {
-            return Ok(());
-        }
-        let _current = self.gpu.enter()?;
-        // SAFETY: the context is current, and the caller vouches for the rest.
+        // SAFETY: the caller's contract.
         unsafe {
             match (flow, &self.context.kernels) {
                 (Flow::Executor, Some(kernels)) => kernels.copy(on.stream, self.grid, copies),
-                _ => batch::copy(self.gpu.driver, on, copies, self.local_copies_on_sms),
+                _ => batch::copy(&self.gpu, on, copies, self.local_copies_on_sms),
             }
         }
     }
@@ -204,15 +200,13 @@ impl Device for CudaDevice {
         let missing =
             || Error::new(ErrorKind::NotSupported, "the reduction kernels are not loaded");
         let kernels = self.context.kernels.as_ref().ok_or_else(missing)?;
-        let _current = self.gpu.enter()?;
-        // SAFETY: the context is current, and the caller vouches for the rest.
+        // SAFETY: the caller's contract.
         unsafe { kernels.reduce(on.stream, self.grid, reduction) }
     }
 
     unsafe fn mem_ops(&self, on: &StreamInfo, ops: &[StreamMemOp]) -> Result<()> {
-        let _current = self.gpu.enter()?;
-        // SAFETY: the context is current, and the caller vouches for the rest.
-        unsafe { batch::mem_ops(self.gpu.driver, on, ops) }
+        // SAFETY: the caller's contract.
+        unsafe { batch::mem_ops(&self.gpu, on, ops) }
     }
 
     unsafe fn tie_to_graph(&self, on: &StreamInfo, owner: KeepAlive) {

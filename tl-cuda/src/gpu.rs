@@ -42,8 +42,7 @@ impl Gpu {
     pub fn open(ordinal: usize) -> Result<Self> {
         let count = Self::count()?;
         if ordinal >= count {
-            let message = format!("there is no GPU {ordinal}: {count} are visible");
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
+            return Err(Error::invalid(format!("there is no GPU {ordinal}: {count} are visible")));
         }
         let driver = driver::initialised()?;
         Self::primary(driver, device_at(driver, ordinal)?)

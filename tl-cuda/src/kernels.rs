@@ -103,18 +103,18 @@ impl Kernels {
         Some((&self.reduce[REDUCIBLE.iter().position(|&known| known == datatype)?], code))
     }
 
-    /// The context is current, the stream is live, and the memory is valid until the work is done.
+    /// The stream is live, and the memory is valid until the work is done.
     pub unsafe fn copy(&self, stream: RawStream, grid: Grid, copies: &[CopyOp]) -> Result<()> {
         for copies in copies.chunks(MANY_SEGMENTS) {
             let threads = grid.threads as u32;
             if copies.len() <= FEW_SEGMENTS {
                 let (segments, blocks) = share_out::<FEW_SEGMENTS>(copies, grid);
                 // SAFETY: the parameter mirrors the kernel's, and the caller vouches for the memory.
-                unsafe { self.copy_few.launch_raw(stream, blocks, threads, &segments) }?;
+                unsafe { self.copy_few.launch(stream, blocks, threads, &segments) }?;
             } else {
                 let (segments, blocks) = share_out::<MANY_SEGMENTS>(copies, grid);
                 // SAFETY: as above.
-                unsafe { self.copy_many.launch_raw(stream, blocks, threads, &segments) }?;
+                unsafe { self.copy_many.launch(stream, blocks, threads, &segments) }?;
             }
         }
         Ok(())
@@ -145,7 +145,7 @@ impl Kernels {
                 inputs,
             };
             // SAFETY: the parameter mirrors the kernel's, and the caller vouches for the memory.
-            unsafe { kernel.launch_raw(stream, blocks, grid.threads as u32, &reduction) }?;
+            unsafe { kernel.launch(stream, blocks, grid.threads as u32, &reduction) }?;
             (carried, rest) = (Some(output), later);
         }
         Ok(())

@@ -4,12 +4,12 @@ use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUfunction, CUmodule, CUstream};
-use ucc_base::{Error, ErrorKind, Result};
+use cudarc::driver::sys::CUmodule;
+use ucc_base::{Error, Result};
 use ucc_gpu::hal::RawStream;
 
+use crate::Gpu;
 use crate::driver::fetch;
-use crate::{Gpu, Stream};
 
 /// Kernels that the driver has compiled for one GPU.
 #[derive(Clone, Debug)]
@@ -51,8 +51,7 @@ impl Drop for Loaded {
 }
 
 fn c_string(text: &str) -> Result<CString> {
-    CString::new(text)
-        .map_err(|_| Error::new(ErrorKind::InvalidArgument, "PTX and its names hold no zero byte"))
+    CString::new(text).map_err(|_| Error::invalid("PTX and its names hold no zero byte"))
 }
 
 /// A kernel that takes one parameter, usually a struct.
@@ -66,22 +65,9 @@ impl Kernel {
     /// Enqueues `blocks` blocks of `threads` threads.
     ///
     /// # Safety
-    /// `P` has the layout of the kernel's parameter, the kernel is sound with this value, and it or
-    /// its module is kept until the launch has ended.
+    /// The stream is live, `P` has the layout of the kernel's parameter, the kernel is sound with
+    /// this value, and it or its module is kept until the launch has ended.
     pub unsafe fn launch<P>(
-        &self,
-        stream: &Stream,
-        blocks: u32,
-        threads: u32,
-        parameter: &P,
-    ) -> Result<()> {
-        let _current = self.module.0.gpu.enter()?;
-        // SAFETY: the stream is live, and the caller vouches for the rest.
-        unsafe { self.launch_raw(stream.raw(), blocks, threads, parameter) }
-    }
-
-    /// As `launch`, on any live stream, with the context already current.
-    pub(crate) unsafe fn launch_raw<P>(
         &self,
         stream: RawStream,
         blocks: u32,
@@ -89,10 +75,10 @@ impl Kernel {
         parameter: &P,
     ) -> Result<()> {
         let mut list = [std::ptr::from_ref(parameter).cast_mut().cast::<c_void>()];
-        let (kernel, on) = (self.function as CUfunction, stream.0 as CUstream);
-        let (driver, list, none) = (self.module.0.gpu.driver, list.as_mut_ptr(), null_mut());
+        let (kernel, on, list) = (self.function as _, stream.0 as _, list.as_mut_ptr());
         // SAFETY: the driver copies the parameter before it returns; the caller vouches for it.
-        unsafe { driver.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, on, list, none) }
-            .check()
+        self.module.0.gpu.call(|it| unsafe {
+            it.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, on, list, null_mut())
+        })
     }
 }

@@ -28,16 +28,11 @@ impl Status {
         self.code == 0
     }
 
-    pub fn is_missing(&self) -> bool {
-        self.code == MISSING
-    }
-
     /// Whether the driver cannot do what was asked. A library for forward compatibility has symbols
     /// that the older kernel driver below it cannot serve.
     pub fn is_unsupported(&self) -> bool {
-        self.is_missing()
+        matches!(self.code, MISSING | CALL_REQUIRES_NEWER_DRIVER)
             || self.is(sys::CUresult::CUDA_ERROR_NOT_SUPPORTED)
-            || self.code == CALL_REQUIRES_NEWER_DRIVER
     }
 
     /// Whether it reports a fault of the GPU, which any later call on that context may do.

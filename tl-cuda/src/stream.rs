@@ -49,7 +49,7 @@ impl Stream {
         self.raw
     }
 
-    pub(crate) fn handle(&self) -> CUstream {
+    fn handle(&self) -> CUstream {
         self.raw.0 as CUstream
     }
 

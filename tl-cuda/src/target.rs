@@ -4,7 +4,7 @@ use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUstream, CUstreamCaptureStatus};
-use ucc_base::{Error, ErrorKind, Result};
+use ucc_base::{Error, Result};
 use ucc_gpu::hal::{DeviceId, KeepAlive, RawStream, StreamInfo};
 
 use crate::Gpu;
@@ -64,7 +64,7 @@ unsafe fn is_capturing(driver: &Driver, stream: CUstream) -> Result<bool> {
 }
 
 fn unusable(cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::InvalidArgument, format!("the stream is unusable: {cause}"))
+    Error::invalid(format!("the stream is unusable: {cause}"))
 }
 
 /// Any error but a fault is the stream's.

@@ -59,7 +59,7 @@ impl Load {
         let parameter = Parameter { sink: self.sink.as_mut_ptr(), rounds: self.rounds };
         self.stream.record(&self.started)?;
         // SAFETY: the parameter mirrors the kernel's, and the sink is freed only after a wait.
-        unsafe { self.kernel.launch(&self.stream, self.blocks, THREADS, &parameter) }?;
+        unsafe { self.kernel.launch(self.stream.raw(), self.blocks, THREADS, &parameter) }?;
         Ok(self.stream.record(&self.ended)?)
     }
 

@@ -48,7 +48,9 @@ impl Kernel {
             for (items, parameter) in launches.into_iter().filter(|(items, _)| *items > 0) {
                 let blocks = items.div_ceil(THREADS).min(self.most_blocks) as u32;
                 // SAFETY: the caller's contract, which holds until the stream is drained below.
-                unsafe { self.kernel.launch(&self.stream, blocks, THREADS as u32, &parameter)? };
+                unsafe {
+                    self.kernel.launch(self.stream.raw(), blocks, THREADS as u32, &parameter)?
+                };
             }
             while progress()? && !self.stream.is_idle()? {}
             Ok(())

@@ -146,7 +146,7 @@ unsafe fn launch<'a, T>(
         let longest = parameters.strips.iter().map(|strip| strip.rows * strip.width).max();
         let blocks = (planes * longest.unwrap_or(0)).div_ceil(THREADS).clamp(1, MOST_BLOCKS);
         // SAFETY: the layouts agree, and the kernel touches the strips alone.
-        unsafe { kernel.launch(stream, blocks as u32, THREADS as u32, &parameters)? };
+        unsafe { kernel.launch(stream.raw(), blocks as u32, THREADS as u32, &parameters)? };
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use clap::{Args, ValueEnum};
 use ucc::internals::config::{Bytes, Config, Value, core};
 use ucc::internals::scale::Job;
 use ucc::internals::select::{Candidate, Choice, Query, Selector};
-use ucc::{Collective, Error, ErrorKind, Result, internals};
+use ucc::{Collective, Error, Result, internals};
 
 use crate::table::table;
 
@@ -67,10 +67,6 @@ fn positive(text: &str) -> Result<usize, String> {
     text.parse().ok().filter(|&number| number > 0).ok_or("expected a whole number from 1".into())
 }
 
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
-}
-
 impl Call {
     pub fn is_given(&self) -> bool {
         self.explain.is_some()
@@ -81,7 +77,7 @@ impl Call {
             return Ok(None);
         };
         if nodes.saturating_mul(ppn) > MAX_RANKS {
-            return Err(invalid(format!("--nodes times --ppn may be at most {MAX_RANKS}")));
+            return Err(Error::invalid(format!("--nodes times --ppn may be at most {MAX_RANKS}")));
         }
         let transports = self.transports(config)?;
         let mut job = Job::new(collective, size, nodes, ppn);
@@ -135,7 +131,8 @@ impl Call {
         let cuda = on_device || self.gpus && allows("cuda");
         let needed = [("shm", shm), ("ucp", ucp), ("cuda", cuda)];
         let needed = needed.into_iter().filter_map(|(name, is_needed)| is_needed.then_some(name));
-        let refuse = |name| invalid(format!("this call needs {name}, which UCC_TLS leaves out"));
+        let refuse =
+            |name| Error::invalid(format!("this call needs {name}, which UCC_TLS leaves out"));
         needed.map(|name| allows(name).then_some(name).ok_or_else(|| refuse(name))).collect()
     }
 
