@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use ucc::raw::{self, Buffer, Direction, RawStream, Transfer};
-use ucc::{Collective, Memory};
+use ucc::Memory;
+use ucc::raw::{self, Direction, RawStream, Transfer};
 
 use crate::arguments::{Arguments, Operation, Reader};
 use crate::dlpack::Span;
@@ -64,7 +64,7 @@ impl Team {
         let mut tensors = Tensors::default();
         let reader = Reader { py, team, tensors: &mut tensors };
         let read = || reader.read(operation, &input.extract()?, &output.extract()?, root);
-        let arguments = read().inspect_err(|_| team.skip(py, tag))?;
+        let arguments = read().inspect_err(|_| py.detach(|| team.raw.skip_call(tag)))?;
         if !is_blocking || tensors.device.is_some() {
             let kind = Kind::Collective(arguments, tag);
             return Ok(Some(Call { team: this.clone().unbind(), kind, tensors, timeout }));
@@ -72,18 +72,6 @@ impl Team {
         // SAFETY: `tensors` holds the buffers until this returns.
         team.detached(py, |team| unsafe { team.run(&arguments.call(Memory::Host, timeout, tag)) })?;
         tensors.write_back(py, team).map(|()| None)
-    }
-
-    /// Gives a collective that was refused here its place in the team's order. Ranks that accepted
-    /// theirs then get an error, and not the next call's data.
-    #[cold]
-    fn skip(&self, py: Python<'_>, tag: Option<u16>) {
-        py.detach(|| {
-            let mut impossible = raw::Call::new(Collective::Fanin, Buffer::NONE, Buffer::NONE);
-            (impossible.root, impossible.tag) = (usize::MAX, tag);
-            // SAFETY: the call has no buffers.
-            drop(unsafe { self.raw.init(&impossible) });
-        });
     }
 
     /// Makes a send or a receive ready.

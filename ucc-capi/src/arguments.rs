@@ -66,7 +66,7 @@ impl Arguments {
         call.tag = self.tag();
         call.has_fallback = policy.serves_open_mpi;
         if let Err(error) = self.describe(&mut call, team, policy) {
-            skip_call(team, call.tag);
+            team.skip_call(call.tag);
             return Err(error);
         }
         if self.has_signed_displacements && call.collective.is_vector() {
@@ -396,16 +396,6 @@ fn members_of(set: ucc_active_set_t, ranks: usize) -> Result<impl Iterator<Item 
         )));
     }
     Ok((0..size).map(move |index| member(index) as usize))
-}
-
-/// Gives a call that was refused here its place in the team's order, as the core does for those
-/// that it refuses. Ranks that accepted theirs then get an error, and not the next call's data.
-#[cold]
-fn skip_call(team: &raw::Team, tag: Option<u16>) {
-    let mut impossible = Call::new(Fanin, Buffer::NONE, Buffer::NONE);
-    (impossible.root, impossible.tag) = (usize::MAX, tag);
-    // SAFETY: the call has no buffers.
-    drop(unsafe { team.init(&impossible) });
 }
 
 /// MPI allows negative displacements, which Open MPI passes as UCC's unsigned 32-bit ones.

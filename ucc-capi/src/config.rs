@@ -138,8 +138,8 @@ unsafe fn print(
 ) {
     guard(function, || {
         // SAFETY: the caller's contract.
-        let (settings, title): (&Settings, _) =
-            unsafe { (behind(settings, "config")?, optional(title)) };
+        let (settings, title) =
+            unsafe { (behind::<Settings>(settings, "config")?, optional(title)) };
         let stream = required(stream, "stream")?;
         let text = settings.describe(&title.unwrap_or_default().to_string_lossy(), flags);
         // SAFETY: the caller's contract.

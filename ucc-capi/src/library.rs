@@ -5,7 +5,6 @@ use std::path::Path;
 use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ucc::Result;
 use ucc::internals::logging;
 
 use crate::abi::*;
@@ -20,15 +19,6 @@ const ALL_REDUCTIONS: u64 = ((1 << UCC_OP_LAST) - 1) & !(1 << UCC_OP_MAXLOC | 1 
 pub struct Library {
     pub settings: Settings,
     thread_mode: ucc_thread_mode_t,
-}
-
-impl Library {
-    /// # Safety
-    /// The C contract.
-    pub unsafe fn from_handle<'a>(handle: ucc_lib_h) -> Result<&'a Self> {
-        // SAFETY: the caller's contract.
-        unsafe { behind(handle, "lib") }
-    }
 }
 
 /// UCC takes a wish for synchronous collectives and does not meet it, so programs rely on the first.
@@ -55,7 +45,7 @@ pub unsafe extern "C" fn ucc_context_config_read(
     guard("ucc_context_config_read", || {
         let handle = required(config, "config")?;
         // SAFETY: the C contract.
-        let (library, file) = unsafe { (Library::from_handle(lib)?, optional(filename)) };
+        let (library, file) = unsafe { (behind::<Library>(lib, "lib")?, optional(filename)) };
         let settings = library.settings.read_again(file.map(Path::new))?;
         // SAFETY: the C contract.
         Ok(unsafe { hand_out(settings, handle) })
@@ -138,7 +128,7 @@ pub unsafe extern "C" fn ucc_lib_get_attr(
     guard("ucc_lib_get_attr", || {
         required(attr, "attr")?;
         // SAFETY: the C contract.
-        let library = unsafe { Library::from_handle(lib) }?;
+        let library: &Library = unsafe { behind(lib, "lib") }?;
         // SAFETY: the C contract.
         unsafe {
             fill!(attr,

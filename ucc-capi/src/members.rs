@@ -1,9 +1,10 @@
 //! Who belongs to a new team: from its parameters, or from a vote in its parent.
 
 use std::sync::Arc;
+use std::task::Poll;
 
-use ucc::raw::{self, Buffer, Call, MAX_TEAM_SIZE};
-use ucc::{Collective, Datatype, Memory, Result};
+use ucc::raw::MAX_TEAM_SIZE;
+use ucc::{Allgather, Request, Result, Team};
 
 use crate::abi::*;
 use crate::status::{invalid, required};
@@ -101,45 +102,19 @@ fn tabulate(size: u64, context_rank: impl Fn(u64) -> u64) -> Result<Vec<usize>> 
     Ok((0..size).map(|rank| context_rank(rank) as usize).collect())
 }
 
-/// An allgather in which each rank of a team says whether it joins a new one.
-pub struct Vote {
-    parent: Arc<raw::Team>,
-    request: Option<raw::Request>,
-    /// For each rank, whether it joins, and its endpoint.
-    ballots: Vec<[u64; 2]>,
-}
+/// Goes on with a team's set-up. At its end it gives the team, unless this rank is not in it.
+pub type SetUp = Box<dyn FnMut() -> Poll<Result<Option<Team>>>>;
 
-impl Vote {
-    pub fn start(parent: Arc<raw::Team>, joins: bool, endpoint: u64) -> Result<Self> {
-        let mut ballots = vec![[joins.into(), endpoint]; parent.size()];
-        let (base, count) = (ballots.as_mut_ptr().cast(), 2 * ballots.len());
-        let all = Buffer::new(base, count, Datatype::Uint64, Memory::Host);
-        let mut call = Call::new(Collective::Allgather, Buffer::NONE, all);
-        call.in_place = true;
-        // SAFETY: the ballots are read only after the request ends, and outlive it: see `drop`.
-        let mut request = unsafe { parent.init(&call) }?;
-        request.post()?;
-        Ok(Self { parent, request: Some(request), ballots })
-    }
-
-    /// Makes progress once, and says whether all ballots are in.
-    pub fn is_over(&mut self) -> Result<bool> {
-        self.request.as_mut().map_or(Ok(true), raw::Request::test)
-    }
-
-    /// The team of those that join, ordered by endpoint, if this rank is among them.
-    pub fn team(&self) -> Result<Option<raw::Team>> {
-        let joins = |&rank: &usize| self.ballots[rank][0] != 0;
-        let mut ranks: Vec<usize> = (0..self.ballots.len()).filter(joins).collect();
-        ranks.sort_by_key(|&rank| self.ballots[rank][1]);
-        if ranks.contains(&self.parent.rank()) { self.parent.subset(&ranks) } else { Ok(None) }
-    }
-}
-
-impl Drop for Vote {
-    fn drop(&mut self) {
-        if let Some(request) = self.request.take() {
-            request.detach(Box::new(std::mem::take(&mut self.ballots)));
-        }
-    }
+/// Starts an allgather in which each rank of `parent` says whether it joins a new team, whose ranks
+/// are ordered by endpoint.
+pub fn vote(parent: Arc<Team>, joins: bool, endpoint: u64) -> Result<SetUp> {
+    let ballots = vec![[joins.into(), endpoint]; parent.size()];
+    let mut request = Some(parent.post(Allgather::in_place(ballots))?);
+    Ok(Box::new(move || {
+        let Some(ended) = request.take_if(Request::test) else { return Poll::Pending };
+        let ballots = ended.wait()?.dst;
+        let mut ranks = Vec::from_iter((0..ballots.len()).filter(|&rank| ballots[rank][0] != 0));
+        ranks.sort_by_key(|&rank| ballots[rank][1]);
+        Poll::Ready(if joins { parent.subset(&ranks) } else { Ok(None) })
+    }))
 }

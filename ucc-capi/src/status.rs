@@ -65,7 +65,7 @@ pub fn required<T>(pointer: *const T, name: &str) -> Result<NonNull<T>> {
 /// # Safety
 /// The handle is null, or that of a `T` which outlives the result.
 #[inline(always)]
-pub unsafe fn behind<'a, T, H>(handle: *mut H, name: &str) -> Result<&'a T> {
+pub unsafe fn behind<'a, T>(handle: *mut impl Sized, name: &str) -> Result<&'a T> {
     let object = required(handle, name)?.cast();
     // SAFETY: the caller's contract.
     Ok(unsafe { object.as_ref() })

@@ -40,14 +40,6 @@ pub struct Context {
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// # Safety
-    /// The C contract.
-    #[inline(always)]
-    pub unsafe fn from_handle(handle: ucc_context_h) -> Result<&'static Self> {
-        // SAFETY: the caller's contract, and shells are never freed.
-        unsafe { behind(handle, "context") }
-    }
-
     #[inline(always)]
     pub fn raw(&self) -> Result<&raw::Context> {
         // SAFETY: `ucc_context_destroy` runs neither beside nor inside a call that holds this.
@@ -101,7 +93,7 @@ pub unsafe extern "C" fn ucc_context_create(
         required(params, "params")?;
         // SAFETY: the C contract.
         let (library, settings) =
-            unsafe { (Library::from_handle(lib)?, config.cast::<Settings>().as_ref()) };
+            unsafe { (behind::<Library>(lib, "lib")?, config.cast::<Settings>().as_ref()) };
         // SAFETY: the C contract.
         let (oob, kind, sync_type) = unsafe {
             (
@@ -142,7 +134,7 @@ pub unsafe extern "C" fn ucc_context_create(
 pub unsafe extern "C" fn ucc_context_progress(context: ucc_context_h) -> ucc_status_t {
     guard("ucc_context_progress", || {
         // SAFETY: the C contract.
-        unsafe { Context::from_handle(context) }?.raw()?.progress();
+        unsafe { behind::<Context>(context, "context") }?.raw()?.progress();
         Ok(UCC_OK)
     })
 }
@@ -156,7 +148,7 @@ pub unsafe extern "C" fn ucc_context_get_attr(
     guard("ucc_context_get_attr", || {
         required(attr, "attr")?;
         // SAFETY: the C contract.
-        let context = unsafe { Context::from_handle(context) }?;
+        let context: &Context = unsafe { behind(context, "context") }?;
         context.raw()?;
         let address = (&raw const context.address).cast_mut().cast();
         // SAFETY: the C contract.
@@ -179,7 +171,7 @@ pub unsafe extern "C" fn ucc_context_get_attr(
 pub unsafe extern "C" fn ucc_context_destroy(context: ucc_context_h) -> ucc_status_t {
     guard("ucc_context_destroy", || {
         // SAFETY: the C contract.
-        let context = unsafe { Context::from_handle(context) }?;
+        let context: &Context = unsafe { behind(context, "context") }?;
         if crate::callbacks::is_in_callback() {
             return Err(invalid("a context cannot be destroyed inside a completion callback"));
         }

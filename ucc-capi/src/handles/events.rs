@@ -31,22 +31,23 @@ struct Queues {
 }
 
 impl ExecutionEngine {
-    /// # Safety
-    /// The C contract.
-    unsafe fn from_handle<'a>(handle: ucc_ee_h) -> Result<&'a Self> {
-        // SAFETY: the caller's contract.
-        unsafe { behind(handle, "ee") }
-    }
-
     fn announce(&self, request: ucc_coll_req_h) {
         self.queues.lock().posted.push_back(request);
         self.has_news.notify_one();
     }
 
-    /// Posts a request whose event has come.
-    fn launch(&self, request: Started) {
-        self.announce(request.handle());
-        request.post_deferred();
+    /// Adds a request or an event, and posts the oldest request if there is now one of each.
+    fn pair(&self, add: impl FnOnce(&mut Queues)) {
+        let mut queues = self.queues.lock();
+        add(&mut queues);
+        if queues.early_events > 0
+            && let Some(request) = queues.waiting.pop_front()
+        {
+            queues.early_events -= 1;
+            drop(queues);
+            self.announce(request.handle());
+            request.post_deferred();
+        }
     }
 }
 
@@ -78,8 +79,8 @@ pub unsafe extern "C" fn ucc_ee_create(
         let handle = required(ee, "ee")?;
         required(params, "params")?;
         // SAFETY: the C contract.
-        let (team, kind) = unsafe { (Team::from_handle(team)?, (*params).ee_type) };
-        team.raw()?;
+        let (team, kind) = unsafe { (behind::<Team>(team, "team")?, (*params).ee_type) };
+        team.ready()?;
         let stream = match kind {
             UCC_EE_CPU_THREAD => None,
             UCC_EE_CUDA_STREAM => {
@@ -107,7 +108,7 @@ pub unsafe extern "C" fn ucc_collective_triggered_post(
     const NAME: &str = "ucc_collective_triggered_post";
     guard(NAME, || {
         // SAFETY: the C contract.
-        let engine = unsafe { check_trigger(event).and(ExecutionEngine::from_handle(ee)) }?;
+        let engine = unsafe { check_trigger(event).and(behind::<ExecutionEngine>(ee, "ee")) }?;
         engine.context.raw()?;
         // SAFETY: the C contract; the event is not null.
         let request = unsafe { Started::new((*event).req) }?;
@@ -119,14 +120,7 @@ pub unsafe extern "C" fn ucc_collective_triggered_post(
             }
             return Ok(status);
         }
-        let mut queues = engine.queues.lock();
-        if queues.early_events == 0 {
-            queues.waiting.push_back(request);
-        } else {
-            queues.early_events -= 1;
-            drop(queues);
-            engine.launch(request);
-        }
+        engine.pair(|queues| queues.waiting.push_back(request));
         Ok(UCC_OK)
     })
 }
@@ -137,20 +131,13 @@ pub unsafe extern "C" fn ucc_collective_triggered_post(
 pub unsafe extern "C" fn ucc_ee_set_event(ee: ucc_ee_h, event: *mut ucc_ev_t) -> ucc_status_t {
     guard("ucc_ee_set_event", || {
         // SAFETY: the C contract.
-        let engine = unsafe { check_trigger(event).and(ExecutionEngine::from_handle(ee)) }?;
+        let engine = unsafe { check_trigger(event).and(behind::<ExecutionEngine>(ee, "ee")) }?;
         if engine.stream.is_some() {
             return Err(invalid(
                 "a CUDA stream's engine takes no events: the stream orders its work",
             ));
         }
-        let mut queues = engine.queues.lock();
-        match queues.waiting.pop_front() {
-            None => queues.early_events += 1,
-            Some(request) => {
-                drop(queues);
-                engine.launch(request);
-            }
-        }
+        engine.pair(|queues| queues.early_events += 1);
         Ok(UCC_OK)
     })
 }
@@ -161,7 +148,8 @@ pub unsafe extern "C" fn ucc_ee_get_event(ee: ucc_ee_h, event: *mut *mut ucc_ev_
     guard("ucc_ee_get_event", || {
         let handle = required(event, "event")?;
         // SAFETY: the C contract.
-        let posted = unsafe { ExecutionEngine::from_handle(ee) }?.queues.lock().posted.pop_front();
+        let posted =
+            unsafe { behind::<ExecutionEngine>(ee, "ee") }?.queues.lock().posted.pop_front();
         // SAFETY: the C contract.
         Ok(posted.map_or(UCC_ERR_NOT_FOUND, |req| unsafe { hand_out(post_event(req), handle) }))
     })
@@ -184,7 +172,7 @@ pub unsafe extern "C" fn ucc_ee_wait(ee: ucc_ee_h, event: *mut ucc_ev_t) -> ucc_
     guard("ucc_ee_wait", || {
         let place = required(event, "event")?;
         // SAFETY: the C contract.
-        let engine = unsafe { ExecutionEngine::from_handle(ee) }?;
+        let engine: &ExecutionEngine = unsafe { behind(ee, "ee") }?;
         engine.context.raw()?;
         let mut queues = engine.queues.lock();
         let request = loop {

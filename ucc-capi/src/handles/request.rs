@@ -15,7 +15,7 @@ use crate::abi::*;
 use crate::arguments::Arguments;
 use crate::callbacks;
 use crate::request_cache::{CacheKey, Cached};
-use crate::status::{guard, invalid, required};
+use crate::status::{behind, guard, invalid, required};
 
 /// The most finalized requests that a thread keeps for reuse.
 const SPARE_REQUESTS: usize = 1024;
@@ -228,12 +228,12 @@ pub unsafe extern "C" fn ucc_collective_init(
         || {
             let (args, handle) = (required(args, "args")?, required(request, "request")?);
             // SAFETY: the C contract.
-            let team = unsafe { Team::from_handle(team) }?;
+            let team: &Team = unsafe { behind(team, "team") }?;
             let context = team.context;
             // SAFETY: the C contract.
             let arguments =
                 unsafe { Arguments::new(args.as_ptr(), context.policy.serves_open_mpi) };
-            let team = team.raw()?;
+            let team = team.ready()?.raw();
             let cached = Request::from_cache(context, team, arguments);
             let mut request =
                 match cached.map_or_else(|| Request::new(context, team, arguments), Ok) {

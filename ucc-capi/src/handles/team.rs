@@ -10,7 +10,7 @@ use ucc::{Error, Oob, Result, raw};
 use super::context::{self, Context};
 use crate::abi::*;
 use crate::library::note_sync_type;
-use crate::members::{self, Vote};
+use crate::members::{self, SetUp};
 use crate::oob::ClientOob;
 use crate::status::{behind, guard, invalid, required, unsupported};
 
@@ -22,25 +22,16 @@ pub struct Team {
 }
 
 enum State {
-    Ready(Arc<raw::Team>),
-    Connecting(ucc::internals::PendingTeam),
-    Voting(Vote),
+    Ready(Arc<ucc::Team>),
+    Pending(SetUp),
     /// This rank helped to make the team, but is not in it.
     Excluded,
     Failed(Error),
 }
 
 impl Team {
-    /// # Safety
-    /// The C contract.
     #[inline(always)]
-    pub unsafe fn from_handle<'a>(handle: ucc_team_h) -> Result<&'a Self> {
-        // SAFETY: the caller's contract.
-        unsafe { behind(handle, "team") }
-    }
-
-    #[inline(always)]
-    pub fn raw(&self) -> Result<&Arc<raw::Team>> {
+    pub fn ready(&self) -> Result<&Arc<ucc::Team>> {
         match &self.state {
             State::Ready(team) => Ok(team),
             other => Err(other.why_unusable()),
@@ -65,7 +56,7 @@ impl Team {
 }
 
 impl State {
-    fn of(team: Option<raw::Team>) -> Self {
+    fn of(team: Option<ucc::Team>) -> Self {
         team.map_or(Self::Excluded, |team| Self::Ready(Arc::new(team)))
     }
 
@@ -110,7 +101,10 @@ impl State {
             if is_contiguous {
                 check_endpoint(oob.rank())?;
             }
-            return Ok(Self::Connecting(context.start_team(Box::new(oob))));
+            let mut pending = context.start_team(Box::new(oob));
+            return Ok(Self::Pending(Box::new(move || {
+                pending.poll().map_ok(|it| Some(it.into()))
+            })));
         }
         let position = context.position();
         let (me, world) = position.unwrap_or((0, 1));
@@ -123,23 +117,7 @@ impl State {
         } else {
             context.team(&ranks, id.unwrap_or(u64::MAX))?
         };
-        Ok(Self::of(Some(team)))
-    }
-
-    /// Goes on with the set-up, and gives the next state when it ends.
-    fn advance(&mut self) -> Result<Option<Self>> {
-        Ok(match self {
-            Self::Connecting(pending) => match pending.poll() {
-                Poll::Ready(team) => Some(Self::of(Some(team?))),
-                Poll::Pending => {
-                    // The client spins on this, perhaps on the core that a peer needs.
-                    std::thread::yield_now();
-                    None
-                }
-            },
-            Self::Voting(vote) => vote.is_over()?.then(|| vote.team()).transpose()?.map(Self::of),
-            _ => None,
-        })
+        Ok(Self::of(Some(team.into())))
     }
 }
 
@@ -160,7 +138,7 @@ pub unsafe extern "C" fn ucc_team_create_post(
             return Err(refuse(format!("a team has one context, not {num_contexts}")));
         }
         // SAFETY: the C contract.
-        let context = unsafe { Context::from_handle(contexts.read()) }?;
+        let context: &Context = unsafe { behind(contexts.read(), "context") }?;
         // SAFETY: the C contract.
         let state = unsafe { State::start(context.raw()?, params) }?;
         // SAFETY: the C contract.
@@ -181,10 +159,10 @@ pub unsafe extern "C" fn ucc_team_create_from_parent(
     guard("ucc_team_create_from_parent", || {
         let handle = required(team, "team")?;
         // SAFETY: the C contract.
-        let parent = unsafe { Team::from_handle(parent) }?;
-        let vote = Vote::start(Arc::clone(parent.raw()?), included != 0, my_ep)?;
+        let parent: &Team = unsafe { behind(parent, "team") }?;
+        let vote = members::vote(Arc::clone(parent.ready()?), included != 0, my_ep)?;
         // SAFETY: the C contract.
-        unsafe { handle.write(Team::register(parent.context, State::Voting(vote))) };
+        unsafe { handle.write(Team::register(parent.context, State::Pending(vote))) };
         Ok(UCC_OK)
     })
 }
@@ -195,24 +173,22 @@ pub unsafe extern "C" fn ucc_team_create_from_parent(
 pub unsafe extern "C" fn ucc_team_create_test(team: ucc_team_h) -> ucc_status_t {
     guard("ucc_team_create_test", || {
         // SAFETY: the C contract.
-        match &unsafe { Team::from_handle(team) }?.state {
+        match &unsafe { behind::<Team>(team, "team") }?.state {
             State::Ready(_) | State::Excluded => return Ok(UCC_OK),
             State::Failed(error) => return Err(error.clone()),
-            State::Connecting(_) | State::Voting(_) => {}
+            State::Pending(_) => {}
         }
         // SAFETY: the team is still being made, so by the C contract nothing else uses it.
         let state = unsafe { &mut (*team.cast::<Team>()).state };
-        match state.advance() {
-            Ok(None) => Ok(UCC_INPROGRESS),
-            Ok(Some(next)) => {
-                *state = next;
-                Ok(UCC_OK)
-            }
-            Err(error) => {
-                *state = State::Failed(error.clone());
-                Err(error)
-            }
+        if let State::Pending(set_up) = state
+            && let Poll::Ready(team) = set_up()
+        {
+            *state = team.map_or_else(State::Failed, State::of);
+            return if let State::Failed(error) = state { Err(error.clone()) } else { Ok(UCC_OK) };
         }
+        // The client spins on this, perhaps on the core that a peer needs.
+        std::thread::yield_now();
+        Ok(UCC_INPROGRESS)
     })
 }
 
@@ -225,8 +201,8 @@ pub unsafe extern "C" fn ucc_team_get_attr(
     guard("ucc_team_get_attr", || {
         required(attr, "attr")?;
         // SAFETY: the C contract.
-        let team = unsafe { Team::from_handle(team) }?;
-        let (rank, size) = team.raw().map(|raw| (raw.rank() as u64, raw.size() as u64))?;
+        let team: &Team = unsafe { behind(team, "team") }?;
+        let (rank, size) = team.ready().map(|it| (it.rank() as u64, it.size() as u64))?;
         let endpoints = || team.endpoints.get_or_init(|| (0..size).collect()).as_ptr().cast_mut();
         let no_memory = ucc_mem_map_params_t { segments: std::ptr::null_mut(), n_segments: 0 };
         // SAFETY: the C contract.
@@ -256,11 +232,11 @@ pub unsafe extern "C" fn ucc_team_destroy(team: ucc_team_h) -> ucc_status_t {
         // SAFETY: the C contract; `register` made the box.
         let Team { state, context, .. } = *unsafe { Box::from_raw(pointer.as_ptr()) };
         context.teams.lock().retain(|other| *other != pointer);
-        let State::Ready(raw) = state else { return Ok(UCC_OK) };
+        let State::Ready(team) = state else { return Ok(UCC_OK) };
         context.cache.clear();
         // A failure that is known already must not make the clean-up after it fail too.
-        let healthy = Arc::into_inner(raw).filter(|raw| raw.failure().is_none());
-        match healthy.map(raw::Team::close) {
+        let healthy = Arc::into_inner(team).filter(|team| team.failure().is_none());
+        match healthy.map(ucc::Team::close) {
             Some(Err(error)) if error.kind() == ucc::ErrorKind::Mismatch => {
                 Ok(context.fail(NAME, &error))
             }

@@ -68,6 +68,16 @@ impl Team {
         Ok(Request::new(self.context.clone(), id))
     }
 
+    /// Gives a collective that the caller has refused its place in the team's order. Ranks that
+    /// accepted theirs then get an error, and not the next call's data.
+    #[cold]
+    #[doc(hidden)] // Not API.
+    pub fn skip_call(&self, tag: Option<u16>) {
+        let fanin = Call::new(Collective::Fanin, Buffer::NONE, Buffer::NONE);
+        // SAFETY: the call has no buffers.
+        drop(unsafe { self.init(&Call { root: usize::MAX, tag, ..fanin }) });
+    }
+
     /// Makes one request of a group of sends and receives, which all run side by side.
     ///
     /// # Safety

@@ -69,11 +69,7 @@ impl Drop for SkipOnDrop<'_> {
     #[cold]
     fn drop(&mut self) {
         if let Self(team, Matching::Collective(tag)) = *self {
-            let impossible = Details { tag, ..Details::rooted(usize::MAX) };
-            // SAFETY: the call has no buffers.
-            drop(unsafe {
-                team.init(&impossible.call(Collective::Fanin, None, raw::Buffer::NONE))
-            });
+            team.skip_call(tag);
         }
     }
 }

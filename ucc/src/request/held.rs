@@ -1,8 +1,9 @@
 //! A raw request together with the operation whose buffers it uses.
 
 use std::mem::ManuallyDrop;
-use std::ptr::NonNull;
 use std::task::{Poll, Waker};
+
+use aliasable::boxed::AliasableBox;
 
 use crate::operation::{Work, submit};
 use crate::{Operation, Result, Route, raw};
@@ -11,40 +12,19 @@ use crate::{Operation, Result, Route, raw};
 /// leaks both. Dropping it leaves the operation with the request until that ends.
 pub(crate) struct Held<T: Send + 'static> {
     request: ManuallyDrop<raw::Request>,
-    operation: ManuallyDrop<Pinned<T>>,
+    /// Moving a plain box would claim that it is the only pointer to its content.
+    operation: ManuallyDrop<AliasableBox<T>>,
     is_running: bool,
-}
-
-/// A box that can be moved without claiming to be the only pointer to its content.
-struct Pinned<T>(NonNull<T>);
-
-// SAFETY: it owns its `T`, as a box does.
-unsafe impl<T: Send> Send for Pinned<T> {}
-// SAFETY: a shared `Pinned` gives at most a shared `T`.
-unsafe impl<T: Sync> Sync for Pinned<T> {}
-
-impl<T> Pinned<T> {
-    fn into_inner(self) -> T {
-        // SAFETY: the pointer came from a box, and `drop` does not run.
-        *unsafe { Box::from_raw(ManuallyDrop::new(self).0.as_ptr()) }
-    }
-}
-
-impl<T> Drop for Pinned<T> {
-    fn drop(&mut self) {
-        // SAFETY: the pointer came from a box.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
-    }
 }
 
 impl<T: Operation + Send + 'static> Held<T> {
     /// `inspect` sees the very arguments that the request is made with.
     pub fn new(team: &raw::Team, operation: T, inspect: impl FnOnce(&Work)) -> Result<Self> {
-        let mut operation = Pinned(NonNull::from(Box::leak(Box::new(operation))));
-        // SAFETY: the box is ours. The request's pointers hold while the operation is left alone,
+        let mut operation = AliasableBox::from_unique(Box::new(operation));
+        // SAFETY: the request's pointers hold while the operation is left alone,
         // which this type sees to whenever the request runs.
         let request = unsafe {
-            submit(team, operation.0.as_mut(), |work| {
+            submit(team, &mut *operation, |work| {
                 inspect(&work);
                 match work {
                     Work::Collective(call) => team.init(&call),
@@ -71,8 +51,7 @@ impl<T: Operation + Send + 'static> Held<T> {
     ) -> Result<()> {
         let Self { request, operation, is_running } = self;
         let refusal = RefuseOnDrop(request);
-        // SAFETY: the box is ours, and no request uses it.
-        unsafe { operation.0.as_mut() }.describe(rank, move |work| {
+        operation.describe(rank, move |work| {
             check(&work)?;
             let (call, timeout) = match &work {
                 Work::Collective(call) => (Some(call), call.timeout),
@@ -151,15 +130,13 @@ impl<T: Send + 'static> Held<T> {
     /// # Safety
     /// The next post follows a [`rebind`](Self::rebind).
     pub unsafe fn get(&self) -> Option<&T> {
-        // SAFETY: the box is ours, and no request writes to it.
-        (!self.is_running).then(|| unsafe { self.operation.0.as_ref() })
+        (!self.is_running).then(|| &**self.operation)
     }
 
     /// # Safety
     /// As for [`get`](Self::get).
     pub unsafe fn get_mut(&mut self) -> Option<&mut T> {
-        // SAFETY: the box is ours, and no request uses it.
-        (!self.is_running).then(|| unsafe { self.operation.0.as_mut() })
+        (!self.is_running).then(|| &mut **self.operation)
     }
 
     /// Waits if the request runs, and gives the operation back whatever the outcome.
@@ -167,12 +144,12 @@ impl<T: Send + 'static> Held<T> {
         let outcome = self.wait();
         // SAFETY: `drop` does not run.
         let (_request, operation) = unsafe { ManuallyDrop::new(self).take() };
-        (operation.into_inner(), outcome)
+        (*AliasableBox::into_unique(operation), outcome)
     }
 
     /// # Safety
     /// `self` is not used afterwards.
-    unsafe fn take(&mut self) -> (raw::Request, Pinned<T>) {
+    unsafe fn take(&mut self) -> (raw::Request, AliasableBox<T>) {
         // SAFETY: the caller's contract.
         unsafe { (ManuallyDrop::take(&mut self.request), ManuallyDrop::take(&mut self.operation)) }
     }
