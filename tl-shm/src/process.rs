@@ -2,11 +2,6 @@
 
 use std::io;
 
-use ucc_base::copy::{Method, PAGE, copy, string_move_stalls};
-
-/// What a bounce buffer holds: little enough to stay in a core's cache until it is copied on.
-const BOUNCE_BYTES: usize = 128 << 10;
-
 /// A process, told from a later one with its number by the time that it started.
 pub struct Process {
     pid: u32,
@@ -42,56 +37,11 @@ impl Process {
         }
     }
 
-    /// Copies from the process's memory, by way of `bounce_buffer` where that is faster.
+    /// Copies from the process's memory.
     ///
     /// # Safety
     /// `to` is writable for `bytes`.
-    pub unsafe fn read(
-        &self,
-        address: usize,
-        to: *mut u8,
-        bytes: usize,
-        bounce_buffer: &mut Vec<u8>,
-    ) -> io::Result<()> {
-        // SAFETY: the caller's contract.
-        unsafe {
-            if bytes >= PAGE && string_move_stalls(address, to.addr()) {
-                self.read_by_bounce(address, to, bytes, bounce_buffer)
-            } else {
-                self.read_directly(address, to, bytes)
-            }
-        }
-    }
-
-    unsafe fn read_by_bounce(
-        &self,
-        address: usize,
-        to: *mut u8,
-        bytes: usize,
-        bounce_buffer: &mut Vec<u8>,
-    ) -> io::Result<()> {
-        bounce_buffer.resize(BOUNCE_BYTES + PAGE, 0);
-        let start = address.wrapping_sub(bounce_buffer.as_ptr().addr()) % PAGE;
-        let stop = bounce_buffer[start..].as_mut_ptr();
-        for done in (0..bytes).step_by(BOUNCE_BYTES) {
-            let length = BOUNCE_BYTES.min(bytes - done);
-            // SAFETY: the buffer has room for a piece from `start` on, which ends within `bytes`.
-            unsafe {
-                self.read_directly(address.wrapping_add(done), stop, length)?;
-                copy(stop, to.add(done), length, Method::for_block(bytes));
-            }
-        }
-        Ok(())
-    }
-
-    /// # Safety
-    /// `to` is writable for `bytes`.
-    pub unsafe fn read_directly(
-        &self,
-        address: usize,
-        to: *mut u8,
-        bytes: usize,
-    ) -> io::Result<()> {
+    pub unsafe fn read(&self, address: usize, to: *mut u8, bytes: usize) -> io::Result<()> {
         let mut done = 0;
         // One call moves at most 2 GiB.
         while done < bytes {
@@ -138,25 +88,6 @@ fn status(pid: u32) -> io::Result<Option<u64>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_read_is_whole_at_every_gap() {
-        let (process, bytes) = (Process::new(std::process::id()), (1 << 20) + 77);
-        let source = Vec::from_iter((0..bytes).map(|index| (index % 251 + 1) as u8));
-        let address = source.as_ptr().expose_provenance();
-        let ways = [Process::read, Process::read_by_bounce];
-        for (gap, read) in [0, 1, 16, 31, 32].into_iter().flat_map(|gap| ways.map(|way| (gap, way)))
-        {
-            let mut target = vec![0; bytes + PAGE];
-            let start = (address + gap).wrapping_sub(target.as_ptr().addr()) % PAGE;
-            // SAFETY: the target has `bytes` from `start` on.
-            unsafe {
-                read(&process, address, target[start..].as_mut_ptr(), bytes, &mut Vec::new())
-            }
-            .unwrap();
-            assert!(target[start..][..bytes] == source && target[start + bytes] == 0, "{gap}");
-        }
-    }
 
     #[test]
     fn a_killed_process_has_ended_before_and_after_it_is_reaped() {

@@ -57,12 +57,8 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     let processes = hellos.iter().map(|hello| hello.process).collect();
     let mut members = TeamMembers { rank, peers, processes, topology, routes: Routes::default() };
     let all_share = hellos.iter().all(|hello| hello.shares_device != 0);
-    members.routes.device = shared
-        .components
-        .accelerator
-        .as_ref()
-        .filter(|_| all_share)
-        .and_then(|it| it.transport_name());
+    let accelerator = shared.components.accelerator.as_ref().filter(|_| all_share);
+    members.routes.device = accelerator.and_then(|it| it.transport_name());
     route(shared, oob, &mut members).await?;
     if rank == 0 {
         logging::emit!(

@@ -129,3 +129,23 @@ fn every_collective_on_shared_buffers_that_not_all_ranks_use() {
         })
     });
 }
+
+#[test]
+fn a_single_copy_is_whole_at_every_gap_within_a_page() {
+    const BYTES: usize = (1 << 20) + 77;
+    let job = Ranks::new(2).env("UCC_TL_SHM_WAY", "single_copy").env("UCC_TL_SHM_EAGER_MAX", "4K");
+    job.run(|context| {
+        let world = context.world();
+        let expected = Vec::from_iter((0..BYTES).map(|index| (index % 251 + 1) as u8));
+        for gap in [0, 1, 16, 31, 32] {
+            let mut memory = vec![0; BYTES + 8192];
+            let start = memory.as_ptr().align_offset(4096) + gap * world.rank();
+            if world.rank() == 0 {
+                memory[start..][..BYTES].copy_from_slice(&expected);
+            }
+            world.run(Bcast::new(&mut memory[start..][..BYTES], 0))?;
+            assert!(memory[start..][..BYTES] == expected && memory[start + BYTES] == 0, "{gap}");
+        }
+        Ok(())
+    });
+}

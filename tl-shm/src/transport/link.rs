@@ -237,7 +237,7 @@ unsafe impl Link for Shm {
         let (process, from) =
             (&peer_in(&mut self.peers, id).process, address.wrapping_add(offset as u64) as usize);
         // SAFETY: the caller's contract.
-        unsafe { process.read(from, to.address, to.bytes, &mut self.bounce_buffer) }.is_ok()
+        unsafe { process.read(from, to.address, to.bytes) }.is_ok()
     }
 
     fn end_read(&mut self, id: PeerId, key: &RemoteKey, bytes: usize) -> bool {

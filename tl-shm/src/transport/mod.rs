@@ -47,8 +47,6 @@ pub struct Shm {
     readers: Vec<PeerId>,
     cells: Cells,
     free_leases: VecDeque<u16>,
-    /// For reads at an unlucky alignment.
-    bounce_buffer: Vec<u8>,
     eager_max: Option<usize>,
     ways: WaySet,
     arrivals: Arrivals,
@@ -91,7 +89,6 @@ impl Shm {
             readers: Vec::new(),
             cells: Cells::new(),
             free_leases: (0..LEASES as u16).rev().collect(),
-            bounce_buffer: Vec::new(),
             eager_max: config.get(&settings::EAGER_MAX)?.map(|bytes| bytes.0),
             ways: allowed_ways(config)?,
             arrivals: Arrivals::new(config.get(&config::core::COLL_TRACE)?.0),
@@ -114,11 +111,7 @@ impl Shm {
         let mut token = 0u64;
         // SAFETY: `token` is writable for its size.
         let read = unsafe {
-            process.read_directly(
-                address.token_address as usize,
-                (&raw mut token).cast(),
-                size_of::<u64>(),
-            )
+            process.read(address.token_address as usize, (&raw mut token).cast(), size_of::<u64>())
         };
         if let Err(error) = &read {
             self.refused_read = Some(format!(

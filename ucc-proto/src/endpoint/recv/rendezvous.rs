@@ -1,13 +1,14 @@
 //! The receiver's side of a rendezvous: it reads the sender's memory, or asks for packets.
 
-use ucc_base::copy::PAGE;
+use ucc_base::copy::{Method, PAGE, string_move_stalls};
 use ucc_base::{Error, ErrorKind, Result};
 
 use crate::endpoint::wire::Head;
 use crate::endpoint::{Channel, Kind, Sink};
 use crate::transport::{Access, MemoryRange, RemoteKey};
 
-/// A reduction reads a peer's memory in pieces that stay in cache until they are used.
+/// A reduction, or a copy at an unlucky alignment, reads a peer's memory in pieces that stay in
+/// cache until they are used.
 const BOUNCE_BYTES: usize = 128 << 10;
 
 impl Channel<'_> {
@@ -51,7 +52,9 @@ impl Channel<'_> {
     /// `Ok(false)` means that a read failed. Packets then bring the rest, or the peer is found gone.
     fn read(&mut self, index: usize, sink: Sink, key: &RemoteKey, in_page: usize) -> Result<bool> {
         let (recv, transport) = (&mut self.peer.posted[index], &mut self.link.transport);
-        if let Sink::Copy { to, .. } = sink {
+        if let Sink::Copy { to, .. } = sink
+            && (recv.bytes < PAGE || !string_move_stalls(in_page, to.addr()))
+        {
             let to = MemoryRange::on_host(to, recv.bytes);
             // SAFETY: the contract of `Endpoint::recv`.
             return Ok(unsafe { transport.read(self.id, key, 0, to) });
@@ -66,7 +69,7 @@ impl Channel<'_> {
             if !unsafe { transport.read(self.id, key, recv.received, to) } {
                 return Ok(false);
             }
-            recv.take(sink, piece, None)?;
+            recv.take(sink, piece, Some(Method::for_block(recv.bytes)))?;
         }
         Ok(true)
     }
