@@ -88,7 +88,7 @@ impl<T: Pod> DeviceBuffer<T> {
         if at > self.len || count > self.len - at {
             let len = self.len;
             let message = format!("{count} elements at index {at} overrun a buffer of {len}");
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
+            return Err(Error::invalid(message));
         }
         Ok((self.block.address + at * size_of::<T>()) as *mut u8)
     }

@@ -150,9 +150,13 @@ impl Device for CudaDevice {
         handle: &MemoryHandle,
         bytes: usize,
         reference: Option<Box<dyn MappingRef>>,
-        retired: &mut Vec<KeepAlive>,
+        may_close: bool,
     ) -> Result<Region> {
-        self.context.sharing.lock().import(handle, bytes, reference, self.mapped_bytes, retired)
+        self.context.sharing.lock().import(handle, bytes, reference, self.mapped_bytes, may_close)
+    }
+
+    fn close_retired(&self) {
+        self.context.sharing.lock().close_retired();
     }
 
     fn allocate(&self, space: Space, bytes: usize) -> Result<(Allocation, KeepAlive)> {
@@ -223,7 +227,6 @@ impl Device for CudaDevice {
 impl Drop for CudaDevice {
     /// Another context of the process may keep the other mappings.
     fn drop(&mut self) {
-        let retired = self.context.sharing.lock().retire_pooled();
-        drop(retired);
+        self.context.sharing.lock().close_pooled();
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::{CUcontext, CUipcMem_flags, CUipcMemHandle, CUresult};
 use ucc_base::{Error, ErrorKind, Result, logging};
-use ucc_gpu::hal::{Allocation, KeepAlive, MappingRef, MemoryHandle, Region};
+use ucc_gpu::hal::{Allocation, MappingRef, MemoryHandle, Region};
 
 use crate::Gpu;
 use crate::driver::fetch;
@@ -84,6 +84,8 @@ pub(crate) struct Sharing {
     handles: HashMap<u64, [u8; 64]>,
     /// By process.
     mappings: HashMap<u64, Cache>,
+    /// Mappings that wait for a moment when closing them may block.
+    retired: Vec<Cached>,
     /// Whether kernels and copies here can reach the memory of another GPU or context.
     reachable: HashMap<([u8; 16], u64), bool>,
     clock: u64,
@@ -91,9 +93,9 @@ pub(crate) struct Sharing {
 
 impl Sharing {
     pub fn new(gpu: Gpu) -> Result<Self> {
-        let (handles, mappings, reachable) = Default::default();
+        let (handles, mappings, retired, reachable) = Default::default();
         let uuid = uuid_of(gpu.driver, gpu.device)?;
-        Ok(Self { gpu, uuid, handles, mappings, reachable, clock: 0 })
+        Ok(Self { gpu, uuid, handles, mappings, retired, reachable, clock: 0 })
     }
 
     pub fn export(&mut self, of: &Allocation, at: usize, by_ipc: bool) -> Option<MemoryHandle> {
@@ -132,7 +134,7 @@ impl Sharing {
         bytes: usize,
         reference: Option<Box<dyn MappingRef>>,
         budget: usize,
-        retired: &mut Vec<KeepAlive>,
+        may_close: bool,
     ) -> Result<Region> {
         let shared: Shared = bytemuck::pod_read_unaligned(handle);
         let end = shared.offset.checked_add(bytes as u64);
@@ -151,14 +153,18 @@ impl Sharing {
         let cache = self.mappings.entry(shared.process).or_default();
         if !cache.contains_key(&shared.id) {
             let range = shared.start..shared.start.saturating_add(shared.bytes);
-            let was_full = make_room(cache, &range, budget, retired);
-            let address = open(self.gpu, &shared)?.ok_or_else(|| {
+            let (gpu, retired) = (self.gpu, &mut self.retired);
+            let open = |retired: &mut Vec<_>| {
+                retired.retain(|_| !may_close);
+                open(gpu, &shared).transpose()
+            };
+            make_room(cache, &range, budget, retired);
+            let address = open(retired).or_else(|| {
                 // Small allocations share a block, so a stale one can be in the way unseen.
-                if !was_full {
-                    retire(cache, retired, |_| true);
-                }
-                unreachable("a stale mapping is in the way")
-            })?;
+                retire(cache, retired, |_| true);
+                open(retired)
+            });
+            let address = address.ok_or_else(|| unreachable("a stale mapping is in the way"))??;
             let mapping = Arc::new(Mapping { gpu: self.gpu, address, reference });
             cache.insert(shared.id, Cached { range, last_use: 0, mapping });
         }
@@ -168,13 +174,16 @@ impl Sharing {
         Ok(Region { address, keep_alive: Some(cached.mapping.clone()) })
     }
 
-    /// Takes out the idle mappings that keep peers from freeing their memory.
-    pub fn retire_pooled(&mut self) -> Vec<KeepAlive> {
-        let mut retired = Vec::new();
+    pub fn close_retired(&mut self) {
+        self.retired.clear();
+    }
+
+    /// Closes the idle mappings that keep peers from freeing their memory.
+    pub fn close_pooled(&mut self) {
         for cache in self.mappings.values_mut() {
-            retire(cache, &mut retired, |old| old.mapping.reference.is_some());
+            retire(cache, &mut self.retired, |old| old.mapping.reference.is_some());
         }
-        retired
+        self.close_retired();
     }
 
     fn can_reach(&mut self, shared: &Shared) -> bool {
@@ -221,15 +230,8 @@ fn enable_peer_access(gpu: Gpu, peer: CUcontext) -> Result<()> {
     }
 }
 
-/// A mapping keeps memory alive after its owner has freed it, so few are kept. Returns whether any
-/// had to go.
-fn make_room(
-    cache: &mut Cache,
-    new: &Range<u64>,
-    budget: usize,
-    retired: &mut Vec<KeepAlive>,
-) -> bool {
-    let before = cache.len();
+/// A mapping keeps memory alive after its owner has freed it, so few are kept.
+fn make_room(cache: &mut Cache, new: &Range<u64>, budget: usize, retired: &mut Vec<Cached>) {
     // Live allocations do not overlap, so whatever overlaps the new one has been freed.
     retire(cache, retired, |old| old.range.start < new.end && new.start < old.range.end);
     retire(cache, retired, Cached::is_evicted);
@@ -241,12 +243,10 @@ fn make_room(
         let Some(oldest) = oldest.filter(|_| is_over) else { break };
         retire(cache, retired, |old| old.last_use == oldest);
     }
-    cache.len() < before
 }
 
-fn retire(cache: &mut Cache, retired: &mut Vec<KeepAlive>, goes: impl Fn(&Cached) -> bool) {
-    let gone = cache.extract_if(|_, old| old.is_idle() && goes(old));
-    retired.extend(gone.map(|(_, old)| old.mapping as KeepAlive));
+fn retire(cache: &mut Cache, retired: &mut Vec<Cached>, goes: impl Fn(&Cached) -> bool) {
+    retired.extend(cache.extract_if(|_, old| old.is_idle() && goes(old)).map(|(_, old)| old));
 }
 
 /// Maps an allocation. Gives `None` if the driver still has an older allocation mapped in its place.

@@ -6,8 +6,8 @@ use ucc_base::Result;
 use ucc_base::lock::{Guard, LEAF, Mutex, POOL, STREAMS};
 
 use crate::flags::FlagPool;
-use crate::hal::{Device, DeviceDriver, DeviceId, KeepAlive, Space, StreamInfo};
-use crate::pool::{Pool, PoolBlock};
+use crate::hal::{Device, DeviceDriver, DeviceId, Space, StreamInfo};
+use crate::pool::{self, Pool, PoolBlock};
 use crate::stream::InternalStream;
 use crate::tasks::TaskTable;
 
@@ -37,9 +37,8 @@ impl Devices {
         let (main, download) = (InternalStream::new(&hal)?, InternalStream::new(&hal)?);
         let (main_stream, streams) = (main.info(), Mutex::new(Streams { main, download }));
         let (driver, tasks, flags) = (self.driver.clone(), self.tasks.clone(), self.flags.clone());
-        let (retired, pool) = Default::default();
-        let device =
-            DeviceContext { id, driver, hal, tasks, flags, streams, main_stream, retired, pool };
+        let pool = Mutex::default();
+        let device = DeviceContext { id, driver, hal, tasks, flags, streams, main_stream, pool };
         Ok(Arc::new(device)).inspect(|device| self.opened.lock().push(device.clone()))
     }
 }
@@ -58,9 +57,8 @@ pub struct DeviceContext {
     pub tasks: Arc<TaskTable>,
     pub flags: Arc<FlagPool>,
     streams: Mutex<Streams, STREAMS>,
-    main_stream: StreamInfo,
-    /// Mappings and blocks that wait for a moment when freeing them may block.
-    retired: Mutex<Vec<KeepAlive>, LEAF>,
+    /// That of [`Streams::main`].
+    pub main_stream: StreamInfo,
     /// Dropped last: it waits for peers, which wait for this rank's mappings to close.
     pool: Mutex<Pool, POOL>,
 }
@@ -70,47 +68,25 @@ impl DeviceContext {
         self.streams.lock()
     }
 
-    /// That of [`Streams::main`].
-    pub fn main_stream(&self) -> &StreamInfo {
-        &self.main_stream
-    }
-
     pub fn borrow(&self, space: Space, bytes: usize, may_free: bool) -> Result<PoolBlock> {
-        self.with_retries(may_free, |retired| {
-            self.pool.lock().borrow(&*self.hal, &self.flags, (space, bytes), retired)
-        })
-    }
-
-    /// Frees what `attempt` retires if it may, and then tries again after a failure.
-    pub fn with_retries<T>(
-        &self,
-        may_free: bool,
-        attempt: impl Fn(&mut Vec<KeepAlive>) -> Result<T>,
-    ) -> Result<T> {
-        loop {
-            let mut retired = Vec::new();
-            let outcome = attempt(&mut retired);
-            if outcome.is_ok() && retired.is_empty() {
-                return outcome;
-            }
-            if !may_free {
-                self.retired.lock().append(&mut retired);
-                return outcome;
-            }
-            retired.append(&mut self.take_retired());
-            if outcome.is_ok() || retired.is_empty() {
-                return outcome;
-            }
-        }
-    }
-
-    pub fn take_retired(&self) -> Vec<KeepAlive> {
-        std::mem::take(&mut self.retired.lock())
+        let borrow = || self.pool.lock().borrow(&*self.hal, &self.flags, space, bytes);
+        let block = borrow();
+        if may_free && pool::free_evicted() && block.is_err() { borrow() } else { block }
     }
 
     /// Fails if the device has faulted.
     pub fn check_health(&self) -> Result<()> {
         // SAFETY: `streams` owns the stream.
         unsafe { self.hal.is_idle(&self.main_stream) }.map(drop)
+    }
+}
+
+/// When it is dropped, frees what had to wait for a moment when freeing may block.
+pub struct DeferredFrees(pub Arc<DeviceContext>);
+
+impl Drop for DeferredFrees {
+    fn drop(&mut self) {
+        self.0.hal.close_retired();
+        pool::free_evicted();
     }
 }

@@ -193,8 +193,8 @@ pub trait Device: Send + Sync {
     /// Maps `bytes` of another rank's memory. An error only means that they must come another way.
     ///
     /// A new mapping holds `reference` until it is closed, which is at the latest when the device is
-    /// dropped. Mappings that have to go are put in `retired`, for the caller to drop where it may block.
-    /// If that happens with an error, a second attempt may succeed once they are dropped.
+    /// dropped. Closing may wait for the whole device, so without `may_close` the mappings that
+    /// have to go are only retired.
     ///
     /// # Safety
     /// `handle` is from [`export`](Self::export), on this node.
@@ -203,8 +203,11 @@ pub trait Device: Send + Sync {
         handle: &MemoryHandle,
         bytes: usize,
         reference: Option<Box<dyn MappingRef>>,
-        retired: &mut Vec<KeepAlive>,
+        may_close: bool,
     ) -> Result<Region>;
+
+    /// Closes the mappings that are retired.
+    fn close_retired(&self);
 
     /// Allocates memory that kernels can reach. Device memory is shareable, and pinned memory has
     /// the same address on the host.

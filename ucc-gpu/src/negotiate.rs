@@ -177,17 +177,13 @@ impl Import {
             return None;
         }
         let is_pooled = of.pool_lease != FlagsHandle::default();
-        let pool_lease = if is_pooled { Some(device.flags.open(&of.pool_lease)?) } else { None };
+        let reader = || device.flags.open(&of.pool_lease)?.add_reader();
+        let reader = if is_pooled { Some(Box::new(reader()?) as _) } else { None };
         let ring_bytes = Some(of.ring_bytes as usize).filter(|&bytes| bytes > 0);
         let region = match ring_bytes.unwrap_or(recv.bytes) {
             0 => Ok(Region { address: 0, keep_alive: None }),
-            bytes => device.with_retries(call.may_free, |retired| {
-                let evicted = || Error::new(ErrorKind::Aborted, "its owner has taken it back");
-                let reader = pool_lease.as_ref().map(|it| it.add_reader().ok_or_else(evicted));
-                let reader = reader.transpose()?.map(|reader| Box::new(reader) as _);
-                // SAFETY: a readable descriptor has come unchanged from its sender's `export`.
-                unsafe { device.hal.import(&of.memory, bytes, reader, retired) }
-            }),
+            // SAFETY: a readable descriptor has come unchanged from its sender's `export`.
+            bytes => unsafe { device.hal.import(&of.memory, bytes, reader, call.may_free) },
         };
         let region = region.inspect_err(|error| {
             logging::defer!(Debug, "rank {rank}'s device memory is staged: {error}")

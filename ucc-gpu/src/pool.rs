@@ -4,7 +4,6 @@
 //! So each mapping is a reader of its block's lease. Evicting a block revokes the lease, and the
 //! block is freed once it has no reader.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ucc_base::Result;
@@ -45,13 +44,12 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// Blocks that can be freed are put in `retired`, as [`Device::import`] does with mappings.
     pub fn borrow(
         &mut self,
         device: &dyn Device,
         flags: &FlagPool,
-        (space, bytes): (Space, usize),
-        retired: &mut Vec<KeepAlive>,
+        space: Space,
+        bytes: usize,
     ) -> Result<PoolBlock> {
         let size = block_size(space, bytes);
         let fits = |block: &PoolBlock| {
@@ -68,7 +66,6 @@ impl Pool {
                 block
             }
         };
-        retired.extend(take_unmapped());
         block.inspect(|block| self.blocks.push(block.clone()))
     }
 
@@ -94,13 +91,14 @@ impl Drop for Pool {
             std::thread::sleep(Duration::from_millis(1));
         }
         EVICTED.lock().append(&mut self.blocks);
-        drop(take_unmapped());
+        free_evicted();
     }
 }
 
-fn take_unmapped() -> Vec<KeepAlive> {
-    let mut evicted = EVICTED.lock();
-    evicted.extract_if(.., |it| !it.lease.has_readers()).map(|it| Arc::new(it) as _).collect()
+/// Frees the evicted blocks that no peer maps, and says whether there were any.
+pub fn free_evicted() -> bool {
+    let unmapped = Vec::from_iter(EVICTED.lock().extract_if(.., |it| !it.lease.has_readers()));
+    !unmapped.is_empty()
 }
 
 /// Rounds up by at most a quarter, so that calls of similar sizes share blocks.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ucc_base::{Error, ErrorKind, Reducer, Result};
+use ucc_base::{Error, Reducer, Result};
 use ucc_core::Staging;
 use ucc_core::accelerator::DeviceJob;
 use ucc_plan::Area;
@@ -164,18 +164,16 @@ impl CallResources {
     /// Refuses memory that a stream cannot reach by itself.
     pub fn check_for_streams(&mut self, (address, bytes): (usize, usize)) -> Result<()> {
         self.find(address)?.ok_or_else(|| {
-            let problem = "a call on a stream needs device or pinned memory";
-            Error::new(
-                ErrorKind::InvalidArgument,
-                format!("{problem}, and {address:#x} is neither"),
-            )
+            Error::invalid(format!(
+                "a call on a stream needs device or pinned memory, and {address:#x} is neither"
+            ))
         })?;
         self.locate(address, bytes).map(drop)
     }
 
     /// Refuses a later post on a stream, if the call's addresses would no longer be right.
     pub fn check_reusable(&self, device: DeviceId) -> Result<()> {
-        let invalid = |message| Err(Error::new(ErrorKind::InvalidArgument, message));
+        let invalid = |message| Err(Error::invalid(message));
         if self.device.id != device {
             return invalid("the request was first posted on a stream of another GPU");
         }
@@ -234,10 +232,9 @@ fn check_bounds(allocation: &Allocation, address: usize, bytes: usize) -> Result
     let room = allocation.bytes.saturating_sub(address.wrapping_sub(allocation.start));
     // Other kinds of memory can be made of several allocations side by side.
     if allocation.shareable && bytes > room {
-        let message = format!(
+        return Err(Error::invalid(format!(
             "{bytes} bytes at {address:#x} overrun their allocation, which has {room} from there"
-        );
-        return Err(Error::new(ErrorKind::InvalidArgument, message));
+        )));
     }
     Ok(())
 }

@@ -42,12 +42,8 @@ impl Accelerator for GpuRuntime {
     }
 
     fn locate(&self, address: usize) -> Result<Option<DeviceId>> {
-        Ok(self
-            .devices
-            .driver
-            .locate(address)?
-            .filter(|it| it.space == Space::Device)
-            .map(|it| it.device))
+        let found = self.devices.driver.locate(address)?;
+        Ok(found.filter(|it| it.space == Space::Device).map(|it| it.device))
     }
 
     unsafe fn post(&self, job: DeviceJob, device: DeviceId, port: &dyn Port) {

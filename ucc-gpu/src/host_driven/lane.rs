@@ -150,7 +150,7 @@ impl Lane {
         let call = &*context.call;
         let _pinned = Import::pin_all(self.receives.imports(), context.port)?;
         // SAFETY: see `ProgressContext`.
-        unsafe { self.batch.submit(call, call.device.main_stream()) }
+        unsafe { self.batch.submit(call, &call.device.main_stream) }
     }
 
     fn await_batch(&self, context: &ProgressContext) -> Phase {
@@ -163,7 +163,7 @@ impl Lane {
         // SAFETY: see `ProgressContext`. The fence behind the submission has been reached.
         unsafe {
             self.batch.reduce_on_host(call)?;
-            self.batch.submit_results(call, call.device.main_stream())?;
+            self.batch.submit_results(call, &call.device.main_stream)?;
         }
         Ok(Phase::OnDevice(call.device.streams().main.fence()))
     }

@@ -16,7 +16,7 @@ use ucc_core::accelerator::{EndpointGuard, Port};
 use ucc_proto::endpoint::Token;
 use ucc_proto::transport::Caller;
 
-use crate::device::Streams;
+use crate::device::{DeferredFrees, Streams};
 use crate::flags::Flags;
 use crate::resources::CallResources;
 use crate::stream::FenceValue;
@@ -105,13 +105,11 @@ impl HostDriven {
         call.device.tasks.set_staging(task, call.staging(), port);
         // Freeing may wait for the whole device, so it happens when no peer waits for this rank.
         let is_last = self.running.fetch_sub(1, SeqCst) == 1;
-        let retired = if is_last { call.device.take_retired() } else { Vec::new() };
+        let frees = (is_last && !call.may_free).then(|| DeferredFrees(call.device.clone()));
         // The task's own reference to a custom reduction must be the last.
         drop(call);
         port.finish(task, outcome);
-        if !retired.is_empty() {
-            port.drop_later(Box::new(retired));
-        }
+        frees.into_iter().for_each(|frees| port.drop_later(Box::new(frees)));
         true
     }
 }
@@ -168,7 +166,7 @@ impl<'a> ProgressContext<'a> {
     /// A network that moves device memory calls the driver under the engine's lock, where it could
     /// block behind a stream that waits for the proxy. So beside stream posts, messages are staged.
     fn may_use_network_directly(&self) -> bool {
-        !crate::tasks::InFlightGuard::any_exists()
+        !InFlightGuard::any_exists()
     }
 
     /// We make no driver call while it is locked. A team that has failed meanwhile takes no step.

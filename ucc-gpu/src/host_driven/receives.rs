@@ -157,7 +157,7 @@ fn map(recv: &Message, step: usize, context: &mut ProgressContext) -> Result<Opt
     let mapped = descriptor.and_then(|descriptor| {
         let import = Import::new(&descriptor, recv, context.call)?;
         let counts = match import.source().ring_bytes {
-            Some(_) => Some(RingCounts::open(&descriptor.flags, &context.call.device.flags)?),
+            Some(_) => Some(RingCounts(context.call.device.flags.open(&descriptor.flags)?)),
             None => None,
         };
         Some(State::Mapped(import, counts))
@@ -203,7 +203,7 @@ fn upload_chunks(
         let (to, from, bytes) = (to + *uploaded, at + *uploaded, received - *uploaded);
         let copy = CopyOp { to, from, bytes, local: false };
         // SAFETY: see `ProgressContext`.
-        unsafe { device.hal.copy(device.main_stream(), &[copy], Flow::CopyEngine) }?;
+        unsafe { device.hal.copy(&device.main_stream, &[copy], Flow::CopyEngine) }?;
         (*uploaded, context.moved) = (received, true);
     }
     Ok(())

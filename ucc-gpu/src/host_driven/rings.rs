@@ -14,15 +14,11 @@ use crate::hal::CopyOp;
 use crate::stream::FenceValue;
 
 /// How many chunks of a message its sender has staged, and its receiver has read.
-pub struct RingCounts(Flags);
+pub struct RingCounts(pub Flags);
 
 impl RingCounts {
     const STAGED: usize = 0;
     const READ: usize = 1;
-
-    pub fn open(handle: &FlagsHandle, pool: &FlagPool) -> Option<Self> {
-        pool.open(handle).map(Self)
-    }
 
     pub fn staged(&self) -> usize {
         self.0.get(Self::STAGED).load(SeqCst) as usize

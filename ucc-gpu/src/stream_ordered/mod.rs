@@ -149,10 +149,8 @@ impl Post<'_> {
         let mut call = call.map_err(|cause| port.fail(task, None, &cause))?;
         call.is_captured = stream.capturing;
         let rounds = unroll(&call.job);
-        rounds
-            .iter()
-            .flat_map(ResolvedRound::spans)
-            .try_for_each(|it| call.check_for_streams(it))?;
+        let mut spans = rounds.iter().flat_map(ResolvedRound::spans);
+        spans.try_for_each(|span| call.check_for_streams(span))?;
 
         // The task runs during the handshake, so that timeouts and lost peers end its waits.
         port.begin(task)?;

@@ -159,10 +159,8 @@ impl StreamMonitor {
             (self.next_op, self.quiet_since) = ((self.next_op + 1) % list.proxy_ops(), None);
             moved = true;
         }
-        list.call()
-            .device
-            .tasks
-            .take_completions(task, |token, _| list.complete(token.step as usize));
+        let tasks = &list.call().device.tasks;
+        tasks.take_completions(task, |token, _| list.complete(token.step as usize));
         moved
     }
 
