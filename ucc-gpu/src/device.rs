@@ -1,6 +1,7 @@
 //! What a context holds on its GPUs.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use ucc_base::Result;
 use ucc_base::lock::{Guard, LEAF, Mutex, POOL, STREAMS};
@@ -10,6 +11,15 @@ use crate::hal::{Device, DeviceDriver, DeviceId, Space, StreamInfo};
 use crate::pool::{self, Pool, PoolBlock};
 use crate::stream::InternalStream;
 use crate::tasks::TaskTable;
+
+/// The devices of all contexts of the process.
+static ALL: Mutex<Vec<Weak<DeviceContext>>, LEAF> = Mutex::new(Vec::new());
+
+pub fn all() -> Vec<Arc<DeviceContext>> {
+    let mut all = ALL.lock();
+    all.retain(|device| device.strong_count() > 0);
+    all.iter().filter_map(Weak::upgrade).collect()
+}
 
 /// A context's GPUs, and what they share.
 pub struct Devices {
@@ -37,9 +47,22 @@ impl Devices {
         let (main, download) = (InternalStream::new(&hal)?, InternalStream::new(&hal)?);
         let (main_stream, streams) = (main.info(), Mutex::new(Streams { main, download }));
         let (driver, tasks, flags) = (self.driver.clone(), self.tasks.clone(), self.flags.clone());
-        let pool = Mutex::default();
-        let device = DeviceContext { id, driver, hal, tasks, flags, streams, main_stream, pool };
-        Ok(Arc::new(device)).inspect(|device| self.opened.lock().push(device.clone()))
+        static OPENED: AtomicU32 = AtomicU32::new(0);
+        let (bit, pool) = (1_u32.rotate_left(OPENED.fetch_add(1, Relaxed)), Mutex::default());
+        let device = Arc::new(DeviceContext {
+            id,
+            bit,
+            driver,
+            hal,
+            tasks,
+            flags,
+            streams,
+            main_stream,
+            pool,
+        });
+        ALL.lock().push(Arc::downgrade(&device));
+        self.opened.lock().push(device.clone());
+        Ok(device)
     }
 }
 
@@ -52,6 +75,8 @@ pub struct Streams {
 
 pub struct DeviceContext {
     pub id: DeviceId,
+    /// Stands for it in a set of the process's devices. Beyond 32, several share a bit.
+    pub bit: u32,
     pub driver: Arc<dyn DeviceDriver>,
     pub hal: Arc<dyn Device>,
     pub tasks: Arc<TaskTable>,

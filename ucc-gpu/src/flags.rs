@@ -30,7 +30,7 @@ const READERS: usize = 1;
 const HEADER: usize = 2;
 
 /// Tells a peer where a block of [`Flags`] is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct FlagsHandle {
     token: u64,

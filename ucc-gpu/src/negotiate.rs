@@ -5,6 +5,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
+use std::sync::atomic::Ordering::SeqCst;
 
 use bytemuck::{Pod, Zeroable};
 use ucc_base::{Error, ErrorKind, Result, logging};
@@ -18,6 +19,9 @@ use crate::flags::{Flags, FlagsHandle, Reader};
 use crate::hal::{CopyOp, MemoryHandle, Region, Space};
 use crate::resources::{CallResources, Kind, Location};
 use crate::round::Message;
+
+/// The first flag of a sender's lease: the devices of its own process that have imported its memory.
+pub const IMPORTERS: usize = 0;
 
 /// What a sender tells its receiver.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -161,9 +165,9 @@ impl SendStaging {
 /// A sender's memory, mapped for as long as this lives.
 pub struct Import {
     task: TaskId,
-    pub rank: usize,
+    rank: usize,
     is_in_process: bool,
-    lease: Flags,
+    pub lease: Flags,
     region: Region,
     ring_bytes: Option<usize>,
 }
@@ -189,6 +193,9 @@ impl Import {
             logging::defer!(Debug, "rank {rank}'s device memory is staged: {error}")
         });
         let (task, is_in_process) = (call.job.task, call.job.members.shares_process(rank));
+        if is_in_process {
+            lease.get(IMPORTERS).fetch_or(device.bit, SeqCst);
+        }
         Some(Self { task, rank, is_in_process, lease, region: region.ok()?, ring_bytes })
     }
 

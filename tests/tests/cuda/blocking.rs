@@ -1,16 +1,16 @@
 //! Driver calls that wait for a stream, which itself waits for the library.
 
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use cudarc::driver::sys;
 use ucc::internals::Module;
 use ucc::*;
-use ucc_fake_cuda::{FakeCuda, Mode, count};
+use ucc_fake_cuda::{FakeCuda, Mode, count, thread_count};
 use ucc_tests::{Case, Ranks, die};
 
 use crate::GpuRanks;
-use crate::rig::{Allocator, Loaded, Post, Rig, alltoall, succeed};
+use crate::rig::{Allocator, Gate, Loaded, POSTS, Post, Rig, alltoall};
 
 /// Loading a module and freeing wait for the stream, so its end must need no further driver call.
 #[test]
@@ -113,8 +113,7 @@ fn stand_in_a_failed_send_outlasts_a_reader_in_its_process_that_has_yet_to_enque
     Ranks::new(2).on(&machine).run_threads(|context| {
         let team = context.world().duplicate()?;
         let (rig, rank) = (Rig { team: &team, ..Rig::new(context)? }, team.rank());
-        let (block, flag) =
-            (rig.allocate(Allocator::Device, 64)?, rig.upload(Allocator::Pinned, &[0; 4])?);
+        let (block, gate) = (rig.allocate(Allocator::Device, 64)?, Gate::new(&rig)?);
         let direction = [raw::Direction::Send, raw::Direction::Recv][rank];
         let transfer = raw::Transfer::new(direction, 1 - rank, 0, block.start, 64, Memory::Device);
         // SAFETY: the block outlives the waits.
@@ -133,17 +132,14 @@ fn stand_in_a_failed_send_outlasts_a_reader_in_its_process_that_has_yet_to_enque
             // Freeing on this GPU would not wait for the copy on the other.
             return context.world().barrier();
         }
-        let (stream, flag_address) = (rig.stream.raw().0 as sys::CUstream, flag.start as usize);
-        // SAFETY: the stream is live, and the flag outlives the wait.
-        succeed(unsafe { sys::cuStreamWaitValue32_v2(stream, flag_address as u64, 1, 0) });
+        gate.hold(&rig.stream);
         std::thread::scope(|scope| {
             scope.spawn(move || drop(unrelated));
             scope.spawn(|| {
                 wait_for_call("cuMemcpyBatchAsync", copies);
                 std::thread::sleep(Duration::from_millis(500));
                 IS_RELEASED.store(1, SeqCst);
-                // SAFETY: the flag is aligned host memory, which outlives the scope.
-                unsafe { AtomicU32::from_ptr(flag_address as *mut u32) }.store(1, SeqCst);
+                gate.open();
             });
             wait_for_call("cuMemFree", frees);
             std::thread::sleep(Duration::from_millis(200));
@@ -152,4 +148,55 @@ fn stand_in_a_failed_send_outlasts_a_reader_in_its_process_that_has_yet_to_enque
             context.world().barrier()
         })
     });
+}
+
+/// The reader's copy is enqueued, and its GPU is held. Its thread does not poll meanwhile.
+#[test]
+fn stand_in_a_failed_send_outlasts_a_read_that_another_gpu_of_its_process_has_enqueued() {
+    static IS_RELEASED: AtomicU32 = AtomicU32::new(0);
+    static MEETING: Barrier = Barrier::new(2);
+    for post in POSTS {
+        let machine = FakeCuda::new().devices(2).mode(Mode::OneQueue);
+        Ranks::new(2).on(&machine).run_threads(|context| {
+            let team = context.world().duplicate()?;
+            let (rig, rank) = (Rig { team: &team, ..Rig::new(context)? }, team.rank());
+            rig.check(&alltoall(1), post)?;
+            let (block, gate) = (rig.allocate(Allocator::Device, 64)?, Gate::new(&rig)?);
+            let direction = [raw::Direction::Send, raw::Direction::Recv][rank];
+            let transfer =
+                raw::Transfer::new(direction, 1 - rank, 0, block.start, 64, Memory::Device);
+            // SAFETY: the block outlives the waits.
+            let mut request = unsafe { team.raw().init_transfers(&[transfer], None) }?;
+            if rank == 1 {
+                gate.hold(&rig.stream);
+            }
+            let copies = thread_count("cuMemcpyBatchAsync");
+            match post {
+                Post::HostDriven => request.post()?,
+                // SAFETY: the stream and the block outlive the waits.
+                Post::OnStream => unsafe { request.post_on(rig.stream.raw()) }?,
+            }
+            while rank == 1 && thread_count("cuMemcpyBatchAsync") == copies {
+                request.test()?;
+            }
+            MEETING.wait();
+            if rank == 0 {
+                team.abort("enough");
+                assert_eq!(request.wait().unwrap_err().kind(), ErrorKind::Aborted);
+                assert_eq!(
+                    IS_RELEASED.load(SeqCst),
+                    1,
+                    "the buffer could be freed under its reader"
+                );
+                drop(block);
+            } else {
+                std::thread::sleep(Duration::from_millis(300));
+                IS_RELEASED.store(1, SeqCst);
+                gate.open();
+            }
+            MEETING.wait();
+            assert_eq!(request.wait().unwrap_err().kind(), ErrorKind::Aborted);
+            rig.gpu.synchronize()
+        });
+    }
 }

@@ -1,5 +1,7 @@
 //! One rank's GPU, memory from every allocator, and calls checked against the reference.
 
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
 use cudarc::driver::sys;
 use ucc::cuda::{self, DeviceBuffer, Gpu, Stream};
 use ucc::{Collective, Context, Memory, Result, Team, raw};
@@ -181,6 +183,26 @@ impl<'a> Rig<'a> {
         to.iter()
             .zip(from)
             .try_for_each(|(to, from)| unsafe { self.stream.copy(to.start, from.start, to.bytes) })
+    }
+}
+
+/// Keeps a stream busy, as a long kernel would, until it is opened.
+pub struct Gate(DeviceBuffer<u32>);
+
+impl Gate {
+    pub fn new(rig: &Rig) -> Result<Self> {
+        DeviceBuffer::zeroed_in(&rig.gpu, cuda::MemoryKind::Pinned, 1).map(Self)
+    }
+
+    pub fn hold(&self, stream: &Stream) {
+        let (stream, flag) = (stream.raw().0 as sys::CUstream, self.0.as_ptr() as u64);
+        // SAFETY: the stream is live, and every test keeps the gate until the stream has passed.
+        succeed(unsafe { sys::cuStreamWaitValue32_v2(stream, flag, 1, 0) });
+    }
+
+    pub fn open(&self) {
+        // SAFETY: the flag is aligned host memory, which the GPU only reads.
+        unsafe { AtomicU32::from_ptr(self.0.as_ptr().cast_mut()) }.store(1, SeqCst);
     }
 }
 

@@ -8,6 +8,7 @@ mod rings;
 mod sends;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use ucc_base::Result;
@@ -16,8 +17,9 @@ use ucc_core::accelerator::{EndpointGuard, Port};
 use ucc_proto::endpoint::Token;
 use ucc_proto::transport::Caller;
 
-use crate::device::{DeferredFrees, Streams};
+use crate::device::{self, DeferredFrees, DeviceContext, Streams};
 use crate::flags::Flags;
+use crate::negotiate::IMPORTERS;
 use crate::resources::CallResources;
 use crate::stream::FenceValue;
 use crate::tasks::InFlightGuard;
@@ -48,8 +50,8 @@ struct Run {
     lanes: Vec<Lane>,
     /// Readers check it to know that the buffers are still theirs to read.
     lease: Flags,
-    /// After a failure: the ends of the two streams.
-    last_fences: Option<[FenceValue; 2]>,
+    /// After a failure: the ends of both streams of each device that may use the buffers.
+    last_fences: Option<Vec<(Arc<DeviceContext>, [FenceValue; 2])>>,
 }
 
 impl HostDriven {
@@ -63,7 +65,7 @@ impl HostDriven {
     /// # Safety
     /// The call's buffers are valid until then.
     pub unsafe fn post(&self, call: CallResources, port: &dyn Port) -> Result<()> {
-        let lease = call.device.flags.take(0)?;
+        let lease = call.device.flags.take(IMPORTERS + 1)?;
         self.running.fetch_add(1, SeqCst);
         let runs = &mut *self.runs.lock();
         let lanes = call.job.plan.plan.lanes.iter();
@@ -137,15 +139,25 @@ impl Run {
         (None, true)
     }
 
-    /// After a failure: whether this device has left the buffers, and no reader in this process is
-    /// enqueueing a read. A faulted device runs nothing more, so it counts as drained.
+    /// After a failure: whether every device of the process has left the buffers. Freeing them waits
+    /// only for their own GPU, and a reader's thread may not be polling, so this asks its streams.
+    /// A faulted device runs nothing more, so it counts as drained.
     fn has_drained(&mut self) -> bool {
         self.lease.revoke();
-        let Streams { main, download } = &mut *self.call.device.streams();
-        let fences = *self.last_fences.get_or_insert_with(|| [main.fence(), download.fence()]);
-        let mut both =
-            || Result::<_>::Ok(main.has_reached(fences[0])? && download.has_reached(fences[1])?);
-        !self.lease.has_readers() && both().unwrap_or(true)
+        if self.last_fences.is_none() && !self.lease.has_readers() {
+            let users = self.lease.get(IMPORTERS).load(SeqCst) | self.call.device.bit;
+            let users = device::all().into_iter().filter(|device| device.bit & users != 0);
+            let fence = |it: &mut Streams| [it.main.fence(), it.download.fence()];
+            self.last_fences =
+                Some(users.map(|device| (device.clone(), fence(&mut device.streams()))).collect());
+        }
+        self.last_fences.as_ref().is_some_and(|fences| {
+            fences.iter().all(|(device, fences)| {
+                let Streams { main, download } = &mut *device.streams();
+                let mut both = [main, download].into_iter().zip(*fences);
+                both.all(|(stream, fence)| stream.has_reached(fence).unwrap_or(true))
+            })
+        })
     }
 }
 

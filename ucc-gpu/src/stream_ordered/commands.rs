@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use rustc_hash::FxHashSet;
+use ucc_base::lock::{LEAF, Mutex};
 use ucc_base::{Error, Result, logging};
 use ucc_core::Direction;
 use ucc_core::accelerator::Port;
@@ -12,7 +13,7 @@ use ucc_proto::transport::PeerId;
 
 use super::paths::Paths;
 use crate::batch::Batch;
-use crate::flags::{FLAG_BYTES, Flags};
+use crate::flags::{FLAG_BYTES, Flags, Reader};
 use crate::hal::{CopyOp, Flow, StreamInfo, StreamMemOp};
 use crate::negotiate::Import;
 use crate::resources::CallResources;
@@ -79,8 +80,10 @@ impl Encoded {
 pub struct CommandList {
     encoded: Encoded,
     paths: Paths,
-    /// One import of each sender that is read in place. The paths keep the others.
+    /// One import of each lease that is read in place. The paths keep the others.
     senders: Vec<Import>,
+    /// Keep the senders in this process from ending a failed call while reads are on the stream.
+    pins: Mutex<Vec<Reader>, LEAF>,
     call: CallResources,
     /// 1 more than the rank whose host the posting thread waits for, or 0.
     awaited_host: AtomicUsize,
@@ -89,9 +92,10 @@ pub struct CommandList {
 
 impl CommandList {
     pub fn new(encoded: Encoded, mut paths: Paths, call: CallResources) -> Self {
-        let mut ranks = FxHashSet::default();
-        let senders = paths.imports.extract_if(.., |import| ranks.insert(import.rank)).collect();
-        Self { encoded, paths, senders, call, awaited_host: 0.into(), failure: OnceLock::new() }
+        let mut leases = FxHashSet::default();
+        let senders = paths.imports.extract_if(.., |it| leases.insert(it.lease.handle())).collect();
+        let (pins, awaited_host, failure) = Default::default();
+        Self { encoded, paths, senders, pins, call, awaited_host, failure }
     }
 
     pub fn call(&self) -> &CallResources {
@@ -125,7 +129,11 @@ impl CommandList {
                     Command::MemOps(ops) => call.device.hal.mem_ops(on, ops)?,
                     Command::Copies(ops) => call.device.hal.copy(on, ops, Flow::CopyEngine)?,
                     Command::Batch(index) => {
-                        let _pinned = Import::pin_all(self.senders.iter(), port)?;
+                        let pins = Import::pin_all(self.senders.iter(), port)?;
+                        // A graph's buffers outlive its replays in any case.
+                        if !call.is_captured {
+                            *self.pins.lock() = pins;
+                        }
                         batches[*index].submit(call, on)?;
                     }
                     Command::Results(index) => batches[*index].submit_results(call, on)?,
@@ -180,7 +188,12 @@ impl CommandList {
         }
     }
 
-    /// Whether a rank in this process is enqueueing reads of this one's buffers.
+    /// The stream is through all runs that have been posted.
+    pub fn unpin(&self) {
+        self.pins.lock().clear();
+    }
+
+    /// Whether a rank in this process may still read this one's buffers.
     pub fn has_readers(&self) -> bool {
         self.paths.sent.has_readers()
     }

@@ -165,6 +165,7 @@ impl StreamMonitor {
     }
 
     fn end(&mut self, port: &dyn Port, caller: Caller) -> bool {
+        self.list.unpin();
         let outcome = self.check_for_failure(port, caller);
         if outcome.is_err() && self.list.has_readers() {
             return false;

@@ -9,10 +9,11 @@ use crate::batch::Source;
 use crate::chunks::{DeviceChunks, Ring};
 use crate::flags::{FLAG_BYTES, Flags};
 use crate::hal::CopyOp;
-use crate::negotiate::{BufferDescriptor, Import, SendPath, SendStaging};
+use crate::negotiate::{BufferDescriptor, IMPORTERS, Import, SendPath, SendStaging};
 use crate::resources::{Arena, CallResources};
 use crate::round::{Message, ResolvedRound};
 
+const FIRST_MESSAGE: usize = IMPORTERS + 1;
 /// A message, or a chunk of one, has a flag for the streams, and one for each end's host.
 const FLAGS_PER_MESSAGE: usize = 3;
 pub const SENDER_FLAG: usize = 1;
@@ -74,7 +75,8 @@ impl Paths {
     ) -> Result<Self> {
         let sends = Vec::from_iter(rounds.iter().flat_map(|round| &round.sends).copied());
         let recvs = Vec::from_iter(rounds.iter().flat_map(|round| &round.recvs).copied());
-        let sent = call.device.flags.take(sends.iter().map(|it| flag_count(it, call)).sum())?;
+        let flags: usize = sends.iter().map(|it| flag_count(it, call)).sum();
+        let sent = call.device.flags.take(FIRST_MESSAGE + flags)?;
         let (outbound, inbound, imports, copies) = Default::default();
         let mut paths = Self { sent, sends: outbound, recvs: inbound, imports, copies };
 
@@ -98,7 +100,7 @@ impl Paths {
     ) -> Result<Vec<BufferDescriptor>> {
         static CHANNELS: AtomicU32 = AtomicU32::new(0);
         let (sent, address) = (&self.sent, call.address_of(&self.sent)?);
-        let (mut descriptors, mut first) = (Vec::new(), 0);
+        let (mut descriptors, mut first) = (Vec::new(), FIRST_MESSAGE);
         for round in rounds {
             // A round with one message waits for nobody but its receiver in any case.
             let may_wait = round.sends.len() + round.recvs.len() == 1;
