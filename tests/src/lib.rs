@@ -3,14 +3,14 @@
 
 mod case;
 mod datagram;
-mod fetching;
 mod forcing;
 pub mod in_flight;
 mod ranks;
+mod remote_get;
 pub mod usage;
 
 pub use case::{Case, Prepared, Side, mix};
 pub use datagram::{datagram_transport, tampering_transport};
-pub use fetching::fetching_transport;
 pub use forcing::{algorithms, configured, force_each, force_each_with, forcing};
 pub use ranks::{Outputs, Ranks, die};
+pub use remote_get::remote_get_transport;

@@ -4,7 +4,7 @@ use cudarc::driver::sys;
 use ucc::cuda::{DeviceBuffer, Gpu, Stream};
 use ucc::*;
 use ucc_fake_cuda::FakeCuda;
-use ucc_tests::{Case, Ranks, fetching_transport};
+use ucc_tests::{Case, Ranks, remote_get_transport};
 
 use crate::{carried_by, on_nodes};
 
@@ -80,10 +80,10 @@ unsafe fn copy_by_driver(to: *mut u8, from: *const u8, bytes: usize) {
 #[test]
 fn a_transport_that_reaches_devices_needs_no_staging_unless_it_fails() {
     let job = on_stand_in(Ranks::new(1)).env("UCC_TL_CUDA_HOST_STAGING_CHUNK", "8K");
-    job.env("UCC_TLS", "fetching").run_bare(|_| {
+    job.env("UCC_TLS", "remote_get").run_bare(|_| {
         for fails_every in [0, 1, 5] {
             let builder =
-                Context::builder().transport(fetching_transport(copy_by_driver, fails_every));
+                Context::builder().transport(remote_get_transport(copy_by_driver, fails_every));
             builder.run_threads(3, |context| {
                 let (gpu, world) = (select_gpu()?, context.world());
                 for case in Case::all(&[7001]) {

@@ -99,13 +99,13 @@ fn ucc_tls_chooses_the_transports() {
 }
 
 #[test]
-fn a_fetch_that_breaks_off_goes_on_as_packets() {
+fn a_get_that_breaks_off_goes_on_as_packets() {
     // SAFETY: the caller's contract is that of `copy`.
     let copy = |to, from, bytes| unsafe { std::ptr::copy(from, to, bytes) };
-    Ranks::new(1).env("UCC_TLS", "fetching").run_bare(|_| {
+    Ranks::new(1).env("UCC_TLS", "remote_get").run_bare(|_| {
         for fails_every in [0, 1, 5] {
             let builder =
-                Context::builder().transport(ucc_tests::fetching_transport(copy, fails_every));
+                Context::builder().transport(ucc_tests::remote_get_transport(copy, fails_every));
             builder.run_threads(3, |context| check_all(context, &[1000, 9001]))?;
         }
         Ok(())

@@ -9,7 +9,7 @@ use crate::callback::{Callback, Notify};
 use crate::engine::{Bindings, Engine};
 use crate::locate::no_accelerator;
 use crate::progress::Locked;
-use crate::{Call, Elements, Error, ErrorKind, Memory, Result, Route};
+use crate::{Call, Elements, Error, ErrorKind, Result, Route};
 
 /// A call that can be posted, again each time that it has ended.
 ///
@@ -162,14 +162,14 @@ impl Request {
         let is_host = bindings.memory.iter().all(|&memory| locator.is_host(memory));
         let mut engine = self.context.shared().lock();
         let is_bound = engine.bind(self.id, bindings, blocks)
-            && (is_host || self.is_on_host(&mut engine, bindings.memory));
+            && (is_host || self.is_on_host(&mut engine, bindings));
         is_bound.then(|| engine.renumber(self.id)).is_some()
     }
 
     /// Asks the driver about a reused request's buffers, with the lock released.
     #[inline(never)]
-    fn is_on_host(&self, engine: &mut Locked, memory: [Memory; 2]) -> bool {
-        let Some(starts) = engine.first_bytes(self.id) else { return false };
+    fn is_on_host(&self, engine: &mut Locked, Bindings { bases, memory }: Bindings) -> bool {
+        let Some(starts) = engine.tasks[self.id].first_bytes(bases) else { return false };
         let locator = &self.context.shared().locator;
         let mut sides = starts.into_iter().zip(memory).filter(|side| !side.0.is_null());
         engine.unlocked(|| sides.all(|side| matches!(locator.device_at(side.0, side.1), Ok(None))))

@@ -109,14 +109,12 @@ impl CachedCall {
     /// The first bytes that a side of `job`, which is set up for this call, uses.
     pub fn first_block(&self, job: &Job, side: usize) -> Option<Extent> {
         let whole = [Extent { offset: 0, bytes: self.bytes[side] }];
-        let blocks = [&job.blocks.src[..], &job.blocks.dst][side];
+        let blocks = [&job.blocks().src[..], &job.blocks().dst][side];
         if self.is_vector() { blocks } else { &whole }.iter().copied().find(|it| it.bytes > 0)
     }
 
     pub fn load(&self, job: &mut Job) {
-        job.set_plan(&self.compiled);
-        job.signature = self.signature;
-        job.reducer.clone_from(&self.reducer);
+        job.load(&self.compiled, self.signature, self.reducer.clone());
     }
 }
 
@@ -139,8 +137,8 @@ impl CallCache {
             bytes,
             datatypes: [call.src.datatype, call.dst.datatype],
             compiled: Rc::clone(job.compiled()),
-            signature: job.signature,
-            reducer: job.reducer.clone(),
+            signature: job.signature(),
+            reducer: job.reducer().cloned(),
         };
         let is_valid = cached.pointers_are_valid([call.src.base, call.dst.base]);
         let cached = is_valid.then(|| Rc::new(cached))?;

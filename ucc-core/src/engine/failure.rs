@@ -36,7 +36,7 @@ impl Engine {
         self.endpoint.drain(peer);
         let is_explained = self.endpoint.has_abort(team);
         if let (false, Some(slot)) = (is_explained, self.teams.find(team)) {
-            let rank = self.teams[slot].members.rank_of(peer);
+            let rank = self.teams[slot].members().rank_of(peer);
             let message = match cause.kind() {
                 ErrorKind::PeerLost => format!("rank {rank} is gone: {cause}"),
                 _ => format!("the exchange with rank {rank} failed: {cause}"),
@@ -48,7 +48,7 @@ impl Engine {
     fn on_abort(&mut self, peer: PeerId, team: u64, report: &[u8]) {
         let error = decode_report(report);
         match self.teams.find(team) {
-            Some(slot) if self.teams[slot].members.peers.len() <= LARGEST_RELAYING_TEAM => {
+            Some(slot) if self.teams[slot].members().peers.len() <= LARGEST_RELAYING_TEAM => {
                 self.fail_team(slot, error)
             }
             Some(slot) => self.stop_team(slot, error),
@@ -66,9 +66,9 @@ impl Engine {
             return self.reject(peer, id, failure, is_probe);
         }
         let Some(slot) = self.teams.find(id) else { return };
-        let ours = self.teams[slot].calls.recall(theirs.key.call).or_else(|| {
+        let ours = self.teams[slot].calls().recall(theirs.key.call).or_else(|| {
             let running = is_probe.then(|| self.tasks.running_of_call(id, theirs.key.call))??;
-            Some(self.tasks[running].job.signature)
+            Some(self.tasks[running].job().signature())
         });
         if let Some(signature) = ours.filter(|ours| !ours.is_same_call(theirs.signature)) {
             let error =
@@ -88,7 +88,7 @@ impl Engine {
     }
 
     fn mismatch(&self, slot: TeamSlot, peer: PeerId, ours: Envelope, theirs: Signature) -> Error {
-        let members = &self.teams[slot].members;
+        let members = self.teams[slot].members();
         let (me, other) = (members.rank, members.rank_of(peer));
         let Envelope { key, signature: ours } = ours;
         let describe = |signature: Signature| {
@@ -125,8 +125,8 @@ impl Engine {
             return;
         }
         let team = &self.teams[slot];
-        let (envelope, report) = (Envelope::about_team(team.id), encode_report(&error));
-        for &peer in team.members.peers.iter().filter(|&&peer| peer != SELF) {
+        let (envelope, report) = (Envelope::about_team(team.id()), encode_report(&error));
+        for &peer in team.members().peers.iter().filter(|&&peer| peer != SELF) {
             self.endpoint.send_control(peer, Kind::Abort, envelope, &report);
         }
         self.stop_team(slot, error);
@@ -137,7 +137,7 @@ impl Engine {
         if !self.teams.mark_failed(slot, &error) {
             return;
         }
-        let (id, members) = (self.teams[slot].id, &self.teams[slot].members);
+        let (id, members) = (self.teams[slot].id(), self.teams[slot].members());
         logging::defer!(Info, "rank {}: the team has failed: {error}", members.rank);
         members.peers.iter().for_each(|&peer| self.endpoint.cancel(id, peer));
         self.endpoint.retain_completions(|token| self.tasks[TaskId(token.task)].team() != slot);
@@ -151,7 +151,9 @@ impl Engine {
 
     /// Fails every team that has a running task. Says whether any task is still on a device.
     pub fn fail_running(&mut self, error: &Error) -> bool {
-        for team in Vec::from_iter(self.tasks.running().map(|id| self.tasks[id].job.team_id)) {
+        for team in Vec::from_iter(
+            self.tasks.running().map(|id| self.tasks[id].job().call_envelope().key.team),
+        ) {
             // A detached task may have been the last user of its team.
             if let Some(slot) = self.teams.find(team) {
                 self.fail_team(slot, error.clone());
@@ -164,7 +166,7 @@ impl Engine {
     /// message of a call that this rank made differently.
     pub fn check_unmatched(&mut self, slot: TeamSlot) -> Result<()> {
         let team = &self.teams[slot];
-        let (id, members) = (team.id, team.members.clone());
+        let (id, members) = (team.id(), team.members().clone());
         members.peers.iter().for_each(|&peer| self.endpoint.drain(peer));
         self.process_completions();
         for &peer in &members.peers {

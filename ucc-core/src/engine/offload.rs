@@ -1,12 +1,10 @@
 //! The engine's side of the tasks that the accelerator runs.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use ucc_base::{Error, ErrorKind, Result};
 use ucc_proto::transport::PeerId;
 
-use super::tasks::Role;
 use super::{Engine, TeamSlot};
 use crate::accelerator::{Accelerator, DeviceJob, TaskId};
 
@@ -16,50 +14,29 @@ impl Engine {
     }
 
     pub fn device_job(&mut self, id: TaskId) -> DeviceJob {
-        self.tasks[id].was_offloaded = true;
-        let (job, members) = (&self.tasks[id].job, self.members_of(id));
-        DeviceJob {
-            task: id,
-            plan: job.compiled().share(members),
-            members: Arc::clone(members),
-            envelope: job.call_envelope(),
-            bases: job.bases.map(|base| base as usize),
-            blocks: job.blocks.clone(),
-            reducer: job.reducer.clone(),
-        }
+        self.tasks[id].offload(id, &self.teams)
     }
 
     /// The job for a post on a stream. It takes a number even if the last run is in flight, since
     /// ranks see that end at different times.
     pub fn stream_job(&mut self, id: TaskId) -> DeviceJob {
-        let call = self.number_run(id);
-        // A running task stays filed under the number of the run that began it.
-        if !self.tasks[id].is_running() {
-            self.tasks[id].job.call = call;
-        }
+        let call = self.tasks[id].number_run(&mut self.teams);
         let mut job = self.device_job(id);
         job.envelope.key.call = call;
         job
     }
 
-    #[inline(never)]
-    pub fn begin_offloaded(&mut self, id: TaskId) -> Result<()> {
-        self.begin(id, Role::Offloaded { is_blocking: self.tasks[id].role == Role::Blocking })
-    }
-
     pub fn note_progress(&mut self, id: TaskId, is_new_run: bool) {
-        let timer = &mut self.tasks[id].timer;
+        let timer = self.tasks[id].timer_mut();
         if is_new_run { timer.restart(Instant::now) } else { timer.note_progress() }
     }
 
     pub fn fork(&mut self, id: TaskId) -> Result<TaskId> {
-        let task = &self.tasks[id];
-        let (slot, job, timeout) = (task.team(), task.job.clone(), task.timer.timeout);
-        self.teams[slot].check()?;
-        let id = self.claim_uncached(slot);
-        let fork = &mut self.tasks[id];
-        (fork.job, fork.timer.timeout, fork.role, fork.was_offloaded) =
-            (job, timeout, Role::Plain, true);
+        let team = &mut self.teams[self.tasks[id].team()];
+        team.check()?;
+        let ([original, fork], id) = self.tasks.with_next_free(id);
+        fork.set_fork(original, team);
+        self.tasks.claim(id);
         self.tasks.count_graphs(1);
         Ok(id)
     }
@@ -81,10 +58,10 @@ impl Engine {
 
     #[cold]
     pub fn fail_offloaded(&mut self, id: TaskId, peer: Option<usize>, cause: &Error) -> Error {
-        let (slot, call) = (self.tasks[id].team(), self.tasks[id].job.signature);
+        let (slot, call) = (self.tasks[id].team(), self.tasks[id].job().signature());
         let (team, rank) = (&self.teams[slot], self.members_of(id).rank);
         if let Some(peer) = peer {
-            self.on_failed(team.members.peers[peer], team.id, cause);
+            self.on_failed(team.members().peers[peer], team.id(), cause);
             self.process_completions();
         } else if cause.rank().is_some() {
             self.fail_team(slot, cause.clone());
@@ -102,7 +79,7 @@ impl Engine {
         if cause.kind() != ErrorKind::Transport || cause.rank().is_some() {
             return cause;
         }
-        let rank = self.teams[slot].members.rank;
+        let rank = self.teams[slot].members().rank;
         let error =
             Error::at_rank(cause.kind(), rank, format!("rank {rank}'s GPU has failed: {cause}"));
         self.fail_team(slot, error.clone());

@@ -1,10 +1,9 @@
 //! The life of a task: it starts, moves on as its steps complete, ends, and is released.
 
-use ucc_base::{Op, Result};
+use ucc_base::Result;
 use ucc_proto::endpoint::{Completion, Token};
 use ucc_proto::transport::Caller;
 
-use super::tasks::Role;
 use super::{Engine, TeamSlot};
 use crate::accelerator::TaskId;
 use crate::callback::Notify;
@@ -15,15 +14,14 @@ impl Engine {
     /// it to the accelerator.
     #[inline(always)]
     pub fn start(&mut self, id: TaskId) -> Result<bool> {
-        self.tasks[id].check_idle()?;
-        self.tasks[id].job.call = self.number_run(id);
         let may_inline =
             self.fast_paths.inline.is_on && (!self.is_busy() || self.only_receives(id));
         let (task, mut first_step) = (&mut self.tasks[id], 0);
+        task.check_idle()?;
+        task.number_run(&mut self.teams);
         if may_inline && !self.teams.has_failed(task.team()) {
             // SAFETY: the request's maker vouches for the buffers, and no task sends.
-            let Some(step) = (unsafe { task.job.run_inline(&mut self.endpoint) }) else {
-                task.set_outcome(Ok(()));
+            let Some(step) = (unsafe { task.run_inline(&mut self.endpoint) }) else {
                 self.fast_paths.inline.hits += 1;
                 return Ok(true);
             };
@@ -32,18 +30,9 @@ impl Engine {
         self.start_lanes(id, first_step).map(|()| false)
     }
 
-    /// Takes the number of a task's next run.
-    #[inline(always)]
-    pub(super) fn number_run(&mut self, id: TaskId) -> u64 {
-        let task = &mut self.tasks[id];
-        let number = task.series.advance();
-        number.unwrap_or_else(|tag| self.teams[task.team()].calls.use_tag(tag, task.job.signature))
-    }
-
     /// Counts a run of a task that this rank does not start.
     pub fn refuse_run(&mut self, id: TaskId) {
-        let task = &mut self.tasks[id];
-        self.teams[task.team()].calls.refuse(&mut task.series);
+        self.tasks[id].refuse_run(&mut self.teams);
     }
 
     /// Posted receives need not keep a collective from running inline. Their keys are not its
@@ -51,31 +40,26 @@ impl Engine {
     #[inline(never)]
     fn only_receives(&mut self, id: TaskId) -> bool {
         self.tasks.has_only_receivers()
-            && self.tasks[id].job.compiled().is_short()
+            && self.tasks[id].job().compiled().is_short()
             && self.watchdog.may_skip_poll()
     }
 
     /// Marks a task as running. After `Ok`, it ends through `finish`.
     #[inline(always)]
-    pub(super) fn begin(&mut self, id: TaskId, role: Role) -> Result<()> {
-        let task = &mut self.tasks[id];
-        task.check_idle()?;
-        self.teams[task.team()]
-            .check()
-            .inspect_err(|error| task.set_outcome(Err(error.clone())))?;
-        self.tasks.begin(id, role);
+    pub fn begin(&mut self, id: TaskId, is_offloaded: bool) -> Result<()> {
+        self.tasks.begin(id, &self.teams, is_offloaded)?;
         self.watchdog.reset_idle();
         Ok(())
     }
 
     #[inline(never)]
     fn start_lanes(&mut self, id: TaskId, first_step: usize) -> Result<()> {
-        if self.tasks[id].device.is_some() {
-            return self.begin_offloaded(id);
+        let is_offloaded = self.tasks[id].device().is_some();
+        self.begin(id, is_offloaded)?;
+        if is_offloaded {
+            return Ok(());
         }
-        self.begin(id, self.tasks[id].role)?;
-        let task = &mut self.tasks[id];
-        let lanes = task.lanes.reset(&task.job);
+        let lanes = self.tasks[id].reset_lanes();
         if lanes == 0 {
             self.finish(id, Ok(()));
         }
@@ -97,7 +81,7 @@ impl Engine {
     fn advance(&mut self, token: Token, first_step: Option<usize>) {
         let (id, is_only_task) = (TaskId(token.task), self.tasks.running_count() == 1);
         let (task, io) = (&mut self.tasks[id], (&mut self.endpoint, &mut self.copier));
-        match task.lanes.advance(&task.job, token, first_step, io, is_only_task) {
+        match task.advance(token, first_step, io, is_only_task) {
             Ok(false) => {}
             Ok(true) => self.finish(id, Ok(())),
             Err(error) => self.fail_team(self.tasks[id].team(), error),
@@ -133,7 +117,7 @@ impl Engine {
     #[inline]
     fn on_completion(&mut self, token: Token, what: Completion) {
         let task = &mut self.tasks[TaskId(token.task)];
-        task.timer.note_progress();
+        task.timer_mut().note_progress();
         match task.is_offloaded() {
             true => self.accelerator().on_completion(token, what),
             false => self.advance(token, None),
@@ -162,8 +146,7 @@ impl Engine {
     pub fn release(&mut self, id: TaskId) {
         let task = &self.tasks[id];
         let team = task.team();
-        // A cached call has no custom reduction.
-        if task.was_offloaded || task.cached_call.is_none() {
+        if task.may_hold_user_state() {
             self.release_user_state(id);
         }
         self.tasks.release(id);
@@ -173,14 +156,10 @@ impl Engine {
     /// Leaves what may run the user's destructors to be dropped outside the lock.
     #[inline(never)]
     fn release_user_state(&mut self, id: TaskId) {
-        if std::mem::take(&mut self.tasks[id].was_offloaded)
+        if self.tasks[id].drop_user_state(&mut self.callbacks)
             && let Some(held) = self.accelerator().release(id)
         {
             self.callbacks.push(Notify::Release(held), Ok(()));
-        }
-        let reducer = &mut self.tasks[id].job.reducer;
-        if let Some(custom) = reducer.take_if(|it| matches!(it.op(), Op::Custom(_))) {
-            self.callbacks.push(Notify::DropReducer(custom), Ok(()));
         }
     }
 

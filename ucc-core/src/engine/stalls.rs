@@ -51,7 +51,7 @@ impl Engine {
     #[cold]
     fn tick(&mut self) {
         let now = Instant::now();
-        let due = self.tasks.select_running(|task| task.timer.is_due(now));
+        let due = self.tasks.select_running(|task| task.timer_mut().is_due(now));
         let mut scanned = self.tasks.running_count();
         if !due.is_empty() || scanned == 0 {
             self.endpoint.recall_rendezvous(usize::MAX);
@@ -86,7 +86,7 @@ impl Engine {
         // The streams are asked again, since a peer may have done its part and only then gone.
         for (id, peer) in self.stream_waits() {
             if let Some(cause) = self.endpoint.loss(peer).cloned() {
-                self.on_failed(peer, self.tasks[id].job.team_id, &cause);
+                self.on_failed(peer, self.tasks[id].job().call_envelope().key.team, &cause);
             }
         }
         self.process_completions();
@@ -96,7 +96,7 @@ impl Engine {
     /// Times a stalled task out, or probes its peers if that is due.
     fn handle_stall(&mut self, id: TaskId, awaited: &[Wait], now: Instant, probed: &mut Probed) {
         let task = &self.tasks[id];
-        if let Some(timeout) = task.timer.expired(now) {
+        if let Some(timeout) = task.timer().expired(now) {
             let message =
                 format!("timed out after {timeout:?}: {}", self.describe_wait(id, awaited));
             let error = match awaited.first().map(|it| self.members_of(id).rank_of(it.1)) {
@@ -105,7 +105,7 @@ impl Engine {
             };
             return self.fail_team(task.team(), error);
         }
-        if task.timer.is_blocked(now) {
+        if task.timer().is_blocked(now) {
             // The peer may be in a blocking send that comes before the message which is awaited.
             for &(_, peer) in awaited {
                 if self.endpoint.grant_window(peer)
@@ -119,8 +119,9 @@ impl Engine {
                 }
             }
         }
-        let Some(age) = task.timer.probe_age(now) else { return };
-        let (envelope, is_transfer) = (task.job.call_envelope(), task.job.call == TRANSFER_CALL);
+        let Some(age) = task.timer().probe_age(now) else { return };
+        let (envelope, is_transfer) =
+            (task.job().call_envelope(), task.job().call_envelope().key.call == TRANSFER_CALL);
         let mut has_found_no_room = false;
         for &(_, peer) in awaited {
             // A probe makes its receiver take in all that came before it, which would defeat flow
@@ -141,20 +142,22 @@ impl Engine {
         // may those of many calls, or the later ones would never get to probe.
         let backs_off = is_transfer || self.tasks.running_count() > FEW_CALLS;
         if !(has_found_no_room && awaited.iter().all(|it| probed.full.contains(&it.1))) {
-            self.tasks[id].timer.note_probe(age, backs_off);
+            self.tasks[id].timer_mut().note_probe(age, backs_off);
         }
     }
 
     /// Gives one warning for all the tasks that have now waited too long. It gives none if calls of
     /// the same kind still wait for the same peers since an earlier warning.
     fn report_stalls(&mut self, due: &[TaskId], waits: &[Wait], now: Instant) {
-        let timer = |id| Some(&self.tasks[id].timer).filter(|_| self.tasks[id].is_running());
+        let timer = |id| Some(self.tasks[id].timer()).filter(|_| self.tasks[id].is_running());
         let with_age = |&id: &TaskId| Some((self.watchdog.unreported_age(timer(id)?, now)?, id));
         let stalled = Vec::from_iter(due.iter().filter_map(with_age));
         if stalled.is_empty() {
             return;
         }
-        let cause = |&(id, peer): &Wait| (peer, self.tasks[id].job.call == TRANSFER_CALL);
+        let cause = |&(id, peer): &Wait| {
+            (peer, self.tasks[id].job().call_envelope().key.call == TRANSFER_CALL)
+        };
         let reported = waits.iter().filter(|it| timer(it.0).is_some_and(|it| it.is_reported()));
         let known: FxHashSet<_> = reported.map(cause).collect();
         let is_new =
@@ -168,7 +171,7 @@ impl Engine {
             };
             logging::defer!(Warn, "stalled for {age:.1} s: {wait}{others}");
         }
-        stalled.into_iter().for_each(|(_, id)| self.tasks[id].timer.note_report());
+        stalled.into_iter().for_each(|(_, id)| self.tasks[id].timer_mut().note_report());
     }
 
     fn describe_wait(&self, id: TaskId, awaited: &[Wait]) -> String {
@@ -187,6 +190,10 @@ impl Engine {
             true => " (the receiver holds UCC_UNEXPECTED_MAX of messages that it has not received)",
             false => "",
         };
-        format!("rank {} waits for {whom} in {}{cause}", members.rank, self.tasks[id].job.signature)
+        format!(
+            "rank {} waits for {whom} in {}{cause}",
+            members.rank,
+            self.tasks[id].job().signature()
+        )
     }
 }

@@ -1,6 +1,7 @@
 //! A context's teams: those that are open, those that are closed, and their failures.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -8,10 +9,11 @@ use slab::Slab;
 use ucc_base::{Error, Result, host};
 use ucc_proto::endpoint::Endpoint;
 
-use super::call_cache::CallCache;
+use super::call_cache::{CachedCall, CallCache};
 use super::numbering::Numbering;
 use super::ranges::RangeSet;
-use crate::exec::PlanCache;
+use crate::call::Call;
+use crate::exec::{CompiledPlan, Job, PlanCache, PlanKey};
 use crate::members::TeamMembers;
 
 /// How many failures are remembered of teams that are not open.
@@ -21,11 +23,11 @@ const OTHER_FAILURES: usize = 1024;
 pub(crate) struct TeamSlot(usize);
 
 pub(crate) struct TeamState {
-    pub(super) id: u64,
-    pub(super) members: Arc<TeamMembers>,
-    pub(super) calls: Numbering,
-    pub(super) plans: PlanCache,
-    pub(super) call_cache: CallCache,
+    id: u64,
+    members: Arc<TeamMembers>,
+    calls: Numbering,
+    plans: PlanCache,
+    call_cache: CallCache,
     /// The handle and the tasks that keep this record.
     users: usize,
     failure: Option<Error>,
@@ -34,6 +36,46 @@ pub(crate) struct TeamState {
 }
 
 impl TeamState {
+    #[inline(always)]
+    pub(super) fn id(&self) -> u64 {
+        self.id
+    }
+
+    #[inline(always)]
+    pub(super) fn members(&self) -> &Arc<TeamMembers> {
+        &self.members
+    }
+
+    #[inline(always)]
+    pub(super) fn calls(&mut self) -> &mut Numbering {
+        &mut self.calls
+    }
+
+    #[inline(always)]
+    pub(super) fn cached_call(&self, call: &Call) -> Option<&Rc<CachedCall>> {
+        self.call_cache.find(call)
+    }
+
+    /// See [`CallCache::add`].
+    pub(super) fn cache_call(
+        &mut self,
+        call: &Call,
+        bytes: [usize; 2],
+        job: &Job,
+    ) -> Option<Rc<CachedCall>> {
+        self.call_cache.add(call, bytes, job)
+    }
+
+    /// The plan with this key, which is compiled if it is not cached.
+    #[inline(always)]
+    pub(super) fn plan(
+        &mut self,
+        key: PlanKey,
+        compile: impl FnOnce(&TeamMembers) -> Result<CompiledPlan>,
+    ) -> Result<&Rc<CompiledPlan>> {
+        self.plans.get_or_compile(key, || compile(&self.members))
+    }
+
     /// The error that has failed the team, if this rank knows of one.
     #[inline]
     pub fn check(&self) -> Result<()> {

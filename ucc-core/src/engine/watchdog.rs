@@ -86,10 +86,9 @@ impl Watchdog {
 /// A task's timeout, and its present stall.
 #[derive(Default)]
 pub(super) struct Timer {
-    /// It applies from the next [`restart`](Self::restart) on.
-    pub timeout: Option<Duration>,
+    timeout: Option<Duration>,
     /// Whether a thread has blocked to wait for this run.
-    pub is_awaited: bool,
+    is_awaited: bool,
     deadline: Option<Instant>,
     stall: Option<Stall>,
 }
@@ -104,6 +103,21 @@ struct Stall {
 }
 
 impl Timer {
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    /// It applies from the next [`restart`](Self::restart) on.
+    #[inline(always)]
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.timeout = timeout;
+    }
+
+    #[inline(always)]
+    pub fn set_awaited(&mut self, is_awaited: bool) {
+        self.is_awaited = is_awaited;
+    }
+
     #[inline(always)]
     pub fn restart(&mut self, now: impl FnOnce() -> Instant) {
         (self.stall, self.is_awaited) = (None, false);

@@ -72,8 +72,8 @@ impl Job {
     /// The job's buffers are valid, the job is not running, and no other send is in flight.
     #[inline(always)]
     pub unsafe fn run_inline(&self, endpoint: &mut Endpoint) -> Option<usize> {
-        let Some(inline) = &self.compiled.inline else { return Some(0) };
-        let spins = self.compiled.spins;
+        let Some(inline) = &self.compiled().inline else { return Some(0) };
+        let spins = self.compiled().spins;
         for step in &inline.steps {
             // SAFETY: the caller's contract.
             if unsafe { step.run(self, endpoint, spins) } != Some(true) {
@@ -137,7 +137,7 @@ impl InlineStep {
             copy_from(local, Method::Vector);
             return Some(true);
         }
-        let reducer = job.reducer.as_ref()?;
+        let reducer = job.reducer()?;
         let peer_is_left = self.action == Action::RecvReduce { peer_is_left: true };
         let reduce_with = move |input: *const u8| {
             let sink = Sink::Reduce { output: data, local, peer_is_left, reducer };

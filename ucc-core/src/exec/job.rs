@@ -1,30 +1,32 @@
 //! A compiled plan with one call's buffers.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
-use ucc_base::Reducer;
+use ucc_base::{Op, Reducer};
 use ucc_plan::{Area, BlockTable};
 use ucc_proto::endpoint::{Envelope, Key};
 use ucc_proto::signature::Signature;
 
 use super::CompiledPlan;
 use super::program::Operand;
+use crate::accelerator::{DeviceJob, TaskId};
 use crate::call::Transfer;
 use crate::members::TeamMembers;
 
 /// What stays the same while a task runs.
 #[derive(Clone, Default)]
 pub(crate) struct Job {
-    pub(super) compiled: Rc<CompiledPlan>,
+    compiled: Rc<CompiledPlan>,
     /// The plan of the last group of transfers, whose allocations the next one reuses.
     spare_transfers: Option<Rc<CompiledPlan>>,
-    pub team_id: u64,
-    pub call: u64,
-    pub signature: Signature,
+    team_id: u64,
+    call: u64,
+    signature: Signature,
     /// The bases of the source, the destination and the scratch.
-    pub bases: [*mut u8; 3],
-    pub blocks: BlockTable,
-    pub reducer: Option<Reducer>,
+    bases: [*mut u8; 3],
+    blocks: BlockTable,
+    reducer: Option<Reducer>,
 }
 
 /// An operand's bytes in the present pass.
@@ -42,12 +44,82 @@ impl Job {
     }
 
     #[inline(always)]
-    pub fn set_plan(&mut self, compiled: &Rc<CompiledPlan>) {
-        if !Rc::ptr_eq(&self.compiled, compiled) {
-            let previous = std::mem::replace(&mut self.compiled, Rc::clone(compiled));
+    pub fn signature(&self) -> Signature {
+        self.signature
+    }
+
+    #[inline(always)]
+    pub fn reducer(&self) -> Option<&Reducer> {
+        self.reducer.as_ref()
+    }
+
+    #[inline(always)]
+    pub fn blocks(&self) -> &BlockTable {
+        &self.blocks
+    }
+
+    /// For validation to list a vector call's blocks in.
+    #[inline(always)]
+    pub fn blocks_mut(&mut self) -> &mut BlockTable {
+        &mut self.blocks
+    }
+
+    #[inline(always)]
+    pub fn set_team(&mut self, id: u64) {
+        self.team_id = id;
+    }
+
+    #[inline(always)]
+    pub fn set_run(&mut self, number: u64) {
+        self.call = number;
+    }
+
+    /// Sets the bases of the source and the destination.
+    #[inline(always)]
+    pub fn bind(&mut self, bases: [*mut u8; 2]) {
+        [self.bases[Area::Src as usize], self.bases[Area::Dst as usize]] = bases;
+    }
+
+    #[inline(always)]
+    pub fn set_scratch(&mut self, base: *mut u8) {
+        self.bases[Area::Scratch as usize] = base;
+    }
+
+    /// Makes it a collective.
+    #[inline(always)]
+    pub fn load(
+        &mut self,
+        plan: &Rc<CompiledPlan>,
+        signature: Signature,
+        reducer: Option<Reducer>,
+    ) {
+        if !Rc::ptr_eq(&self.compiled, plan) {
+            let previous = std::mem::replace(&mut self.compiled, Rc::clone(plan));
             if previous.signature == Signature::TRANSFER {
                 self.spare_transfers = Some(previous);
             }
+        }
+        (self.signature, self.reducer) = (signature, reducer);
+    }
+
+    pub fn replace_reducer(&mut self, reducer: Reducer) -> Option<Reducer> {
+        self.reducer.replace(reducer)
+    }
+
+    pub fn take_custom_reducer(&mut self) -> Option<Reducer> {
+        self.reducer.take_if(|it| matches!(it.op(), Op::Custom(_)))
+    }
+
+    /// The copy that an accelerator runs.
+    pub fn for_device(&self, task: TaskId, members: &Arc<TeamMembers>) -> DeviceJob {
+        DeviceJob {
+            task,
+            plan: self.compiled.share(members),
+            members: Arc::clone(members),
+            envelope: self.call_envelope(),
+            bases: self.bases.map(|base| base as usize),
+            blocks: self.blocks.clone(),
+            reducer: self.reducer.clone(),
         }
     }
 

@@ -40,7 +40,7 @@ impl Lanes {
     /// Gets ready for a run of `job`, and returns its number of lanes.
     #[inline(always)]
     pub fn reset(&mut self, job: &Job) -> u32 {
-        self.unfinished = job.compiled.program.lanes.len();
+        self.unfinished = job.compiled().program.lanes.len();
         if self.positions.len() < self.unfinished {
             self.positions.resize(self.unfinished, Position::default());
         }
@@ -59,7 +59,7 @@ impl Lanes {
         is_only_task: bool,
     ) -> Result<bool> {
         // Spinning for one message would hold up any other work.
-        let spins = if is_only_task && self.unfinished == 1 { job.compiled.spins } else { 0 };
+        let spins = if is_only_task && self.unfinished == 1 { job.compiled().spins } else { 0 };
         let position = &mut self.positions[token.lane as usize];
         let mut lane =
             Lane { job, position, endpoint, copier, token: Token { step: 0, ..token }, spins };
@@ -76,14 +76,17 @@ impl Lane<'_> {
     #[inline(always)]
     fn start(&mut self, first_step: usize) -> Result<bool> {
         self.position.pending = 0;
-        self.run(self.job.compiled.program.lanes[self.token.lane as usize] + first_step, usize::MAX)
+        self.run(
+            self.job.compiled().program.lanes[self.token.lane as usize] + first_step,
+            usize::MAX,
+        )
     }
 
     /// If the completed step was a `RecvReduce`, `next` is the index after it. Otherwise it is 0.
     #[inline(always)]
     fn resume(&mut self, next: usize) -> Result<bool> {
         self.position.pending -= 1;
-        let steps = &self.job.compiled.program.steps;
+        let steps = &self.job.compiled().program.steps;
         if let Some(&Step::RecvReduce { later: later @ 1.., .. }) = steps.get(next.wrapping_sub(1))
         {
             self.run(next, next + later as usize)?;
@@ -95,7 +98,7 @@ impl Lane<'_> {
     #[inline(never)]
     fn run(&mut self, mut index: usize, end: usize) -> Result<bool> {
         let job = self.job;
-        let steps = &job.compiled.program.steps[..];
+        let steps = &job.compiled().program.steps[..];
         while index < end {
             match steps[index] {
                 Step::Send { sharing, pattern, tag, peer, ref from } => {
@@ -142,8 +145,8 @@ impl Lane<'_> {
                 Step::EndRound => {}
                 Step::EndLane => return Ok(true),
                 Step::BeginPasses { stage } => {
-                    let stage = &job.compiled.plan.lanes[self.token.lane as usize].stages[stage];
-                    (self.position.pass, self.position.passes) = (0, stage.passes(&job.blocks));
+                    let stage = &job.compiled().plan.lanes[self.token.lane as usize].stages[stage];
+                    (self.position.pass, self.position.passes) = (0, stage.passes(job.blocks()));
                 }
                 Step::EndPass { first_step } => {
                     self.position.pass += 1;
@@ -194,7 +197,7 @@ impl Lane<'_> {
 
     #[inline(always)]
     fn reducer(&self) -> &Reducer {
-        self.job.reducer.as_ref().expect("only a reducing collective has reduce steps")
+        self.job.reducer().expect("only a reducing collective has reduce steps")
     }
 
     #[inline(never)]
@@ -210,7 +213,9 @@ impl Lane<'_> {
     fn divide(&self, operand: &Operand) {
         if let Some(sum) = self.reducer().averages().then(|| self.resolve(operand)).flatten() {
             // SAFETY: see the module.
-            unsafe { self.reducer().divide(sum.data, sum.bytes, self.job.compiled.program.ranks) };
+            unsafe {
+                self.reducer().divide(sum.data, sum.bytes, self.job.compiled().program.ranks)
+            };
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::accelerator::{DeviceId, TaskId};
 use crate::engine::Engine;
 
 /// Polls between two chances for other threads to take the lock.
-const POLLS_PER_TURN: u32 = 64;
+const POLLS_PER_UNLOCK: u32 = 64;
 /// With more tasks than this running, a rank waits again each time that its queues are full.
 const MANY_TASKS: usize = 4096;
 
@@ -78,7 +78,7 @@ impl Locked<'_> {
     /// Waits for a task to end.
     #[inline]
     pub fn wait(&mut self, id: TaskId) -> Result<()> {
-        self.tasks[id].note_waiter();
+        self.tasks[id].set_awaited(true);
         self.wait_until(|engine| engine.tasks[id].outcome())
     }
 
@@ -100,7 +100,7 @@ impl Locked<'_> {
                 self.unlocked(|| backoff.pause_often(idle_polls));
             } else if idle_polls >= spins {
                 self.unlocked(|| backoff.pause(idle_polls, || MaxBackoff::Sleep));
-            } else if polls.is_multiple_of(POLLS_PER_TURN) {
+            } else if polls.is_multiple_of(POLLS_PER_UNLOCK) {
                 self.unlocked(std::hint::spin_loop);
             }
         }
@@ -110,7 +110,7 @@ impl Locked<'_> {
     #[inline(always)]
     pub fn post(&mut self, id: TaskId) -> Result<bool> {
         let has_succeeded = self.engine.start(id)?;
-        if !has_succeeded && let Some(device) = self.tasks[id].device {
+        if !has_succeeded && let Some(device) = self.tasks[id].device() {
             self.offload(id, device);
         }
         Ok(has_succeeded)

@@ -26,7 +26,7 @@ impl Port for Shared {
     }
 
     fn begin(&self, task: TaskId) -> Result<()> {
-        self.lock_quietly().begin_offloaded(task)
+        self.lock_quietly().begin(task, true)
     }
 
     fn note_progress(&self, task: TaskId, is_new_run: bool) {

@@ -31,13 +31,13 @@ impl ProgressThread {
         })
     }
 
-    /// Starts a thread that takes turns until it is dropped. A turn may park it.
-    pub fn spawn(name: &str, turn: impl Fn() + Send + 'static) -> Result<Self> {
+    /// Starts a thread that repeats `step` until it is dropped. A step may park it.
+    pub fn spawn(name: &str, step: impl Fn() + Send + 'static) -> Result<Self> {
         let must_stop = Arc::new(AtomicBool::new(false));
         let stop = Arc::clone(&must_stop);
         let handle = std::thread::Builder::new().name(name.into()).spawn(move || {
             while !stop.load(Relaxed) {
-                turn();
+                step();
             }
         });
         let handle = handle.map_err(|error| {

@@ -1,4 +1,4 @@
-//! A transport that fetches large messages as a network adapter would, among threads.
+//! A transport that gets large messages as a network adapter would, among threads.
 
 use std::collections::HashMap;
 use std::task::Poll;
@@ -9,20 +9,21 @@ use ucc::internals::transport::*;
 /// Less than a chunk of staging in the tests, and no divisor of one.
 const PIECE_BYTES: usize = 23 * CHUNK_MULTIPLE * 2;
 
-/// A transport called `fetching`, for ranks in one process. It takes device memory, and moves a
+/// A transport called `remote_get`, for ranks in one process. It takes device memory, and moves a
 /// piece by `copy(to, from, bytes)`. If `fails_every` is not 0, every so many pieces one fails.
-pub fn fetching_transport(
+pub fn remote_get_transport(
     copy: unsafe fn(*mut u8, *const u8, usize),
     fails_every: usize,
 ) -> TransportEntry {
     let open = move |_: &_| {
         let packets = crate::datagram::open(|_| {})?;
-        Ok(Box::new(Fetching { packets, copy, fails_every, tries: 0, pieces: HashMap::new() }) as _)
+        Ok(Box::new(RemoteGet { packets, copy, fails_every, tries: 0, pieces: HashMap::new() })
+            as _)
     };
-    TransportEntry::built_in("fetching", Reach::Network, open)
+    TransportEntry::built_in("remote_get", Reach::Network, open)
 }
 
-struct Fetching {
+struct RemoteGet {
     packets: Box<dyn Transport>,
     copy: unsafe fn(*mut u8, *const u8, usize),
     fails_every: usize,
@@ -31,7 +32,7 @@ struct Fetching {
     pieces: HashMap<(RemoteKey, usize), (usize, usize, bool)>,
 }
 
-impl Transport for Fetching {
+impl Transport for RemoteGet {
     fn address(&self) -> Vec<u8> {
         self.packets.address()
     }
@@ -63,8 +64,8 @@ impl Transport for Fetching {
     }
 }
 
-// SAFETY: a piece that is reported as fetched has been copied.
-unsafe impl Link for Fetching {
+// SAFETY: a piece that is reported as arrived has been copied.
+unsafe impl Link for RemoteGet {
     fn protocol(&mut self, _: PeerId, _: *const u8, bytes: usize, _: SendPattern) -> Protocol {
         Protocol { is_rendezvous: bytes > PIECE_BYTES, choice: 0 }
     }
@@ -113,7 +114,7 @@ unsafe impl Link for Fetching {
     }
 }
 
-impl Drop for Fetching {
+impl Drop for RemoteGet {
     fn drop(&mut self) {
         assert!(self.pieces.is_empty() || std::thread::panicking(), "a piece was forgotten");
     }
