@@ -14,7 +14,6 @@ mod advice;
 mod arrivals;
 mod cells;
 mod peer;
-mod process;
 mod ring;
 mod segment;
 pub mod settings;

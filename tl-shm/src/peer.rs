@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use ucc_base::copy::Method;
+use ucc_base::process::Process;
 use ucc_proto::transport::{Header, SendPattern};
 
 use crate::arrivals::Arrivals;
 use crate::cells::{self, CellSet, Cells};
-use crate::process::Process;
 use crate::ring::{Payload, SLOTS};
 use crate::segment::Segment;
 use crate::shared_memory::Imports;

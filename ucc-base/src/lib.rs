@@ -11,6 +11,7 @@ pub mod keyed_queue;
 pub mod lock;
 pub mod logging;
 pub mod memfd;
+pub mod process;
 mod reduce;
 pub mod unwind;
 

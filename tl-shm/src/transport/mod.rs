@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use ucc_base::config::{self, Config};
 use ucc_base::copy::Method;
+use ucc_base::process::Process;
 use ucc_base::{Error, ErrorKind, Result, host};
 use ucc_proto::transport::{
     Doorbell, Event, Header, Link, Packet, PeerId, SHORT_BYTES, SendPattern, Sent, Transport,
@@ -19,7 +20,6 @@ use ucc_proto::transport::{
 use crate::arrivals::Arrivals;
 use crate::cells::{self, Cells};
 use crate::peer::{OpenCell, Peer};
-use crate::process::Process;
 use crate::ring::{INLINE_BYTES, Payload};
 use crate::segment::{LEASES, MAX_PEERS, Segment};
 use crate::settings;

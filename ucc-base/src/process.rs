@@ -11,12 +11,14 @@ pub struct Process {
 }
 
 impl Process {
+    /// The process that has this number now.
     pub fn new(pid: u32) -> Self {
         let is_this_one = pid == std::process::id();
         let start_time = if is_this_one { None } else { status(pid).ok().flatten() };
         Self { pid, start_time, is_this_one }
     }
 
+    /// Its number.
     pub fn pid(&self) -> u32 {
         self.pid
     }
