@@ -10,7 +10,8 @@ use ucc::internals::transport::*;
 const PIECE_BYTES: usize = 23 * CHUNK_MULTIPLE * 2;
 
 /// A transport called `remote_get`, for ranks in one process. It takes device memory, and moves a
-/// piece by `copy(to, from, bytes)`. If `fails_every` is not 0, every so many pieces one fails.
+/// piece that involves some by `copy(to, from, bytes)`. If `fails_every` is not 0, every so many
+/// pieces one fails.
 pub fn remote_get_transport(
     copy: unsafe fn(*mut u8, *const u8, usize),
     fails_every: usize,
@@ -28,8 +29,9 @@ struct RemoteGet {
     copy: unsafe fn(*mut u8, *const u8, usize),
     fails_every: usize,
     tries: usize,
-    /// For each piece under way: where it goes, its size, and whether it has been polled.
-    pieces: HashMap<(RemoteKey, usize), (usize, usize, bool)>,
+    /// For each piece under way: where it goes, whether that is on a device, its size, and whether
+    /// it has been polled.
+    pieces: HashMap<(RemoteKey, usize), (usize, bool, usize, bool)>,
 }
 
 impl Transport for RemoteGet {
@@ -90,21 +92,27 @@ unsafe impl Link for RemoteGet {
     }
 
     unsafe fn start_get(&mut self, _: PeerId, key: &RemoteKey, piece: usize, to: MemoryRange) {
-        self.pieces.insert((*key, piece), (to.address as usize, to.bytes, false));
+        self.pieces.insert((*key, piece), (to.address as usize, to.is_on_device, to.bytes, false));
     }
 
     fn poll_get(&mut self, _: PeerId, key: &RemoteKey, piece: usize, _: Caller) -> Poll<bool> {
-        let (to, bytes, was_polled) = self.pieces.remove(&(*key, piece)).expect("it was started");
+        let (to, to_device, bytes, was_polled) =
+            self.pieces.remove(&(*key, piece)).expect("it was started");
         if !was_polled {
-            self.pieces.insert((*key, piece), (to, bytes, true));
+            self.pieces.insert((*key, piece), (to, to_device, bytes, true));
             return Poll::Pending;
         }
         self.tries += 1;
         let fails = self.tries.is_multiple_of(self.fails_every);
         if !fails {
             let from = key[0] as usize + piece * PIECE_BYTES;
-            // SAFETY: the contract of `start_get`, and no test revokes a key that is being read.
-            unsafe { (self.copy)(to as *mut u8, from as *const u8, bytes) };
+            let on_host = |to, from, bytes| {
+                // SAFETY: as below.
+                unsafe { std::ptr::copy(from, to, bytes) }
+            };
+            let copy = if to_device || key[2] == 1 { self.copy } else { on_host };
+            // SAFETY: the contract of `start_get`, and no test frees memory that is being read.
+            unsafe { copy(to as *mut u8, from as *const u8, bytes) };
         }
         Poll::Ready(!fails)
     }

@@ -22,8 +22,6 @@ pub(crate) struct State {
     pub network: Option<Network>,
     /// Set by the program's progress, and cleared by the thread.
     pub was_polled: bool,
-    /// Set by a proxy that was not allowed to poll, and cleared by the thread.
-    pub proxy_waits: bool,
     must_stop: bool,
 }
 
@@ -37,12 +35,7 @@ static OPEN: Mutex<Vec<(u32, Weak<Mutex<State>>)>> = Mutex::new(Vec::new());
 
 impl AsyncProgress {
     pub fn start(network: Network) -> Result<Self> {
-        let state = State {
-            network: Some(network),
-            was_polled: false,
-            proxy_waits: false,
-            must_stop: false,
-        };
+        let state = State { network: Some(network), was_polled: false, must_stop: false };
         let state = Arc::new(Mutex::new(state));
         let shared = Arc::clone(&state);
         let thread = std::thread::Builder::new().name("ucc-ucp".into()).spawn(move || run(&shared));
@@ -83,11 +76,9 @@ fn run(state: &Mutex<State>) {
         if state.must_stop {
             return;
         }
-        // Transfers of device memory are left to the program's threads, unless those do not poll
-        // while a stream waits for the network: the program may be waiting for that stream.
-        let caller =
-            if std::mem::take(&mut state.proxy_waits) { Caller::Program } else { Caller::Proxy };
-        let catch_up = |network: &mut Network| network.may_poll(caller) && network.catch_up();
+        // Transfers of device memory are left to the program's threads.
+        let catch_up =
+            |network: &mut Network| network.may_poll(Caller::Proxy) && network.catch_up();
         if !std::mem::take(&mut state.was_polled) && state.network.as_mut().is_some_and(catch_up) {
             sleep = SHORTEST_SLEEP;
         }

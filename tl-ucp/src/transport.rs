@@ -154,17 +154,14 @@ impl Transport for Ucp {
 // transfers, or else drop the whole network.
 unsafe impl Link for Ucp {
     fn progress_as(&mut self, caller: Caller, events: &mut Vec<Event>) -> bool {
-        let polled = self.with_network(|network| {
-            let moved = network.may_poll(caller).then(|| network.poll());
+        self.progress.lock().was_polled = true;
+        let moved = self.with_network(|network| {
+            let moved = network.may_poll(caller) && network.poll();
             events.append(&mut network.events);
             moved
         });
         events.append(&mut self.last_events);
-        match polled.flatten() {
-            Some(_) => self.progress.lock().was_polled = true,
-            None => self.progress.lock().proxy_waits = true,
-        }
-        polled.flatten() == Some(true)
+        moved == Some(true)
     }
 
     fn protocol(&mut self, _: PeerId, _: *const u8, bytes: usize, _: SendPattern) -> Protocol {
@@ -236,65 +233,5 @@ unsafe impl Link for Ucp {
                 network.renew_bulk(id);
             }
         });
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::{Duration, Instant};
-
-    use super::*;
-
-    const PEER: PeerId = PeerId(1);
-
-    fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-        let deadline = Instant::now() + Duration::from_secs(30);
-        loop {
-            assert!(Instant::now() < deadline, "it has stalled");
-            match attempt() {
-                Some(value) => return value,
-                None => std::thread::sleep(Duration::from_millis(1)),
-            }
-        }
-    }
-
-    /// Host memory stands in for device memory, so this shows only who polls.
-    #[test]
-    #[ignore = "needs UCX"]
-    fn a_proxy_leaves_a_device_transfer_to_the_progress_thread() {
-        let mut source = vec![7u8; 3 << 20];
-        let mut target = vec![0; source.len()];
-        let mut config = Config::default();
-        config.set("NET_DEVICES", "lo");
-        let [mut sender, mut receiver] = [(); 2].map(|()| Ucp::open(&config).unwrap());
-        sender.connect(PEER, &receiver.address()).unwrap();
-        receiver.connect(PEER, &sender.address()).unwrap();
-        let range = |it: &mut [u8], is_on_device| MemoryRange {
-            address: it.as_mut_ptr(),
-            bytes: it.len(),
-            is_on_device,
-        };
-        let events = &mut Vec::new();
-        let key = until(|| {
-            sender.progress_as(Caller::Program, events);
-            receiver.progress_as(Caller::Program, events);
-            // SAFETY: `source` outlives the link.
-            unsafe { sender.expose(PEER, range(&mut source, true), 0) }
-        });
-        let Access::Get(pieces) = receiver.access(PEER, &key, source.len()) else { panic!() };
-        assert!(pieces.are_on_device && pieces.bytes == source.len());
-        // SAFETY: `target` outlives the link.
-        unsafe { receiver.start_get(PEER, &key, 0, range(&mut target, false)) };
-        assert!(until(|| {
-            assert!(!sender.progress_as(Caller::Proxy, events));
-            receiver.progress_as(Caller::Program, events);
-            assert!(receiver.poll_get(PEER, &key, 0, Caller::Proxy).is_pending());
-            match receiver.poll_get(PEER, &key, 0, Caller::Program) {
-                Poll::Ready(has_come) => Some(has_come),
-                Poll::Pending => None,
-            }
-        }));
-        assert!(target == source);
-        assert_eq!(receiver.with_network(|it| it.may_poll(Caller::Proxy)), Some(true));
     }
 }

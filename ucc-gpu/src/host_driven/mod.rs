@@ -176,7 +176,7 @@ pub struct ProgressContext<'a> {
 
 impl<'a> ProgressContext<'a> {
     /// A network that moves device memory calls the driver under the engine's lock, where it could
-    /// block behind a stream that waits for the proxy. So beside stream posts, messages are staged.
+    /// block behind a stream of any context. So beside stream posts, messages are staged.
     fn may_use_network_directly(&self) -> bool {
         !InFlightGuard::any_exists()
     }

@@ -22,6 +22,7 @@ use rustc_hash::FxHashMap;
 use ucc_base::lock::{LEAF, MONITORS, Mutex};
 use ucc_base::{Error, Result};
 use ucc_core::accelerator::{DeviceJob, Port, TaskId};
+use ucc_proto::endpoint::DevicePause;
 use ucc_proto::transport::Caller;
 
 use crate::device::Devices;
@@ -99,18 +100,20 @@ impl Post<'_> {
     /// The stream is live, and the job's buffers are valid in its order.
     pub unsafe fn run(&self, job: DeviceJob) -> Result<()> {
         let (Self { of, stream, port, .. }, request) = (self, job.task);
+        let pause = port.endpoint(request)?.pause_devices();
         let (task, list, run) = if stream.capturing {
             // The graph gets a task of its own, which outlives the request.
             let task = port.fork(request)?;
             let list = self.prepare(DeviceJob { task, ..job }, request);
             let (list, graph) = (list.inspect_err(|_| port.release_fork(task))?, Arc::new(()));
-            of.monitors.lock().insert(task, StreamMonitor::captured(list.clone(), graph.clone()));
+            let monitor = StreamMonitor::captured(list.clone(), graph.clone(), pause);
+            of.monitors.lock().insert(task, monitor);
             // SAFETY: the caller's contract.
             unsafe { list.call().device.hal.tie_to_graph(stream, graph) };
             (task, list, 1)
         } else {
             let list = self.reusable_list(&job)?.map_or_else(|| self.prepare(job, request), Ok)?;
-            (request, list.clone(), self.start_run(request, list)?)
+            (request, list.clone(), self.start_run(request, list, pause)?)
         };
         port.wake_proxy();
         // SAFETY: the caller's contract. The monitor holds the list until the stream is through it.
@@ -175,7 +178,7 @@ impl Post<'_> {
     }
 
     /// Notes that one more run is about to be enqueued, and returns its number.
-    fn start_run(&self, task: TaskId, list: Arc<CommandList>) -> Result<u32> {
+    fn start_run(&self, task: TaskId, list: Arc<CommandList>, pause: DevicePause) -> Result<u32> {
         let mut monitors = self.of.monitors.lock();
         if monitors.contains_key(&task) {
             list.failure().map_or(Ok(()), Err)?;
@@ -184,7 +187,7 @@ impl Post<'_> {
             self.port.begin(task)?;
         }
         list.count_run();
-        let monitor = monitors.entry(task).or_insert_with(|| StreamMonitor::direct(list));
+        let monitor = monitors.entry(task).or_insert_with(|| StreamMonitor::direct(list, pause));
         Ok(monitor.add_run(&self.stream))
     }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use ucc_base::Result;
 use ucc_core::accelerator::Port;
+use ucc_proto::endpoint::DevicePause;
 use ucc_proto::transport::Caller;
 
 use super::commands::CommandList;
@@ -39,11 +40,12 @@ pub struct StreamMonitor {
     /// Set once the stream is through the last run, or the graph is destroyed.
     outcome: Option<Result<()>>,
     _in_flight: InFlightGuard,
+    _pause: DevicePause,
 }
 
 impl StreamMonitor {
     /// For a task that has begun. It needs [`add_run`](Self::add_run).
-    pub fn direct(list: Arc<CommandList>) -> Self {
+    pub fn direct(list: Arc<CommandList>, pause: DevicePause) -> Self {
         let seen = list.observe();
         Self {
             list,
@@ -57,11 +59,12 @@ impl StreamMonitor {
             is_dead: false,
             outcome: None,
             _in_flight: InFlightGuard::new(),
+            _pause: pause,
         }
     }
 
-    pub fn captured(list: Arc<CommandList>, graph: Arc<()>) -> Self {
-        Self { graph: Some(graph), is_running: false, ..Self::direct(list) }
+    pub fn captured(list: Arc<CommandList>, graph: Arc<()>, pause: DevicePause) -> Self {
+        Self { graph: Some(graph), is_running: false, ..Self::direct(list, pause) }
     }
 
     /// Returns the number of the run.

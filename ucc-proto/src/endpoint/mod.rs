@@ -8,6 +8,7 @@
 
 mod completion;
 mod credit;
+mod device_pause;
 mod eager;
 mod links;
 mod loopback;
@@ -19,6 +20,7 @@ mod wire;
 use completion::CompletionQueue;
 pub use completion::{Completion, ProtocolEvent, Token};
 use credit::{Backlog, Credit};
+pub use device_pause::DevicePause;
 pub use eager::FastPaths;
 use links::OpenLink;
 use recv::{Gets, Posted, Unexpected};
@@ -86,6 +88,7 @@ struct Shared {
     link_events: Vec<Event>,
     backlog: Backlog,
     gets: Gets,
+    device_pause: DevicePause,
     payloads: BufferPool<32>,
     bounce_buffer: Vec<u8>,
     recallable: Vec<(wire::Head, Option<RemoteKey>, usize)>,

@@ -33,6 +33,10 @@ enum Destination {
 }
 
 impl Get {
+    fn involves_device(&self) -> bool {
+        matches!(self.to, Destination::Device(_)) || self.pieces.are_on_device
+    }
+
     fn place_of(&mut self, piece: usize) -> *mut u8 {
         let (base, slot) = match &mut self.to {
             Destination::Host(to) | Destination::Device(to) => (*to, piece),
@@ -59,6 +63,16 @@ impl Endpoint {
             moved |= self.channel(get.peer).advance_get(get, caller);
         }
         moved
+    }
+
+    /// Makes the gets that involve device memory see that it is paused.
+    pub(crate) fn stop_device_gets(&mut self) {
+        for get in std::mem::take(&mut self.shared.gets.running) {
+            match get.involves_device() {
+                true => _ = self.channel(get.peer).advance_get(get, Caller::Program),
+                false => self.shared.gets.running.push_back(get),
+            }
+        }
     }
 
     /// Whether [`get_to_device`](Self::get_to_device) may take the message that a probe has matched.
@@ -147,7 +161,8 @@ impl Channel<'_> {
     fn run_get(&mut self, get: &mut Get, caller: Caller) -> Poll<()> {
         let (transport, key) = (&mut self.link.transport, get.key);
         let to_device = matches!(get.to, Destination::Device(_));
-        if caller == Caller::Proxy && (to_device || get.pieces.are_on_device) {
+        let is_paused = get.involves_device() && self.shared.device_pause.is_held();
+        if caller == Caller::Proxy && get.involves_device() && !is_paused {
             return Poll::Pending;
         }
         let Some(index) = self.peer.posted.find_matched(&get.rts) else {
@@ -158,7 +173,7 @@ impl Channel<'_> {
         let (bytes, step) = (recv.bytes, get.pieces.bytes);
         let (count, length_of) = (bytes.div_ceil(step), |piece| step.min(bytes - piece * step));
         while get.finished < count {
-            for piece in get.started..count.min(get.finished + DEPTH) {
+            for piece in (get.started..count.min(get.finished + DEPTH)).filter(|_| !is_paused) {
                 let (address, bytes) = (get.place_of(piece), length_of(piece));
                 let to = MemoryRange { address, bytes, is_on_device: to_device };
                 // SAFETY: a bounce buffer is reserved, and the poster vouches for other places.
@@ -166,7 +181,7 @@ impl Channel<'_> {
                 get.started += 1;
             }
             let (piece, place) = (get.finished, get.place_of(get.finished));
-            if !ready!(transport.poll_get(self.id, &key, piece, caller)) {
+            if is_paused || !ready!(transport.poll_get(self.id, &key, piece, caller)) {
                 transport.cancel_get(self.id, &key);
                 match to_device {
                     true => self.shared.completions.push((recv.token, Completion::Matched)),

@@ -6,7 +6,7 @@
 
 use super::{PayloadKind, PendingSend};
 use crate::endpoint::wire::Head;
-use crate::endpoint::{Endpoint, Envelope, Kind, Token};
+use crate::endpoint::{Channel, Endpoint, Envelope, Kind, Token};
 use crate::transport::{MemoryRange, PeerId, RemoteKey};
 
 /// An external message that is being sent.
@@ -61,6 +61,7 @@ impl Endpoint {
         data: *const u8,
         token: Token,
     ) -> Option<SendHandle> {
+        (!self.shared.device_pause.is_held()).then_some(())?;
         let link = &mut self.channel(to).link.transport;
         let from = MemoryRange { address: data.cast_mut(), bytes, is_on_device: true };
         // SAFETY: the caller's contract.
@@ -69,6 +70,18 @@ impl Endpoint {
         let send = PendingSend::new(handle.head, token, PayloadKind::Device, data, bytes);
         self.enqueue(to, PendingSend { key, ..send });
         Some(handle)
+    }
+
+    /// Takes device memory back from the links. Receivers that lack some of it ask for packets.
+    pub(crate) fn revoke_device_keys(&mut self) {
+        for index in 0..self.active.len() {
+            let Channel { id, peer, link, .. } = self.channel(self.active[index]);
+            let sends = peer.sends.outbox.values_mut().chain(peer.sends.unanswered.values_mut());
+            let on_device = sends.filter(|send| send.kind == PayloadKind::Device);
+            for key in on_device.filter_map(|send| send.key.take()) {
+                link.transport.unexpose(id, &key, true);
+            }
+        }
     }
 
     /// Sends the next bytes of a message whose data is requested, and then completes as `Sent`.
