@@ -10,6 +10,7 @@ mod call;
 mod context;
 mod dlpack;
 mod request;
+mod streams;
 mod team;
 mod tensors;
 mod torch;
@@ -24,6 +25,8 @@ mod native {
     use crate::context::Context;
     #[pymodule_export]
     use crate::request::{Request, announce, next_announced};
+    #[pymodule_export]
+    use crate::streams::{Streams, Word};
     #[pymodule_export]
     use crate::team::Team;
 }

@@ -77,6 +77,31 @@ def check_on_current_stream(device: str, rank: int, size: int) -> None:
     check(output, table(before))
     dist.barrier()
 
+    # A call that repeats, with the host ahead of the GPU, and on other tensors on one rank only.
+    same, sums = torch.empty(size, COUNT, device=device), []
+    for step in range(4):
+        tensor = late(table(rank) + step) if rank == 0 else same.copy_(table(rank) + step)
+        dist.all_reduce(tensor, async_op=True).wait()
+        sums.append(tensor.clone())
+    for step, total in enumerate(sums):
+        check(total, tables.sum(0) + size * step)
+
+    # The allocator must not hand out the input while the group's stream has yet to read it.
+    work = dist.all_to_all_single(output, late(table(rank)), async_op=True)
+    torch.full_like(output, -1)
+    work.wait()
+    check(output, tables[:, rank])
+
+
+def check_graph(rank: int, size: int) -> None:
+    total, graph = torch.zeros(COUNT, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(total, async_op=True).wait()
+    for step in range(3):
+        total.fill_(rank + step)
+        graph.replay()
+        assert set(total.tolist()) == {sum(range(size)) + size * step}
+
 
 def body(device: str, rank: int, size: int) -> None:
     if device == "cuda":
@@ -84,13 +109,18 @@ def body(device: str, rank: int, size: int) -> None:
     check_on_current_stream(device, rank, size)
     with side_stream(device):
         check_on_current_stream(device, rank, size)
+    if device == "cuda":
+        check_graph(rank, size)
 
 
 def main(device: str = "cuda") -> None:
     settings = ["UCC_TL_CUDA_USE_COPY_ENGINE", "UCC_TL_CUDA_ALLTOALL_USE_COPY_ENGINE"]
     for flow, answer in [("copy engine", "y"), ("executor", "n")]:
-        with mock.patch.dict(os.environ, dict.fromkeys(settings, answer)):
-            ranks.run(2, functools.partial(body, device))
+        # CUDA tensors go through the group's buffer, and then are read in place.
+        for limit in ["32M", "0"] if device == "cuda" else ["0"]:
+            variables = {**dict.fromkeys(settings, answer), "UCC_TORCH_REPEAT_MAX": limit}
+            with mock.patch.dict(os.environ, variables):
+                ranks.run(2, functools.partial(body, device))
         print(f"PyTorch {torch.__version__}, {device}, {flow}: passed", flush=True)
 
 

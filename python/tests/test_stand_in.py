@@ -1,135 +1,314 @@
-"""The path of CUDA tensors, on the stand-in driver and with stand-ins for torch's CUDA classes.
+"""CUDA tensors on the stand-in driver, whose counts of calls carry over to hardware.
 
-It shows that addresses, streams and events are wired up. cuda_check.py is the test for a GPU.
+cuda_check.py is the test for a GPU.
 """
 
-import contextlib
-import ctypes
+import functools
 import os
-from ctypes import byref, c_size_t, c_void_p
+import random
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
 
 import pytest
 import torch
 import torch.distributed as dist
 
-import ranks
-from ucc_rs import _tensors
+import stand_in
+import ucc_rs
+from stand_in import COUNT, DEFAULT, DeviceTensor, Stream, busy, counted, filled, on
 
 pytestmark = pytest.mark.skipif(
     "UCC_TEST_STAND_IN" not in os.environ, reason="needs the stand-in driver (scripts/test-python)"
 )
 
-DEVICE = torch.device("cuda", 0)
-COUNT = 5000
-NON_BLOCKING = 1
+IN_PLACE = {"UCC_TORCH_REPEAT_MAX": "0"}
+ONE_QUEUE = {"FAKE_CUDA_MODES": "one-queue,driver-lock"}
+STAGED = {"UCC_TLS": "shm"}
 
 
-def driver(name: str, *arguments: object) -> None:
-    assert getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments) == 0, name
+def options(kind: Any, **fields: object) -> Any:
+    made = kind()
+    for name, value in fields.items():
+        setattr(made, name, value)
+    return made
 
 
-def create(name: str, *arguments: object) -> c_void_p:
-    driver(name, byref(handle := c_void_p()), *arguments)
-    return handle
+def in_turn(rank: int, store: dist.Store, name: str, action: Callable[[], Any]) -> Any:
+    """No rank begins ``action`` before those below it have returned from theirs."""
+    store.wait([f"{name} {earlier}" for earlier in range(rank)], timedelta(seconds=30))
+    result = action()
+    store.set(f"{name} {rank}", "")
+    return result
 
 
-class Stream:
-    device = DEVICE
-    current: "Stream"
+@pytest.mark.parametrize(
+    "env", [{}, IN_PLACE, STAGED, {**IN_PLACE, "UCC_TL_CUDA_ALLTOALL_USE_COPY_ENGINE": "n"}]
+)
+def test_each_collective_gives_its_result_each_time(env: dict[str, str]) -> None:
+    def body(backend: Any, rank: int, _store: dist.Store) -> None:
+        for k in range(0, 300, 100):
+            whole = filled(-1, 3 * COUNT)
+            backend.all_to_all_single(whole, filled(k + rank, 3 * COUNT), [], []).wait()
+            assert whole.tolist()[::COUNT] == [k, k + 1, k + 2]
+            blocks = [filled(-1) for _ in range(3)]
+            backend.alltoall(blocks, [filled(k + 10 * rank + to) for to in range(3)]).wait()
+            assert [it.values() for it in blocks] == [{k + 10 * peer + rank} for peer in range(3)]
+            uneven = [filled(-1, 10 * peer + 1) for peer in range(3)]
+            backend.allgather([uneven], [filled(k + rank, 10 * rank + 1)]).wait()
+            assert [block.values() for block in uneven] == [{k}, {k + 1}, {k + 2}]
+            backend.all_gather_single(whole, filled(k - rank)).wait()
+            assert whole.tolist()[::COUNT] == [k, k - 1, k - 2]
+            backend.reduce_scatter_single(part := filled(-1), whole).wait()
+            assert part.values() == {3 * (k - rank)}
+            root = options(dist.BroadcastOptions, rootRank=1)
+            backend.broadcast([tensor := filled(k + rank)], root).wait()
+            assert tensor.values() == {k + 1}
+            root = options(dist.ReduceOptions, rootRank=2)
+            backend.reduce([tensor := filled(k + rank)], root).wait()
+            assert tensor.values() == {3 * k + 3 if rank == 2 else k + rank}
+            root = options(dist.ScatterOptions, rootRank=0)
+            backend.scatter([part], [blocks] if rank == 0 else [], root).wait()
+            assert part.values() == {k + 10 * rank}
 
-    def __init__(self) -> None:
-        self.handle = create("cuStreamCreate", NON_BLOCKING)
-        self.cuda_stream = self.handle.value
-
-    def synchronize(self) -> None:
-        driver("cuStreamSynchronize", self.handle)
-
-    def record_event(self) -> c_void_p:
-        driver("cuEventRecord", event := create("cuEventCreate", 0), self.handle)
-        return event
-
-    def wait_event(self, event: c_void_p) -> None:
-        driver("cuStreamWaitEvent", self.handle, event, 0)
-
-
-class DeviceTensor:
-    """Device memory that is filled and read on the current stream, through pinned memory."""
-
-    device, layout = DEVICE, torch.strided
-    is_cuda, is_cpu, is_sparse, is_quantized = True, False, False, False
-
-    def __init__(self, values: torch.Tensor) -> None:
-        self.dtype, self.shape, self.nbytes = values.dtype, values.shape, values.nbytes
-        self.memory = create("cuMemAlloc_v2", c_size_t(self.nbytes))
-        self.pinned = create("cuMemHostAlloc", c_size_t(self.nbytes), 0)
-        mirror = (ctypes.c_char * self.nbytes).from_address(self.pinned.value)
-        self.mirror = torch.frombuffer(mirror, dtype=self.dtype).copy_(values)
-        self.copy(self.memory, self.pinned)
-
-    def copy(self, to: c_void_p, source: c_void_p) -> None:
-        driver("cuMemcpyAsync", to, source, c_size_t(self.nbytes), Stream.current.handle)
-
-    def values(self) -> set[float]:
-        self.copy(self.pinned, self.memory)
-        Stream.current.synchronize()
-        return set(self.mirror.tolist())
-
-    def data_ptr(self) -> int:
-        return self.memory.value
-
-    def storage_offset(self) -> int:
-        return 0
-
-    def element_size(self) -> int:
-        return self.dtype.itemsize
-
-    def is_contiguous(self) -> bool:
-        return True
-
-    def is_neg(self) -> bool:
-        return False
-
-    is_conj = is_neg
-
-    def record_stream(self, stream: Stream) -> None:
-        assert stream is Stream.current
-
-
-def filled(value: float, count: int = COUNT) -> DeviceTensor:
-    return DeviceTensor(torch.full((count,), float(value)))
-
-
-@pytest.mark.parametrize("copy_engine", ["y", "n"])
-def test_calls_follow_the_current_stream(copy_engine: str, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setenv("UCC_TL_CUDA_ALLTOALL_USE_COPY_ENGINE", copy_engine)
-    monkeypatch.setattr(_tensors, "PLAIN_TYPES", (DeviceTensor,))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _device: Stream.current)
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-
-    def body(rank: int, size: int) -> None:
-        driver("cuInit", 0)
-        driver("cuCtxSetCurrent", create("cuDevicePrimaryCtxRetain", 0))
-        Stream.current = Stream()
-        backend, other = dist.group.WORLD._get_backend(DEVICE), 1 - rank
-
-        whole = filled(-1, size * COUNT)
-        backend.all_to_all_single(whole, filled(rank, size * COUNT), [], [])
-        assert whole.values() == {0, 1}
-        blocks = [filled(-1), filled(-1)]
-        backend.alltoall(blocks, [filled(10 * rank + peer) for peer in range(size)])
-        assert [block.values() for block in blocks] == [{rank}, {10 + rank}]
-        backend.allgather([blocks], [filled(rank + 5)])
-        assert [block.values() for block in blocks] == [{5}, {6}]
-
-        work = backend.allreduce_coalesced(totals := [filled(rank + 1), filled(rank + 2)])
-        Stream.current = Stream()
-        work.wait()
-        assert [total.values() for total in totals] == [{3}, {5}]
-
-        received = filled(-1)
-        for work in [backend.send([filled(rank)], other, 0), backend.recv([received], other, 0)]:
-            work.wait()
-        assert received.values() == {other}
+            work = backend.allreduce_coalesced(totals := [filled(k + rank), filled(rank, 7)])
+            with on(Stream()):
+                work.wait()
+                assert [total.values() for total in totals] == [{3 * k + 3}, {3}]
         dist.barrier()
 
-    ranks.run(2, body)
+    stand_in.run(3, body, **env)
+
+
+@pytest.mark.parametrize(("env", "batches"), [(IN_PLACE, 1), ({}, 3)])
+def test_an_alltoall_is_one_batch_beside_the_default_stream(
+    env: dict[str, str], batches: int
+) -> None:
+    """Through the group's buffer it has a local batch on either side."""
+
+    def body(backend: Any, rank: int, store: dist.Store) -> None:
+        source, output = filled(-1, 8 * COUNT), filled(-1, 8 * COUNT)
+        with counted() as calls, busy():
+            source.fill(rank)
+            work = backend.all_to_all_single(output, source, [], [])
+            assert not work.is_completed()
+            if rank == 0:  # Its stream holds every rank's call up, but no default stream.
+                store.wait([f"went on {peer}" for peer in range(1, 8)])
+        DEFAULT.synchronize()
+        store.set(f"went on {rank}", "")
+        work.wait()
+        source.fill(-2)
+        assert output.tolist()[::COUNT] == list(range(8))
+        assert (calls["cuMemcpyBatchAsync"], calls["cuMemcpyAsync"]) == (batches, 0)
+        assert calls["cuLaunchKernel"] == calls["cuStreamSynchronize"] == 0
+        assert len(source.streams - {DEFAULT}) == len(output.streams - {DEFAULT}) == 1
+
+    stand_in.run(8, body, **env)
+
+
+def test_a_blocking_call_orders_its_stream_and_leaves_the_allocator_free() -> None:
+    def body(backend: Any, rank: int, _store: dist.Store) -> None:
+        tensor = filled(-1)
+        with busy():
+            tensor.fill(rank + 1)
+            backend.allreduce([tensor], options(dist.AllreduceOptions, asyncOp=False))
+        assert tensor.values() == {3}
+        assert tensor.streams == {DEFAULT}
+
+    stand_in.run(2, body)
+
+
+@pytest.mark.parametrize("env", [{}, ONE_QUEUE, STAGED])
+def test_a_step_that_repeats_waits_for_no_peer(env: dict[str, str]) -> None:
+    def body(backend: Any, rank: int, store: dist.Store) -> None:
+        def tensors() -> list[DeviceTensor]:
+            return [filled(0, count) for count in [3 * COUNT, 3 * COUNT, *[1, COUNT, 99] * 7]]
+
+        def step(number: int) -> list[Any]:
+            for tensor in [source, *buckets]:
+                tensor.fill(number + rank)
+            works = [backend.allreduce([bucket]) for bucket in buckets]
+            return [*works, backend.all_to_all_single(output, source, [], [])]
+
+        output, source, *buckets = tensors()
+        for number in range(4):
+            if (number, rank) == (2, 1):  # The others cannot know that this is no repeat.
+                output, source, *buckets = tensors()
+            with counted() as calls:
+                act = functools.partial(step, number)
+                works = in_turn(rank, store, f"step {number}", act) if number else act()
+            for work in works:
+                work.wait()
+            assert all(bucket.values() == {3 * number + 3} for bucket in buckets)
+            assert output.tolist()[::COUNT] == [number, number + 1, number + 2]
+            if number and env is not STAGED:
+                assert set(calls) == {"cuMemcpyBatchAsync", "cuLaunchKernel"}
+
+    stand_in.run(3, body, **env)
+
+
+def test_an_alltoall_may_repeat_for_some_ranks_only() -> None:
+    def body(backend: Any, rank: int, _store: dist.Store) -> None:
+        chance = random.Random(1)
+        for number in range(30):
+            base = chance.choice([0, 4, 9])
+            counts = [[base] * 4 for _ in range(4)]
+            for _ in range(chance.choice([0, 0, 1, 2])):
+                counts[chance.randrange(4)][chance.randrange(4)] = chance.randrange(12)
+            sent, received = counts[rank], [row[rank] for row in counts]
+            values = [100.0 * number + 10 * rank + to for to in range(4) for _ in range(sent[to])]
+            source, output = DeviceTensor(torch.tensor(values)), filled(-1, sum(received))
+            backend.all_to_all_single(output, source, received, sent).wait()
+            expected = [
+                100 * number + 10 * it + rank for it in range(4) for _ in range(received[it])
+            ]
+            assert output.tolist() == expected
+
+    stand_in.run(4, body, **ONE_QUEUE)
+
+
+def test_more_shapes_than_are_kept_and_larger_ones_than_the_limit() -> None:
+    def body(backend: Any, rank: int, _store: dist.Store) -> None:
+        for count in [*range(1, 300), 1, 299, 1000, 1000]:
+            backend.allreduce([tensor := filled(rank + count, count)]).wait()
+            assert tensor.values() == {2 * count + 1}
+
+    stand_in.run(2, body, UCC_TORCH_REPEAT_MAX="2K", FAKE_CUDA_DELAY_US="0")
+
+
+@pytest.mark.parametrize("odd_count", [20, 30])
+def test_a_repeat_that_meets_another_call_fails_at_once(odd_count: int) -> None:
+    """The other rank repeats too, or makes a new call."""
+
+    def body(backend: Any, rank: int, _store: dist.Store) -> None:
+        for count in [10, 20]:
+            backend.allreduce([filled(0, count)]).wait(timedelta(seconds=30))
+        with pytest.raises(ucc_rs.CommunicationError, match=f"of {4 * odd_count} bytes") as error:
+            backend.allreduce([filled(0, odd_count if rank else 10)]).wait(timedelta(seconds=30))
+        assert error.value.kind == "Mismatch"
+
+    stand_in.run(2, body)
+
+
+def test_a_repeat_that_no_peer_makes_times_out_and_releases_its_stream() -> None:
+    def body(backend: Any, rank: int, store: dist.Store) -> None:
+        backend.allreduce([tensor := filled(1)]).wait(timedelta(seconds=30))
+        if rank == 0:
+            soon = options(dist.AllreduceOptions, timeout=timedelta(seconds=0.3))
+            (work := backend.allreduce([tensor], soon)).wait()
+            DEFAULT.synchronize()
+            assert work.exception().kind == "TimedOut"
+            store.set("over", "")
+        store.wait(["over"])
+
+    stand_in.run(2, body)
+
+
+def test_a_future_stands_for_the_stream_of_the_group(monkeypatch: pytest.MonkeyPatch) -> None:
+    class Future:
+        def set_result(self, _value: object) -> None:
+            self.event = stand_in.current_stream().record_event()
+
+    monkeypatch.setattr("ucc_rs._work.Work._new_future", lambda _work: Future())
+
+    def body(backend: Any, rank: int, store: dist.Store) -> None:
+        backend.allreduce([tensor := filled(rank)]).wait()
+
+        def start() -> Future:
+            future = backend.allreduce([tensor]).get_future()
+            DEFAULT.synchronize()  # It would hang on rank 0 if the future had made it wait.
+            return future
+
+        DEFAULT.wait_event(in_turn(rank, store, "start", start).event)
+        assert tensor.values() == {2}
+
+    stand_in.run(2, body)
+
+
+@pytest.mark.parametrize("env", [{}, {"FAKE_CUDA_MODES": "one-queue"}])
+def test_a_pipeline_is_enqueued_while_its_streams_are_busy(env: dict[str, str]) -> None:
+    def body(backend: Any, rank: int, _store: dist.Store) -> None:
+        batches = [filled(-1) for _ in range(6)]
+        with counted() as calls, busy():
+            for number, batch in enumerate(batches):
+                batch.fill(number) if rank == 0 else backend.recv([batch], rank - 1, 0).wait()
+                if rank < 2:
+                    backend.send([batch], rank + 1, 0).wait()
+                    batch.fill(-2)
+        assert calls["cuStreamSynchronize"] == calls["cuEventSynchronize"] == 0
+        assert [it.values() for it in batches] == [{n if rank == 2 else -2} for n in range(6)]
+        assert all(batch.streams - {DEFAULT} for batch in batches)
+
+    stand_in.run(3, body, **env)
+
+
+@pytest.mark.parametrize(
+    "env", [{}, ONE_QUEUE, {**STAGED, **ONE_QUEUE}, {"UCC_TORCH_STREAM_TRANSFERS": "n"}]
+)
+def test_sends_and_receives_may_be_posted_in_any_order(env: dict[str, str]) -> None:
+    def body(backend: Any, rank: int, _store: dist.Store) -> None:
+        chance, count = random.Random(rank), 100_000
+        for number in range(4):
+            ends = [(peer, tag) for peer in range(3) for tag in range(2) if peer != rank]
+            received = {end: [filled(-1, count), filled(-1, count)] for end in ends}
+            sent = {end: [filled(10 * rank + end[1] + it, count) for it in (0, 5)] for end in ends}
+            total = filled(rank)
+            posts = [(backend.send, sent, end) for end in ends]
+            posts += [(backend.recv, received, end) for end in ends]
+            chance.shuffle(posts)
+            works = [post([it], *end) for post, tensors, end in posts for it in tensors[end]]
+            if number % 2:  # It overtakes some of them.
+                works.append(backend.allreduce([total]))
+            chance.shuffle(works)
+            for work in works:
+                work.wait()
+            for (peer, tag), pair in received.items():
+                assert [it.values() for it in pair] == [{10 * peer + tag}, {10 * peer + tag + 5}]
+            assert total.values() == {3 if number % 2 else rank}
+
+    stand_in.run(3, body, **env)
+
+
+def test_a_receive_may_stand_across_collectives_and_a_send_needs_no_wait() -> None:
+    def body(backend: Any, rank: int, _store: dist.Store) -> None:
+        message, total = filled(7 * rank), filled(1)
+        work = backend.recv([message], 1, 3) if rank == 0 else None
+        for _ in range(3):
+            backend.allreduce([total]).wait()
+        assert total.values() == {8}
+        backend.send([message], 0, 3) if work is None else work.wait()
+        assert message.values() == {7}
+
+    stand_in.run(2, body, **ONE_QUEUE)
+
+
+def test_a_receive_of_another_size_fails_the_group() -> None:
+    def body(backend: Any, rank: int, _store: dist.Store) -> None:
+        post = backend.recv if rank else backend.send
+        with pytest.raises(ucc_rs.CommunicationError, match="sent 40 bytes"):
+            post([filled(0, 10 + rank)], 1 - rank, 0).wait()
+        with pytest.raises(ucc_rs.CommunicationError):
+            dist.barrier()
+
+    stand_in.run(2, body)
+
+
+def test_calls_are_captured_and_replayed_between_repeats() -> None:
+    def body(backend: Any, rank: int, _store: dist.Store) -> None:
+        total, received = filled(0), filled(-1)
+
+        def step() -> None:
+            backend.allreduce([total]).wait()
+            works = [backend.send([total], 1 - rank, 0), backend.recv([received], 1 - rank, 0)]
+            for work in works:
+                work.wait()
+
+        step()
+        DEFAULT.synchronize()
+        replay = stand_in.capture(step)
+        for number, run in enumerate([replay, step, replay, replay, step]):
+            total.fill(number + rank)
+            run()
+            assert received.values() == {2 * number + 1}
+
+    stand_in.run(2, body)

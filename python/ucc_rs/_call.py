@@ -15,7 +15,7 @@ from ._group import Group
 from ._native import Call, Operation, Request
 from ._order import Turn
 from ._tensors import overwrite
-from ._work import DONE, Finisher, StreamWork, Work
+from ._work import DONE, Finisher, Work
 
 Side = Tensor | list[Tensor] | tuple[Tensor, Sequence[int]] | None
 """A tensor, one for each rank, or one with its split sizes."""
@@ -66,14 +66,7 @@ def collective(
     results: Any = [] if output is None else output if type(output) is list else [output]
     if (device := call.device) is None:
         return _hand_over(group, call, call.post(), results, is_collective=True)
-    stream = torch.cuda.current_stream(device)
-    for tensor in call.held:  # First, so that no exception can leave the memory unprotected.
-        tensor.record_stream(stream)
-    with torch.cuda.device(device):
-        request = call.post(stream.cuda_stream)
-    for tensor, copy in call.write_backs:
-        overwrite(tensor, copy)
-    work = StreamWork([request], results, stream)
+    work = group.streams.collective(call, device, results, is_blocking, tag is not None)
     group.track(work, is_collective=True)
     return work
 
@@ -89,8 +82,11 @@ def transfer(group: Group, tensor: Tensor, peer: int, tag: int, is_send: bool) -
     call = team.transfer(is_send, tensor, peer, tag, group.timeout)
     if (device := call.device) is None:
         request = call.post()
+    elif group.streams.orders_transfers_with(peer):
+        work = group.streams.transfer(call, tensor, peer, tag, is_send)
+        group.track(work, is_collective=False)
+        return work
     else:
-        # On the stream, a send would hold up the receive behind it, and both ranks with it.
         torch.cuda.current_stream(device).synchronize()
         with torch.cuda.device(device):
             request = call.post()

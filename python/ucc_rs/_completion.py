@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from . import _NAME, _native
 
@@ -11,6 +12,14 @@ _Action = Callable[[], object]
 
 _FEW_THREADS = 8
 _PATIENCE_SECONDS = 0.02
+
+
+class Awaitable(Protocol):
+    """A request of the native module, or what stands for a call on a stream."""
+
+    def wait(self, seconds: float) -> tuple[bool, Exception | None]: ...
+
+    def watch(self, news: Callable[[], object]) -> None: ...
 
 
 class _Pool:
@@ -71,11 +80,17 @@ class _Pool:
 _pool = _Pool()
 
 
-def after_each(requests: Iterable[_native.Request], action: _Action) -> None:
+def after_each(requests: Iterable[Awaitable], action: _Action) -> None:
     """Call ``action`` on another thread each time that one of ``requests`` ends."""
     _pool.start()
     for request in requests:
         request.watch(action)
+
+
+def soon(action: _Action) -> None:
+    """Call ``action`` on another thread."""
+    _pool.start()
+    _native.announce(action)
 
 
 def stop() -> None:

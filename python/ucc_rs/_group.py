@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import Store
 from . import _NAME, _callbacks, _completion, _native
 from ._errors import to_exception
 from ._order import Order
+from ._streams import Streams
 from ._work import Work
 
 GRACE_SECONDS = 5.0
@@ -56,6 +57,7 @@ class Group:
         # The rank that serves the store may exit once all the others have read it.
         team.collective(_native.Operation("barrier"), None, None, 0, self.timeout, True, None)
         self.team: _native.Team | None = team
+        self.streams = Streams(team, rank, global_ranks)
         self.order = Order(team, size, store, f"{prefix}/stalled callback")
         _callbacks.wrap_futures()
         _set_open(self, True)
@@ -68,7 +70,7 @@ class Group:
         return error
 
     def has_running_calls(self) -> bool:
-        return not all(work.is_idle() for work in list(self._pending))
+        return self.streams.awaits_peers() or not all(it.is_idle() for it in list(self._pending))
 
     def track(self, work: Work, is_collective: bool) -> None:
         """Keep ``work`` until it ends."""
@@ -87,24 +89,25 @@ class Group:
         works = [work for work, is_collective in self._pending.copy().items() if is_collective]
         callback = _callbacks.this_thread.callback
         if callback is None or (key := callback.keys.get(self.order)) is None:
-            return works
+            return works + self.streams.repeats()
         return [work for work in works if work.place <= key[0]]
 
     def abort(self, reason: str) -> None:
         """Fail the group on every rank."""
         if self.team is not None:
-            self.team.abort(reason)
+            self.streams.abort(reason)
 
     def close(self) -> None:
         """Let running calls end, or else stop them. Afterwards nothing touches their tensors."""
         if self._process != os.getpid():
             return
         deadline = time.monotonic() + GRACE_SECONDS
-        for work in list(self._pending):
+        for work in [*self._pending, *self.streams.repeats()]:
             if not work.advance(deadline - time.monotonic()):
                 self.abort("it closed the process group while a call was still running")
                 work.advance(float("inf"))
         self.team = self._context = None
+        self.streams.close()
         self.order.close()
         _set_open(self, False)
 

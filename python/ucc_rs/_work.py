@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from . import _NAME, _completion, _native
+from . import _NAME, _completion
 from ._callbacks import this_thread, torchs_then
+from ._completion import Awaitable
 from ._errors import CommunicationError
 
 Finisher = Callable[[], object]
@@ -35,7 +35,7 @@ class Work(dist.Work):
 
     def __init__(
         self,
-        requests: Sequence[_native.Request],
+        requests: Sequence[Awaitable],
         results: list[Tensor],
         finishers: Sequence[Finisher] = (),
         source: int | None = None,
@@ -52,12 +52,15 @@ class Work(dist.Work):
         """The work that ends when all of ``works`` have."""
         if len(works) == 1:
             return works[0]
+        if works and (joined := works[0].joined(works)) is not None:
+            return joined
         requests = [request for work in works for request in work._requests]
         results = [tensor for work in works for tensor in work._results]
-        streams = {work.stream if isinstance(work, StreamWork) else None for work in works}
-        if len(streams) == 1 and (stream := streams.pop()) is not None:
-            return StreamWork(requests, results, stream)
         return Work(requests, results, finishers=[work.wait for work in works])
+
+    def joined(self, _works: Sequence["Work"], /) -> "Work | None":
+        """A subclass's own way to join."""
+        return None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not self._has_ended and not self.advance(
@@ -172,34 +175,6 @@ class Work(dist.Work):
             promise.set_result(self._results)
         else:
             promise.set_exception(self._error)  # type: ignore[arg-type]
-
-
-class StreamWork(Work):
-    """A collective that is queued on a CUDA stream. Waiting orders streams, and not the host."""
-
-    def __init__(
-        self, requests: Sequence[_native.Request], results: list[Tensor], stream: torch.cuda.Stream
-    ) -> None:
-        super().__init__(requests, results)
-        self.stream = stream
-        self._event = stream.record_event()
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout or self.advance(0):
-            super().wait(timeout)
-        torch.cuda.current_stream(self.stream.device).wait_event(self._event)
-        return True
-
-    def get_future(self) -> Future[list[Tensor]]:
-        # A CUDA future stands for the point on the current stream at which it gets its value.
-        self.wait()
-        future = self._new_future()
-        future.set_result(self._results)
-        return future
-
-    def enter(self, registry: dict[Work, bool], is_collective: bool) -> None:
-        # The registry must not delay the reuse of GPU memory, which the stream protects.
-        Work(self._requests, []).enter(registry, is_collective)
 
 
 DONE = Work((), [])

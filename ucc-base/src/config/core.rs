@@ -39,6 +39,12 @@ crate::settings! {
     MPI_SERVE_ALL: bool = "MPI_SERVE_ALL", "n",
         "Whether scatter and in-place alltoall(v) are served under Open MPI, which UCC leaves to \
          it. They hang or fail if only some ranks pass a derived datatype.", agreed;
+    TORCH_REPEAT_MAX: Bytes = "TORCH_REPEAT_MAX", "32M",
+        "The largest input or output of a PyTorch collective on CUDA tensors that goes through a \
+         buffer of its group, and so repeats without waiting for the other hosts. 0 allows none.", agreed;
+    TORCH_STREAM_TRANSFERS: bool = "TORCH_STREAM_TRANSFERS", "y",
+        "Whether PyTorch's sends and receives of CUDA tensors are ordered on streams. With n they \
+         synchronise the stream, and the other end may have a CPU tensor.", agreed;
 
     TUNE: Tune = "TUNE", "",
         "Selection rules for every team. Those of a transport or a layer override them.", agreed;

@@ -159,11 +159,13 @@ impl Team {
     /// Fails the team on every rank. Running calls end with an error, also on other threads.
     pub fn abort(&self, reason: &str) {
         let rank = self.rank();
-        let error = Error::at_rank(
-            ErrorKind::Aborted,
-            rank,
-            format!("rank {rank} aborted the team: {reason}"),
-        );
+        let message = format!("rank {rank} aborted the team: {reason}");
+        self.fail(Error::at_rank(ErrorKind::Aborted, rank, message));
+    }
+
+    /// As [`abort`](Self::abort), with any error.
+    #[doc(hidden)] // Not API.
+    pub fn fail(&self, error: Error) {
         if !self.context.is_inherited() {
             self.context.shared().lock().fail_team(self.slot, error);
             // The abort packets may have had to queue.
