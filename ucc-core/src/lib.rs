@@ -4,6 +4,7 @@
 //! transport: those implement its traits, and the `ucc` crate hands them in.
 
 pub mod accelerator;
+mod agreement;
 mod api;
 mod call;
 mod callback;

@@ -106,10 +106,33 @@ impl Team {
 
     /// Makes a team of these ranks, in this order, or returns `None` if this one is not listed.
     ///
-    /// It sends no message, so only the members need call it. It works on a failed team too, which
-    /// lets the survivors carry on without a lost rank.
+    /// It sends no message, so only the members need call it. It works on a failed team too.
     pub fn subset(&self, ranks: &[usize]) -> Result<Option<Self>> {
         Ok(self.0.subset(ranks)?.map(Self))
+    }
+
+    /// Makes a team of the ranks that still live, in the same order. All of those call it, whether
+    /// this team has failed or not, and all get the same team, even if more ranks die meanwhile.
+    ///
+    /// A rank that dies late in this call may be in the new team. That team then fails as any other
+    /// would, and can be shrunk in turn. A rank that lives and does not call it is waited for, up to
+    /// `UCC_TIMEOUT`.
+    ///
+    /// ```
+    /// # fn step(team: &ucc::Team) -> ucc::Result<()> { team.barrier() }
+    /// # ucc::run_threads(2, |context| {
+    /// let mut team = context.world().duplicate()?;
+    /// while let Err(error) = step(&team) {
+    ///     if error.kind() != ucc::ErrorKind::PeerLost {
+    ///         return Err(error);
+    ///     }
+    ///     team = team.shrink()?;
+    /// }
+    /// # Ok(()) })?;
+    /// # Ok::<(), ucc::Error>(())
+    /// ```
+    pub fn shrink(&self) -> Result<Self> {
+        self.0.shrink().map(Self)
     }
 
     /// Makes a team of all ranks, whose rank `i` is this team's `order[i]`.

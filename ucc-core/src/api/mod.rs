@@ -2,6 +2,7 @@
 
 mod context;
 mod request;
+mod shrink;
 mod team;
 
 pub use context::Context;

@@ -127,11 +127,24 @@ impl Team {
     /// survivors can carry on without a lost rank.
     pub fn subset(&self, ranks: &[usize]) -> Result<Option<Self>> {
         self.context.check_owner()?;
+        self.labelled_subset(ranks, "")
+    }
+
+    /// As [`subset`](Self::subset). Only calls with the same label match.
+    pub(super) fn labelled_subset(&self, ranks: &[usize], label: &str) -> Result<Option<Self>> {
+        let digest = host::digest((ranks, label));
         Ok(self.members.subset(ranks)?.map(|members| {
-            let id =
-                self.context.shared().lock().teams.derive_id(Some(self.slot), host::digest(ranks));
+            let id = self.context.shared().lock().teams.derive_id(Some(self.slot), digest);
             Self::new(self.context.clone(), id, members)
         }))
+    }
+
+    /// Whether another rank's transport now finds it gone.
+    pub(super) fn has_lost(&self, rank: usize) -> bool {
+        let (peer, mut engine) = (self.members.peers[rank], self.context.shared().lock());
+        engine.endpoint.check(peer);
+        engine.process_completions();
+        engine.endpoint.loss(peer).is_some()
     }
 
     /// Makes a team for each colour, ordered by key and then by rank. All ranks call it, and those

@@ -7,6 +7,7 @@ mod leaks;
 mod lost;
 mod mismatch;
 mod resources;
+mod shrink;
 mod slow;
 mod system;
 
