@@ -30,14 +30,44 @@ pub fn count_range(given: [Option<usize>; 2], [first, last]: [usize; 2]) -> Resu
     })
 }
 
-/// Reads the name of a collective.
-pub fn collective(text: &str) -> Result<Collective, String> {
-    Collective::from_name(text).ok_or_else(|| one_of(Collective::ALL.map(Collective::name)))
+/// A count of elements as it was given.
+#[derive(Clone, Debug)]
+pub struct Elements {
+    pub count: usize,
+    /// The text, if it ends in `B` as a size in bytes would.
+    pub as_bytes: Option<String>,
 }
 
-/// Reads the name of a datatype.
+/// Reads a [`count`] of elements.
+pub fn elements(text: &str) -> Result<Elements, String> {
+    let as_bytes = text.trim().ends_with(['b', 'B']).then(|| text.to_owned());
+    Ok(Elements { count: count(text)?, as_bytes })
+}
+
+/// Whether `text` means the operation `name`, also as nccl-tests, OSU and PyTorch spell it.
+pub fn means(text: &str, name: &str) -> bool {
+    let bare =
+        |text: &str| text.replace(['_', '-'], "").to_lowercase().replace("broadcast", "bcast");
+    bare(text) == bare(name)
+}
+
+/// Reads the name of a collective.
+pub fn collective(text: &str) -> Result<Collective, String> {
+    let found = Collective::ALL.into_iter().find(|known| means(text, known.name()));
+    found.ok_or_else(|| one_of(Collective::ALL.map(Collective::name)))
+}
+
+/// Reads the name of a datatype, or what C and PyTorch call it.
 pub fn datatype(text: &str) -> Result<Datatype, String> {
-    Datatype::from_name(text).ok_or_else(|| one_of(Datatype::predefined().map(Datatype::name)))
+    let name = match &*text.to_lowercase() {
+        "half" | "fp16" => "float16",
+        "bf16" => "bfloat16",
+        "float" | "fp32" => "float32",
+        "double" | "fp64" => "float64",
+        "int" => "int32",
+        _ => text,
+    };
+    Datatype::from_name(name).ok_or_else(|| one_of(Datatype::predefined().map(Datatype::name)))
 }
 
 /// Reads the name of a reduction.

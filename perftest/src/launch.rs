@@ -19,8 +19,7 @@ pub type Work<'a> = &'a (dyn Fn(&Rank) -> Result + Sync);
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Ranks")]
 pub struct LaunchFlags {
-    /// Start N ranks on this machine [default: 2, or one per GPU if there are more; halo starts one
-    /// per part, replay as many as its trace has, and tree, memcpy and reducedt 1]
+    /// Start N ranks on this machine [default: 2, or one per GPU if there are more]
     #[arg(long, value_name = "N", value_parser = ranks)]
     pub np: Option<usize>,
 
@@ -31,6 +30,11 @@ pub struct LaunchFlags {
     /// Do not give each rank cores of its own
     #[arg(long)]
     pub no_bind: bool,
+}
+
+/// The help of `--np` for a command that has another default.
+pub fn np_default(default: &'static str) -> impl FnOnce(clap::Arg) -> clap::Arg {
+    move |np| np.help(format!("Start N ranks on this machine [default: {default}]"))
 }
 
 fn ranks(text: &str) -> Result<usize, String> {

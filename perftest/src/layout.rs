@@ -17,17 +17,39 @@ pub enum Operation {
     /// Each rank reduces its own buffers.
     ReduceDt,
     ReduceDtStrided,
+    Transfers(Pattern),
+}
+
+/// Who sends to whom.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pattern {
+    /// Each rank sends to the next while it receives from the one before.
+    Ring,
+    /// Each rank of the first half sends to one of the second, which then answers in kind.
+    PingPong,
+    /// The same with many messages at once, and an empty answer.
+    Window,
+}
+
+impl Pattern {
+    /// The ranks that `rank` sends to and receives from.
+    pub fn peers(self, rank: usize, ranks: usize) -> [usize; 2] {
+        let step = if self == Self::Ring { 1 } else { ranks / 2 };
+        [(rank + step) % ranks, (rank + ranks - step) % ranks]
+    }
 }
 
 impl Operation {
-    fn all() -> impl Iterator<Item = Self> {
+    /// Every one.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let transfers = [Pattern::Ring, Pattern::PingPong, Pattern::Window].map(Self::Transfers);
         let local = [Self::Memcpy, Self::ReduceDt, Self::ReduceDtStrided];
-        Collective::ALL.into_iter().map(Self::Collective).chain(local)
+        Collective::ALL.into_iter().map(Self::Collective).chain(transfers).chain(local)
     }
 
     /// Reads a name.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let found = Self::all().find(|known| known.name().eq_ignore_ascii_case(text));
+        let found = Self::all().find(|known| crate::cli::means(text, known.name()));
         found.ok_or_else(|| crate::cli::one_of(Self::all().map(Self::name)))
     }
 
@@ -38,17 +60,25 @@ impl Operation {
             Self::Memcpy => "memcpy",
             Self::ReduceDt => "reducedt",
             Self::ReduceDtStrided => "reducedt_strided",
+            Self::Transfers(Pattern::Ring) => "sendrecv",
+            Self::Transfers(Pattern::PingPong) => "send_latency",
+            Self::Transfers(Pattern::Window) => "send_bandwidth",
         }
     }
 
-    /// The collective, unless the operation is local.
+    /// Whether each rank does it on its own.
+    pub fn is_local(self) -> bool {
+        matches!(self, Self::Memcpy | Self::ReduceDt | Self::ReduceDtStrided)
+    }
+
+    /// The collective, if it is one.
     pub fn collective(self) -> Option<Collective> {
         if let Self::Collective(collective) = self { Some(collective) } else { None }
     }
 
     /// Whether it combines elements.
     pub fn reduces(self) -> bool {
-        self.collective().map_or(self != Self::Memcpy, Collective::reduces)
+        self.collective().map_or(self.is_local() && self != Self::Memcpy, Collective::reduces)
     }
 
     /// Whether it has buffers.
@@ -71,7 +101,7 @@ pub struct Case {
     pub in_place: bool,
     /// The roots that calls take in turn.
     pub roots: Vec<usize>,
-    /// How many buffers a local operation reads.
+    /// How many buffers a local operation reads, or a window sends.
     pub inputs: usize,
     /// Whether the root of a bcast sends its source. Its destination, when roots take turns, is
     /// what the last call has just written.
@@ -83,6 +113,15 @@ impl Case {
     pub fn plain(operation: Operation, datatype: Datatype) -> Self {
         let (op, roots, in_place) = (Op::Sum, vec![0], false);
         Self { operation, datatype, op, in_place, roots, inputs: 1, bcast_from_source: false }
+    }
+
+    /// How many messages in a row one call has, if times are given for each.
+    pub fn messages(&self) -> usize {
+        match self.operation {
+            Operation::Transfers(Pattern::PingPong) => 2,
+            Operation::Transfers(Pattern::Window) => self.inputs,
+            _ => 1,
+        }
     }
 }
 
@@ -209,6 +248,15 @@ impl Layout {
                 packed(Src, &local, &|from| Operand { from, block: rank }),
                 one(Dst, 0, Reduced { block: rank }),
             ),
+            Operation::Transfers(pattern) => {
+                let blocks = |side, from| packed(side, &local, &|block| Data { from, block });
+                let (is_two_way, sends) = (pattern != Pattern::Window, rank < ranks / 2);
+                let from = pattern.peers(rank, ranks)[1];
+                (
+                    when(is_two_way || sends, blocks(Src, rank)),
+                    when(is_two_way || !sends, blocks(Dst, from)),
+                )
+            }
             Operation::Collective(Barrier | Fanin | Fanout) => (Vec::new(), Vec::new()),
             Operation::Collective(Bcast) if is_root && case.bcast_from_source => {
                 (one(Src, 0, Data { from: root, block: 0 }), Vec::new())

@@ -13,6 +13,7 @@
 mod allocators;
 mod check;
 mod cli;
+mod compare;
 mod contender;
 mod error;
 mod generate;
@@ -22,6 +23,7 @@ mod loader;
 mod memory;
 mod output;
 mod overlap;
+mod plot;
 mod race;
 mod random;
 mod rank;
@@ -56,6 +58,8 @@ struct Cli {
 /// What runs in place of the sweep.
 #[derive(Subcommand)]
 enum Command {
+    /// Compare two JSON results, and fail on a regression
+    Compare(compare::Compare),
     /// Time a GPU collective beside a kernel that fills the GPU
     Overlap(overlap::Overlap),
     /// Race other libraries by turns, on several collectives in one job
@@ -91,6 +95,7 @@ fn one_line(message: &str) -> String {
 fn main() -> ExitCode {
     let outcome = Cli::read().and_then(|cli| match cli.command {
         None => cli.sweep.run(),
+        Some(Command::Compare(compare)) => compare.run(),
         Some(Command::Overlap(overlap)) => overlap.run(),
         Some(Command::Race(race)) => race.run(),
         Some(Command::Tune(tune)) => tune.run(),

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::rank::{Rank, RankKind};
 
 /// Grows when a field of a JSON report goes away or changes its meaning.
-const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 1;
 
 /// How a subcommand prints its results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -30,6 +30,29 @@ pub fn print(text: impl Display) -> Result {
         ErrorKind::BrokenPipe => Error::ClosedPipe,
         _ => Error::Failed(format!("cannot write the output: {error}")),
     })
+}
+
+/// Prints a line on standard error, which has nowhere to report a failure.
+pub fn note(text: impl Display) {
+    // One write, so that the lines of ranks do not mix.
+    let _ = std::io::stderr().write_all(format!("ucc_perftest: {text}\n").as_bytes());
+}
+
+/// A number with six significant digits and no trailing zeros.
+pub fn six_digits(number: f64) -> String {
+    format!("{number:.5e}").parse().unwrap_or(number).to_string()
+}
+
+/// Lines with each column as wide as its widest cell. Those in `texts` are set to the left.
+pub fn aligned(rows: &[Vec<String>], texts: &[usize]) -> Vec<String> {
+    let width = |at: usize| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0);
+    let widths = Vec::from_iter((0..rows.first().map_or(0, Vec::len)).map(width));
+    let cell = |(at, cell): (usize, &String)| match texts.contains(&at) {
+        true => format!("{cell:0$}", widths[at]),
+        false => format!("{cell:>0$}", widths[at]),
+    };
+    let line = |row: &Vec<_>| Vec::from_iter(row.iter().enumerate().map(cell)).join("  ");
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
 }
 
 /// Where a run took place.
@@ -106,4 +129,9 @@ pub fn ensure_writable(path: &Path) -> Result {
 /// Columns of UCC's width. A value that fills one still gets a space before it.
 pub fn cells(values: impl IntoIterator<Item: Display>) -> String {
     values.into_iter().map(|value| format!(" {value:>11}")).collect()
+}
+
+#[test]
+fn totals_have_six_significant_digits() {
+    assert_eq!([0.0246281234, 1234.5678, 2.5].map(six_digits), ["0.0246281", "1234.57", "2.5"]);
 }

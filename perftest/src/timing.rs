@@ -60,6 +60,9 @@ pub struct Times {
     /// Of the slowest rank in each sample.
     pub p50: f64,
     pub p99: f64,
+    /// Whether there was a result to check afterwards. A wrong one ends the run.
+    #[serde(skip)]
+    pub is_checked: bool,
 }
 
 /// One rank's times for one contender.
@@ -142,11 +145,12 @@ impl<'a> Track<'a> {
     }
 
     /// Makes one call for each root on new data, and checks it. No rank goes on if any fails.
-    fn check(&mut self, entrant: &mut Entrant) -> Result {
+    /// Says whether there was anything to check.
+    fn check(&mut self, entrant: &mut Entrant) -> Result<bool> {
         let Calls { rank, case, layouts, .. } = self.calls;
         let (subject, contender) = (self.subject(entrant), &mut *entrant.contender);
         if !contender.has_result() {
-            return Ok(());
+            return Ok(false);
         }
         for (root, layout) in layouts.iter().enumerate() {
             self.buffers.fill(case, layout)?;
@@ -158,9 +162,9 @@ impl<'a> Track<'a> {
         self.leave(contender)?;
         let has_one_clock = rank.node_mates.len() == rank.size();
         if case.operation.collective() == Some(Collective::Barrier) && has_one_clock {
-            self.check_barrier(contender, &subject)?;
+            return self.check_barrier(contender, &subject).map(|()| true);
         }
-        Ok(())
+        Ok(case.operation.moves_data())
     }
 
     /// The first rank comes late, and nobody may leave before it has come.
@@ -192,21 +196,33 @@ impl Stopwatch {
         // Bursts hide the cost of the clock, and still leave a hundred samples.
         let burst = if is_isolated { 1 } else { (plan.iterations / 100).clamp(1, LONGEST_BURST) };
         self.samples.reserve(calls.min(MOST_SAMPLES - self.samples.len()));
+        let messages = track.calls.case.messages();
         track.turn(entrant, (calls, burst), plan.mode, |time, calls| {
             self.total += time;
             if self.samples.len() < MOST_SAMPLES {
-                self.samples.push(time.as_secs_f64() * 1e6 / calls as f64);
+                self.samples.push(time.as_secs_f64() * 1e6 / (calls * messages) as f64);
             }
         })
     }
 
-    fn summarise(mut self, rank: &Rank, entrant: &Entrant, iterations: usize) -> Result<Times> {
-        let mean = self.total.as_secs_f64() * 1e6 / iterations as f64;
+    fn summarise(
+        mut self,
+        rank: &Rank,
+        entrant: &Entrant,
+        count: usize,
+        is_checked: bool,
+    ) -> Result<Times> {
+        let mean = self.total.as_secs_f64() * 1e6 / count as f64;
         let mut means = rank.gather(if entrant.contender.is_idle() { f64::NAN } else { mean })?;
         means.retain(|mean| !mean.is_nan());
         rank.world().run(Allreduce::in_place(&mut self.samples, Op::Max))?;
         let slowest = Percentiles::of(self.samples);
-        Ok(Times { spread: Spread::of(&means), p50: slowest.at(50.0), p99: slowest.at(99.0) })
+        Ok(Times {
+            spread: Spread::of(&means),
+            p50: slowest.at(50.0),
+            p99: slowest.at(99.0),
+            is_checked,
+        })
     }
 }
 
@@ -232,8 +248,8 @@ pub fn race(
     }
     let mut times = Vec::new();
     for (watch, entrant) in watches.into_iter().zip(entrants) {
-        track.check(entrant)?;
-        times.push(watch.summarise(call.rank, entrant, plan.iterations)?);
+        let (count, is_checked) = (plan.iterations * call.case.messages(), track.check(entrant)?);
+        times.push(watch.summarise(call.rank, entrant, count, is_checked)?);
     }
     Ok(times)
 }
@@ -255,7 +271,7 @@ pub fn race_in_pairs(
     input: Input,
 ) -> Result<Vec<Paired>> {
     let mut track = Track::new(call, buffers, Some(input))?;
-    entrants.iter_mut().try_for_each(|entrant| track.check(entrant))?;
+    entrants.iter_mut().try_for_each(|entrant| track.check(entrant).map(drop))?;
     let mut turn = |entrant: &mut Entrant, calls: usize| -> Result<f64> {
         // The first call takes the caches over from the last contender, and does not count.
         let mut total = None;
@@ -275,7 +291,7 @@ pub fn race_in_pairs(
             times[index] = turn(&mut entrants[index], calls[index])?;
         }
     }
-    entrants.iter_mut().try_for_each(|entrant| track.check(entrant))?;
+    entrants.iter_mut().try_for_each(|entrant| track.check(entrant).map(drop))?;
     let median =
         |of: &dyn Fn(&Vec<f64>) -> f64| Percentiles::of(rounds.iter().map(of).collect()).at(50.0);
     let paired = |index: usize| Paired {

@@ -1,6 +1,5 @@
 //! How ranks end together: one of them reports the cause, and all exit with its status.
 
-use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -19,8 +18,7 @@ pub type Meeting = Box<dyn Oob + Send>;
 /// Prints an error as one line.
 pub fn report(error: &Error) {
     if !matches!(error, Error::ClosedPipe) {
-        // One write, so that the lines of ranks do not mix. It has nowhere to report a failure.
-        let _ = std::io::stderr().write_all(format!("ucc_perftest: {error}\n").as_bytes());
+        crate::output::note(error);
     }
 }
 

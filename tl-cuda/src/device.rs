@@ -22,7 +22,8 @@ use crate::{Gpu, MemoryKind, Stream, batch, driver, settings, target};
 /// too, staged through the host.
 pub fn entry(config: &Config) -> Result<Arc<dyn Accelerator>> {
     let cuda = Cuda::new(config)?;
-    let reads_peers = config.get(&core::TLS)?.allows(cuda.name());
+    let lists = [config.get(&core::TLS)?, config.get(&core::CL_BASIC_TLS)?];
+    let reads_peers = lists.iter().all(|list| list.allows(cuda.name()));
     Ok(Arc::new(GpuRuntime::new(Arc::new(cuda), reads_peers)))
 }
 

@@ -96,7 +96,10 @@ pub(crate) fn assemble(config: &Config, users: &[TransportEntry]) -> Result<Comp
             return Err(Error::invalid(format!("two transports are called {name}")));
         }
     }
-    transports.sort_by_key(|entry| entry.reach() == Reach::Network);
+    // In UCC the other layers have lists of their own, so this one alone never cuts ranks off.
+    let basic = config.get(&config::core::CL_BASIC_TLS)?;
+    transports
+        .sort_by_key(|entry| (!allows(&basic, entry.name()), entry.reach() == Reach::Network));
     Ok(components)
 }
 

@@ -1,15 +1,15 @@
-//! The library's collectives.
+//! The library's collectives, sends and receives.
 
 use clap::Args;
 use serde::Serialize;
 use ucc::cuda::{Graph, Stream};
 use ucc::raw::RawStream;
-use ucc::raw::{self, Buffer, Call, Counts, Elements};
+use ucc::raw::{self, Buffer, Call, Counts, Direction, Elements, Transfer};
 use ucc::{Collective, Memory};
 
 use super::{Contender, Route};
 use crate::error::Result;
-use crate::layout::{Calls, Layout, Side};
+use crate::layout::{Calls, Layout, Operation, Pattern, Piece, Side};
 
 /// How calls are started.
 #[derive(Args, Clone, Copy, Debug, Default, Serialize)]
@@ -33,14 +33,35 @@ pub struct Posting {
     pub graph: bool,
 }
 
-/// Calls a collective of the library.
+/// What one request does.
+enum Step<'a> {
+    Collective(Call<'a>),
+    Transfers(Vec<Transfer>),
+}
+
+impl Step<'_> {
+    /// # Safety
+    /// As for [`raw::Team::init`].
+    unsafe fn init(&self, team: &raw::Team) -> ucc::Result<raw::Request> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            match self {
+                Self::Collective(call) => team.init(call),
+                Self::Transfers(transfers) => team.init_transfers(transfers, None),
+            }
+        }
+    }
+}
+
+/// Calls the library.
 pub struct Library<'a> {
     team: &'a raw::Team,
-    /// One for each root.
-    calls: Vec<Call<'a>>,
+    /// Those of each root's call, one call after another.
+    steps: Vec<Step<'a>>,
+    steps_per_call: usize,
     /// As many again, if they are persistent.
     requests: Vec<raw::Request>,
-    /// One for each root too, if the calls are captured.
+    /// And again, if they are captured.
     graphs: Vec<Graph>,
     /// Where calls go, if they are stream-ordered.
     target: Option<RawStream>,
@@ -51,50 +72,66 @@ pub struct Library<'a> {
 }
 
 impl<'a> Library<'a> {
-    /// Prepares the calls, which are of a collective.
+    /// Prepares the calls, which are not local.
     ///
     /// # Safety
     /// The source and the destination hold the layouts and outlive the value.
     /// Nothing else uses them while it runs.
     pub unsafe fn new(given: Calls<'a>, team: &'a ucc::Team, posting: Posting) -> Result<Self> {
-        let calls = Vec::from_iter(given.layouts.iter().map(|layout| describe(given, layout)));
+        let steps = match given.case.operation {
+            Operation::Transfers(pattern) => transfers(given, pattern),
+            _ => given.layouts.iter().map(|it| Step::Collective(describe(given, it))).collect(),
+        };
+        let steps_per_call = steps.len() / given.layouts.len();
         let (team, gpu) = (team.raw(), given.rank.gpu.as_ref());
-        let persistent = calls.iter().filter(|_| posting.persistent);
+        let persistent = steps.iter().filter(|_| posting.persistent);
         // SAFETY: the caller's contract, and `run` awaits each request that it posts.
         let requests =
-            persistent.map(|call| unsafe { team.init(call) }).collect::<Result<_, _>>()?;
+            persistent.map(|step| unsafe { step.init(team) }).collect::<Result<_, _>>()?;
         let has_own_stream = posting.stream_ordered && !posting.legacy_stream;
         let stream = gpu.filter(|_| has_own_stream).map(Stream::urgent).transpose()?;
         let target =
             stream.as_ref().map(Stream::raw).or(posting.legacy_stream.then_some(RawStream(0)));
         let mut graphs = Vec::new();
         if let Some(stream) = stream.as_ref().filter(|_| posting.graph) {
-            for call in &calls {
+            for step in &steps {
                 // SAFETY: the caller's contract, and `run` awaits each replay.
-                let mut request = unsafe { team.init(call) }?;
+                let mut request = unsafe { step.init(team) }?;
                 // SAFETY: as above.
                 graphs.push(stream.capture(|| unsafe { request.post_on(stream.raw()) })?);
             }
         }
-        Ok(Self { team, calls, requests, graphs, target, stream, queued: Vec::new() })
+        Ok(Self {
+            team,
+            steps,
+            steps_per_call,
+            requests,
+            graphs,
+            target,
+            stream,
+            queued: Vec::new(),
+        })
     }
 
     /// Launches all graphs, and only then waits.
-    fn replay(&self, roots: &[usize]) -> ucc::Result<()> {
+    fn replay(&self, mut steps: impl Iterator<Item = usize>) -> ucc::Result<()> {
         let stream = self.stream.as_ref().expect("graphs were captured on it");
         // SAFETY: the contract of `new`, and the stream is awaited.
-        let launched =
-            roots.iter().try_for_each(|&root| unsafe { self.graphs[root].launch(stream) });
+        let launched = steps.try_for_each(|index| unsafe { self.graphs[index].launch(stream) });
         // A replay has no request that could fail.
         launched.and(stream.synchronize()).and(self.team.failure().map_or(Ok(()), Err))
     }
 
     /// Puts all calls on the stream, and only then waits.
-    fn run_on_stream(&mut self, stream: RawStream, roots: &[usize]) -> ucc::Result<()> {
-        let posted = roots.iter().try_for_each(|&index| {
+    fn run_on_stream(
+        &mut self,
+        stream: RawStream,
+        mut steps: impl Iterator<Item = usize>,
+    ) -> ucc::Result<()> {
+        let posted = steps.try_for_each(|index| {
             if self.requests.is_empty() {
                 // SAFETY: the contract of `new`, and the request is awaited below.
-                self.queued.push(unsafe { self.team.init(&self.calls[index]) }?);
+                self.queued.push(unsafe { self.steps[index].init(self.team) }?);
             }
             let request = self.requests.get_mut(index).or(self.queued.last_mut());
             let request = request.expect("there is one or the other");
@@ -110,17 +147,21 @@ impl<'a> Library<'a> {
 
 impl Contender for Library<'_> {
     fn run(&mut self, roots: &[usize]) -> Result {
+        let each = self.steps_per_call;
+        let steps = roots.iter().flat_map(move |root| root * each..(root + 1) * each);
         if !self.graphs.is_empty() {
-            return Ok(self.replay(roots)?);
+            return Ok(self.replay(steps)?);
         }
         if let Some(stream) = self.target {
-            return Ok(self.run_on_stream(stream, roots)?);
+            return Ok(self.run_on_stream(stream, steps)?);
         }
-        for &index in roots {
-            match self.requests.get_mut(index) {
-                Some(request) => request.post().and_then(|()| request.wait())?,
+        for index in steps {
+            match (self.requests.get_mut(index), &self.steps[index]) {
+                (Some(request), _) => request.post().and_then(|()| request.wait())?,
                 // SAFETY: the contract of `new`.
-                None => unsafe { self.team.run(&self.calls[index]) }?,
+                (_, Step::Collective(call)) => unsafe { self.team.run(call) }?,
+                // SAFETY: as above.
+                (_, Step::Transfers(all)) => unsafe { self.team.run_transfers(all, None) }?,
             }
         }
         Ok(())
@@ -129,7 +170,7 @@ impl Contender for Library<'_> {
     fn route(&mut self) -> Result<Route> {
         // Only a call that has run knows what it had to stage.
         // SAFETY: the contract of `new`, and the request is awaited.
-        let mut request = unsafe { self.team.init(&self.calls[0]) }?;
+        let mut request = unsafe { self.steps[0].init(self.team) }?;
         match self.target {
             // SAFETY: the stream is ours, and idle.
             Some(stream) => unsafe { request.post_on(stream) }?,
@@ -145,6 +186,29 @@ impl Contender for Library<'_> {
             mpi_version: None,
         })
     }
+}
+
+/// The steps of one call. Both ranks of a pair have the same message in the same step.
+fn transfers<'a>(calls: Calls, pattern: Pattern) -> Vec<Step<'a>> {
+    let Calls { rank, case, layouts, addresses } = calls;
+    let ([to, from], width) = (pattern.peers(rank.index(), rank.size()), case.datatype.bytes());
+    let memory = if rank.gpu.is_some() { Memory::Device } else { Memory::Host };
+    let group = |direction, peer, pieces: &[Piece]| {
+        let transfer = |Piece { side, elements, .. }: &Piece| {
+            let data = addresses[*side as usize].wrapping_add(elements.start * width);
+            Transfer::new(direction, peer, 0, data, elements.len() * width, memory)
+        };
+        let empty = Transfer::new(direction, peer, 0, addresses[0], 0, memory);
+        if pieces.is_empty() { vec![empty] } else { pieces.iter().map(transfer).collect() }
+    };
+    let sends = group(Direction::Send, to, &layouts[0].inputs);
+    let receives = group(Direction::Recv, from, &layouts[0].outputs);
+    let groups = match pattern {
+        Pattern::Ring => vec![[receives, sends].concat()],
+        _ if rank.index() < to => vec![sends, receives],
+        _ => vec![receives, sends],
+    };
+    groups.into_iter().map(Step::Transfers).collect()
 }
 
 fn describe<'a>(Calls { rank, case, addresses, .. }: Calls, layout: &'a Layout) -> Call<'a> {

@@ -43,7 +43,7 @@ enum List {
 pub fn parse(bytes: &[u8], ranks: usize) -> Result<Vec<Size>, String> {
     let mut reader =
         Reader { ranks, sections: Vec::new(), in_collective: false, list: List::Outside };
-    for (index, line) in ucc::internals::config::decode(bytes).lines().enumerate() {
+    for (index, line) in ucc::internals::config::decode(bytes)?.lines().enumerate() {
         let line = line.split(['#', ';']).next().unwrap_or_default().trim();
         if !line.is_empty() {
             reader.line(index + 1, line).map_err(|why| format!("line {}: {why}", index + 1))?;

@@ -12,7 +12,7 @@ use crate::contender::{Flows, Posting};
 use crate::error::{Result, refuse};
 use crate::generate::Generator;
 use crate::launch::LaunchFlags;
-use crate::layout::{Case, Operation};
+use crate::layout::{Case, Operation, Pattern};
 use crate::rank::MemoryKind;
 use crate::rivals::RivalFlags;
 use crate::timing::{IterationMode, Schedule};
@@ -25,19 +25,30 @@ const MOST_INPUTS: usize = 1024;
 /// Times one operation over a range of sizes.
 #[derive(Args, Debug)]
 #[command(about = None, long_about = None)]
+#[command(mut_arg("np", crate::launch::np_default("2, or one per GPU; 1 for a local operation")))]
 pub struct Sweep {
-    /// A collective, or the local memcpy, reducedt or reducedt_strided
     #[arg(short = 'c', value_name = "NAME", default_value = "allreduce")]
     #[arg(value_parser = Operation::parse)]
+    #[arg(help = Vec::from_iter(Operation::all().map(Operation::name)).join(", "))]
     pub operation: Operation,
 
     /// The first count of elements, per peer for alltoall [default: 128, or -e if that is less]
-    #[arg(short = 'b', value_name = "COUNT", value_parser = cli::count)]
-    min_count: Option<usize>,
+    #[arg(short = 'b', value_name = "COUNT", value_parser = cli::elements)]
+    min_count: Option<cli::Elements>,
 
     /// The last count [default: 128, or -b if that is more]
-    #[arg(short = 'e', value_name = "COUNT", value_parser = cli::count)]
-    max_count: Option<usize>,
+    #[arg(short = 'e', value_name = "COUNT", value_parser = cli::elements)]
+    max_count: Option<cli::Elements>,
+
+    /// As -b, in bytes
+    #[arg(long, alias = "minbytes", value_name = "BYTES", value_parser = cli::count)]
+    #[arg(conflicts_with_all = ["min_count", "generator"])]
+    min_bytes: Option<usize>,
+
+    /// As -e, in bytes
+    #[arg(long, alias = "maxbytes", value_name = "BYTES", value_parser = cli::count)]
+    #[arg(conflicts_with_all = ["max_count", "generator"])]
+    max_bytes: Option<usize>,
 
     /// The factor from one count to the next
     #[arg(short = 'f', value_name = "N", default_value = "2", value_parser = cli::at_least::<2>)]
@@ -47,7 +58,7 @@ pub struct Sweep {
     #[arg(short = 'm', value_name = "MEMORY", default_value = "host", ignore_case = true)]
     memory: MemoryKind,
 
-    /// The datatype, such as int8, bfloat16 or float64_complex
+    /// The datatype, such as int8, half, bfloat16, float or float64_complex
     #[arg(short = 'd', value_name = "TYPE", default_value = "float32")]
     #[arg(value_parser = cli::datatype)]
     datatype: Datatype,
@@ -79,7 +90,8 @@ pub struct Sweep {
     #[arg(short = 'S', value_name = "N", default_value = "0")]
     root_shift: usize,
 
-    /// The buffers of a local operation [default: 1 to copy, 2 to reduce]
+    /// The buffers of a local operation, or the messages that send_bandwidth has in flight
+    /// [default: 1 to copy, 2 to reduce, 16 to send]
     #[arg(short = 'N', value_name = "N", value_parser = cli::at_least::<1>)]
     inputs: Option<usize>,
 
@@ -117,7 +129,7 @@ pub struct Sweep {
     pub format: Format,
 
     /// Draw time and bandwidth against size
-    #[arg(long, value_name = "FILE.svg")]
+    #[arg(long, value_name = "FILE.svg", value_parser = crate::plot::path)]
     pub plot: Option<PathBuf>,
 
     /// The GPU flows to time [default: as the settings say]
@@ -154,7 +166,10 @@ pub enum BufferKind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Format {
+    /// UCC's table
     Table,
+    /// With both bandwidths, percentiles, the route and the check
+    Full,
     Json,
     Csv,
 }
@@ -195,11 +210,6 @@ impl Sweep {
                 refuse!("{flag} needs an operation that moves data, which {name} does not");
             }
         }
-        let is_other_format =
-            |path: &PathBuf| path.extension().is_some_and(|it| !it.eq_ignore_ascii_case("svg"));
-        if self.plot.as_ref().is_some_and(is_other_format) {
-            refuse!("--plot draws SVG, so its file must end in .svg");
-        }
         if self.buffers == BufferKind::Shared && self.memory.is_device() {
             refuse!("--buffers shared needs -m host");
         }
@@ -233,19 +243,51 @@ impl Sweep {
     }
 
     pub(super) fn generator(&self) -> Result<Generator> {
-        let [min, max] = cli::count_range([self.min_count, self.max_count], [DEFAULT_COUNT; 2])?;
+        let (width, count) = (self.datatype.bytes(), |given: &cli::Elements| given.count);
+        let first = self.min_bytes.map(|bytes| bytes.div_ceil(width));
+        let last = self.max_bytes.map(|bytes| bytes / width);
+        match (self.min_bytes, self.max_bytes) {
+            (_, Some(1..)) if last == Some(0) => {
+                refuse!("--max-bytes is less than one {}", self.datatype)
+            }
+            (Some(min), Some(max)) if first > last => {
+                refuse!("no whole number of {} has from {min} to {max} bytes", self.datatype)
+            }
+            _ => {}
+        }
+        let given = [
+            self.min_count.as_ref().map(count).or(first),
+            self.max_count.as_ref().map(count).or(last),
+        ];
+        let [min, max] = cli::count_range(given, [DEFAULT_COUNT; 2])?;
         Ok(self.generator.clone().unwrap_or(Generator::Exponential { min, max }))
+    }
+
+    /// A reminder for each count that is written as if it were bytes.
+    pub(super) fn reminders(&self) -> impl Iterator<Item = String> {
+        let flags =
+            [("-b", "--min-bytes", &self.min_count), ("-e", "--max-bytes", &self.max_count)];
+        flags.into_iter().filter_map(|(flag, other, given)| {
+            let (count, text) =
+                given.as_ref().and_then(|it| Some((it.count, it.as_bytes.as_ref()?)))?;
+            Some(format!("{flag} {text} is {count} elements, as in UCC; for bytes use {other}"))
+        })
     }
 
     fn inputs(&self) -> usize {
         match self.operation {
-            Operation::Collective(_) => 1,
+            Operation::Transfers(Pattern::Window) => self.inputs.unwrap_or(16),
+            Operation::Collective(_) | Operation::Transfers(_) => 1,
             Operation::Memcpy => self.inputs.unwrap_or(1),
             Operation::ReduceDt | Operation::ReduceDtStrided => self.inputs.unwrap_or(2),
         }
     }
 
     pub(super) fn case(&self, ranks: usize) -> Result<Case> {
+        let in_pairs = matches!(self.operation, Operation::Transfers(it) if it != Pattern::Ring);
+        if in_pairs && ranks % 2 == 1 {
+            refuse!("{} runs between pairs of ranks, and there are {ranks}", self.operation.name());
+        }
         let mut roots = vec![0];
         if self.operation.collective().is_some_and(Collective::has_root) {
             if self.root >= ranks {

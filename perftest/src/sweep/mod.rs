@@ -1,7 +1,7 @@
 //! The size sweep, which is what `ucc_perftest` does without a subcommand.
 
 mod flags;
-mod plot;
+mod full;
 mod report;
 mod row;
 
@@ -23,7 +23,7 @@ impl Sweep {
     /// Runs the sweep on all ranks, and gives the status to exit with.
     pub fn run(&self) -> Result<u8> {
         self.validate()?;
-        let ranks = self.operation.collective().is_none().then_some(1);
+        let ranks = self.operation.is_local().then_some(1);
         let libraries = self.rivals.load(&self.launch, self.memory())?;
         let work = |rank: &Rank| libraries.run(rank, |rivals| self.run_rank(rank, rivals));
         self.launch.run(ranks, self.memory(), &work)
@@ -102,7 +102,7 @@ impl<'a> Bench<'a> {
         let flows = self.flows.iter().map(|(name, context)| (name.as_str(), context));
         let is_default = self.flows.is_empty() && flags.rivals.libucc.is_none();
         for (name, context) in flows.chain(is_default.then(|| (OURS, rank.context()))) {
-            entrants.push(if collective.is_some() {
+            entrants.push(if !case.operation.is_local() {
                 // SAFETY: the buffers were made for this size and outlive the entrants. The race
                 // fills and reads them only between calls.
                 Entrant::new(name, unsafe { Library::new(calls, context.world(), posting) }?)

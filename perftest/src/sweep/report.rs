@@ -6,14 +6,16 @@ use serde::Serialize;
 use ucc::Collective::{Gather, Gatherv, Scatter, Scatterv};
 
 use super::flags::{BufferKind, Format, Sweep};
-use super::plot;
+use super::full;
 use super::row::Row;
 use crate::check::Input;
 use crate::contender::Posting;
 use crate::error::Result;
 use crate::layout::{Case, Operation};
-use crate::output::{Machine, cells, print, print_json};
+use crate::output::{Machine, cells, note, print, print_json, six_digits};
+use crate::plot::{self, Panel, Series};
 use crate::rank::Rank;
+use crate::rivals::OURS;
 use crate::timing::IterationMode;
 
 const CSV_HEADER: &str = "collective,memory,datatype,ranks,contender,count,bytes,iterations,avg_us,\
@@ -46,8 +48,9 @@ struct Json<'a> {
 impl<'a> Report<'a> {
     /// Starts a report. All ranks call it.
     pub fn new(flags: &'a Sweep, rank: &Rank, case: &'a Case) -> Result<Self> {
-        if let Some(path) = flags.plot.as_ref().filter(|_| rank.is_first()) {
-            crate::output::ensure_writable(path)?;
+        if rank.is_first() {
+            flags.plot.as_deref().map(crate::output::ensure_writable).transpose()?;
+            flags.reminders().for_each(note);
         }
         let (machine, is_silent) = (Machine::survey(rank)?, !rank.is_first());
         Ok(Self { flags, case, machine, is_silent, rows: Vec::new() })
@@ -65,6 +68,12 @@ impl<'a> Report<'a> {
                     lines.extend([self.preamble(), self.titles(&rows)]);
                 }
                 lines.push(self.table_line(&rows));
+            }
+            Format::Full => {
+                if self.rows.is_empty() {
+                    lines.extend([self.preamble(), full::titles(rows.len() > 1)]);
+                }
+                lines.extend(rows.iter().map(|row| full::line(row, rows.len() > 1)));
             }
             Format::Csv => {
                 lines.extend(self.rows.is_empty().then(|| CSV_HEADER.to_owned()));
@@ -85,15 +94,23 @@ impl<'a> Report<'a> {
             let (name, datatype, memory) = (case.operation.name(), case.datatype, machine.memory);
             let place = place.map_or(String::new(), |place| format!(", {place}"));
             let title = format!("{name}, {datatype}, {memory}, {} ranks{place}", machine.ranks);
-            plot::draw(path, &title, rows)?;
+            let time = self.panel("Time, µs", |row| row.time_us.spread.avg);
+            let bus =
+                self.panel("Bus bandwidth, GB/s", |row| row.bus_gb_per_s.map_or(0.0, |it| it.avg));
+            plot::draw(path, &title, &[time, bus])?;
         }
         match flags.format {
             Format::Table => {
                 let own = rows.iter().filter(|row| row.contender == first.contender);
                 let total: f64 = own.map(|row| row.time_us.spread.max).sum();
-                print(format!("Total time: {} ms", six_digits(total / 1000.0)))
+                print(format!("Total time: {} ms", six_digits(total / 1000.0)))?;
+                note(match first.checked {
+                    true => "the result was checked at every size, on every rank",
+                    false => "this operation has no result that could be checked",
+                });
+                Ok(())
             }
-            Format::Csv => Ok(()),
+            Format::Full | Format::Csv => Ok(()),
             Format::Json => print_json(
                 "sweep",
                 Some(machine),
@@ -111,6 +128,19 @@ impl<'a> Report<'a> {
                 },
             ),
         }
+    }
+
+    /// A line for each contender.
+    fn panel(&self, label: &'static str, value: fn(&Row) -> f64) -> Panel {
+        let name = |contender: &str| match contender {
+            OURS if self.flags.rivals.libucc.is_some() => "--libucc".into(),
+            OURS => "ucc-rs".into(),
+            "copy-engine" | "executor" | "cold" => format!("ucc-rs, {contender}"),
+            other => other.into(),
+        };
+        let points =
+            self.rows.iter().map(|row| (name(&row.contender), row.bytes as f64, value(row)));
+        Panel { label, is_by_size: true, series: Series::group(points) }
     }
 
     fn datatype(&self) -> Option<&str> {
@@ -215,14 +245,4 @@ impl<'a> Report<'a> {
 
 fn or_na(value: Option<impl ToString>) -> String {
     value.map_or("N/A".into(), |value| value.to_string())
-}
-
-/// A number with six significant digits and no trailing zeros.
-pub fn six_digits(number: f64) -> String {
-    format!("{number:.5e}").parse().unwrap_or(number).to_string()
-}
-
-#[test]
-fn totals_have_six_significant_digits() {
-    assert_eq!([0.0246281234, 1234.5678, 2.5].map(six_digits), ["0.0246281", "1234.57", "2.5"]);
 }

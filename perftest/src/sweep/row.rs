@@ -18,6 +18,8 @@ pub struct Volume {
     bytes: usize,
     /// What the bus bandwidth counts.
     bus_bytes: Option<f64>,
+    /// The larger buffer, which the algorithm bandwidth counts.
+    buffer_bytes: usize,
     pub is_large: bool,
 }
 
@@ -33,6 +35,7 @@ impl Volume {
             Operation::ReduceDt | Operation::ReduceDtStrided => {
                 (block, block, ((case.inputs + 1) * block) as f64)
             }
+            Operation::Transfers(_) => (block, block, block as f64),
             Operation::Collective(collective) => match collective {
                 Allreduce => (block, block, 2.0 * remote * block as f64),
                 Allgather | Allgatherv | Gather | Gatherv => (block, whole, remote * whole as f64),
@@ -44,7 +47,13 @@ impl Volume {
         };
         let width = case.datatype.bytes();
         let bus_bytes = case.operation.moves_data().then_some(bus * width as f64);
-        Self { count, bytes: count * width, bus_bytes, is_large: largest >= LARGE_COUNT }
+        Self {
+            count,
+            bytes: count * width,
+            bus_bytes,
+            buffer_bytes: largest * width,
+            is_large: largest >= LARGE_COUNT,
+        }
     }
 }
 
@@ -58,6 +67,8 @@ pub struct Row {
     pub iterations: usize,
     pub time_us: Times,
     pub bus_gb_per_s: Option<Spread>,
+    pub algorithm_gb_per_s: Option<f64>,
+    pub checked: bool,
     /// The average time over that of the first contender.
     pub ratio: f64,
     #[serde(flatten)]
@@ -79,7 +90,21 @@ impl Row {
             Spread { avg: rate(avg), min: rate(max), max: rate(min) }
         });
         let (count, bytes, ratio) = (volume.count, volume.bytes, avg / first.spread.avg);
-        Self { contender, count, bytes, warmup, iterations, time_us, bus_gb_per_s, ratio, route }
+        let algorithm_gb_per_s = bus_gb_per_s.map(|_| volume.buffer_bytes as f64 / avg / 1000.0);
+        let checked = time_us.is_checked;
+        Self {
+            contender,
+            count,
+            bytes,
+            warmup,
+            iterations,
+            time_us,
+            bus_gb_per_s,
+            algorithm_gb_per_s,
+            checked,
+            ratio,
+            route,
+        }
     }
 }
 

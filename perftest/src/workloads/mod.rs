@@ -54,7 +54,7 @@ impl Workload {
 #[derive(Args)]
 #[command(next_help_heading = "Common options")]
 struct Common {
-    /// Where the data lives [default: cuda if there is a GPU, except for tree]
+    /// Where the data lives [default: cuda if there is a GPU]
     #[arg(short, long, ignore_case = true)]
     memory: Option<MemoryKind>,
 

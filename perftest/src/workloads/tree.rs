@@ -15,6 +15,8 @@ use crate::output::{self, Machine};
 use crate::rank::{MemoryKind, Rank};
 
 #[derive(Args)]
+#[command(mut_arg("np", crate::launch::np_default("1")))]
+#[command(mut_arg("memory", |it| it.help("Where the data lives [default: host]")))]
 pub struct Tree {
     /// Where node 1 runs. Nodes on several machines all need the same UCC_JOB_KEY
     #[arg(long, default_value = "127.0.0.1")]

@@ -1,6 +1,8 @@
 //! Runs `ucc_perftest` as its users do.
 
+mod compare;
 mod device;
+mod familiar;
 mod generators;
 mod gpu_check;
 mod launching;

@@ -9,7 +9,7 @@ fn bad_flags_are_named() {
         ("-x", "'-x'"),
         ("-b", "'-b <COUNT>'"),
         ("-c allredcue", "allgatherv, allreduce, alltoall"),
-        ("-d float", "float32"),
+        ("-d real", "float32"),
         ("-m rocm", "host, cuda, cuda-mng"),
         ("-b 1x", "such as 512, 4k or 8M"),
         ("-b 2k -e 1k", "-b (2048) is above -e (1024)"),

@@ -145,6 +145,27 @@ fn one_file_serves_all_ranks() {
 }
 
 #[test]
+fn a_lone_trace_is_no_rank_and_nothing_is_left_out_without_a_word() {
+    let folder = folder("replay-names");
+    let barrier = br#"[{"comms": "wait", "req": 7}, {"comms": "barrier"}]"#.to_vec();
+    let packed = |names: &[&str]| {
+        let files = Vec::from_iter(names.iter().map(|&name| (name.to_owned(), barrier.clone())));
+        fs::write(folder.join("a.tar"), tar(&files)).unwrap();
+        replay(&folder.join("a.tar"), "--dry-run")
+    };
+    for name in ["et.json", "hf_GPT2_et.json", "resnet_1gpu.json", "et-1.0.json", "et_v0.json"] {
+        let text = packed(&[name, "kernel.py"]).text();
+        let parts = ["Trace of 2 rank(s)", "All ranks follow", "1 wait(s) for calls that are not"];
+        assert!(parts.iter().all(|part| text.contains(part)), "{text}");
+    }
+    assert!(packed(&["rank0.json"]).text().contains("Trace of 1 rank(s)"));
+    let text = packed(&["et_v2.json", "0.json", "1.json", "schema-1.0.3.json"]).text();
+    assert!(text.contains("Trace of 2") && text.contains("et_v2.json, "), "{text}");
+    packed(&["v0.json", "v1.json"]).is_refused("no name has a rank");
+    packed(&["chakra.0.et", "chakra.1.et"]).is_refused("a Chakra trace in Protobuf");
+}
+
+#[test]
 fn faults_are_named_before_anything_runs() {
     let folder = traces("replay-faults");
     let write = |name: &str, bytes: &[u8]| fs::write(folder.join(name), bytes).unwrap();

@@ -59,7 +59,7 @@ impl Ended {
 /// Ways to run a command to its end.
 pub trait Run {
     fn end(&mut self) -> Ended;
-    /// The output of a run that succeeds without a word on standard error.
+    /// The output of a run that succeeds, and on standard error speaks only of its check.
     fn text(&mut self) -> String;
     /// The report of such a run.
     fn json(&mut self) -> Value;
@@ -75,7 +75,8 @@ impl Run for Command {
     #[track_caller]
     fn text(&mut self) -> String {
         let ended = self.end();
-        assert!(ended.code == Some(0) && ended.stderr.is_empty(), "{self:?}: {ended:#?}");
+        let is_silent = ended.stderr.lines().all(|line| line.contains(" checked"));
+        assert!(ended.code == Some(0) && is_silent, "{self:?}: {ended:#?}");
         ended.stdout
     }
 

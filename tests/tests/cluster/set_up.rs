@@ -160,3 +160,18 @@ fn the_systems_ucx_and_open_mpis_work_together_or_are_refused() {
         Err(error) => Err(error),
     });
 }
+
+#[test]
+#[ignore = "needs UCX"]
+fn the_basic_layers_list_chooses_the_transport_but_cuts_nobody_off() {
+    for (list, nodes, used) in
+        [("ucp", [0, 0], "ucp"), ("nccl", [0, 0], "shm"), ("shm", [0, 1], "ucp")]
+    {
+        crate::on_nodes(&nodes).env("UCC_CL_BASIC_TLS", list).run(|context| {
+            context.world().barrier()?;
+            let is_open = |name| crate::carried_by(context, name).is_some();
+            assert_eq!(["shm", "ucp"].map(is_open), ["shm", "ucp"].map(|name| name == used));
+            Ok(())
+        });
+    }
+}

@@ -7,6 +7,8 @@ use crate::copy::Method;
 
 crate::settings! {
     TLS: NameList = "TLS", "all", "The transports that may be used.", agreed;
+    CL_BASIC_TLS: NameList = "CL_BASIC_TLS", "all",
+        "Narrows UCC_TLS. A transport that it leaves out joins only ranks that no other can.", agreed;
     CLS: NameList = "CLS", "all",
         "The layers whose algorithms may be selected: basic (flat) and hier (by node).", agreed;
     LOG_LEVEL: log::LevelFilter = "LOG_LEVEL", "warn",

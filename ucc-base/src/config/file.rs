@@ -41,24 +41,22 @@ pub(super) fn read(path: &Path, prefix: Option<&str>) -> Result<Config> {
     if read.map_err(|error| refuse(error.to_string()))? as u64 > MAX_BYTES {
         return Err(refuse(format!("it is larger than {} MiB", MAX_BYTES >> 20)));
     }
-    parse(&decode(&bytes), &path.display().to_string(), prefix)
+    parse(&decode(&bytes).map_err(refuse)?, &path.display().to_string(), prefix)
 }
 
 /// The text of a file as any editor may have saved it, with plain line ends and no byte-order mark.
 ///
-/// Names and values are ASCII, so any encoding but UTF-16 can be read as UTF-8.
-pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
+/// Names and values are ASCII, so any encoding without a byte-order mark is read as UTF-8.
+pub fn decode(bytes: &[u8]) -> Result<String, String> {
+    let text = encoding_rs::UTF_8.decode(bytes).0;
+    let text = text.trim_end_matches('\0');
+    if text.contains('\0') {
+        return Err("it has zero bytes, so it is binary, or UTF-16 without a byte-order mark: \
+                    save text as UTF-8"
+            .into());
+    }
     let text = text.replace(['\u{feff}', '\u{200b}', '\u{1a}'], "").replace('\u{a0}', " ");
-    text.replace("\r\n", "\n").replace('\r', "\n")
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 pub(super) fn parse(text: &str, path: &str, prefix: Option<&str>) -> Result<Config> {
@@ -86,7 +84,11 @@ fn add_line(
         let inside = header.split_once(']').filter(|(_, rest)| is_comment(rest.trim()));
         let inside = inside.ok_or_else(|| format!("`{}` must end in `]`", shown()))?.0;
         let condition = Condition::parse(inside)?;
-        config.sections.push(Section { condition, entries: Default::default() });
+        config.sections.push(Section {
+            condition,
+            entries: Default::default(),
+            origin: origin.into(),
+        });
         return Ok(());
     }
     let is_name = |name: &str| {

@@ -205,12 +205,12 @@ impl Config {
         Ok(())
     }
 
-    /// One line for each name that is probably misspelt or misplaced.
+    /// One line for each name, value or section that is probably a mistake.
     #[doc(hidden)] // Not API.
     pub fn warnings(&self, known: &[&'static dyn AnySetting]) -> Vec<String> {
         let known = with_core(known);
         let misspelt = self.all_entries().filter_map(|(name, entry)| {
-            let in_value = || names::misspelt_component(name, &entry.value);
+            let in_value = || names::complaint_about_value(name, &entry.value);
             Some((entry, names::complaint(name, &known).or_else(in_value)?))
         });
         let in_sections = self.sections.iter().flat_map(|section| &section.entries);
@@ -219,7 +219,10 @@ impl Config {
             .map(|(_, entry)| (entry, "has no effect in a section; put it above the first".into()));
         let line =
             |(entry, why): (&Entry, String)| format!("{} ({}) {why}", entry.variable, entry.origin);
-        misspelt.chain(misplaced).map(line).collect()
+        let unmet = self.sections.iter().filter_map(|Section { condition, origin, .. }| {
+            Some(format!("the section at {origin} never applies: {}", condition.complaint()?))
+        });
+        misspelt.chain(misplaced).map(line).chain(unmet).collect()
     }
 
     /// A digest for each agreed setting of `known` and the core, by name, and one for the file's

@@ -25,7 +25,7 @@ const WITHOUT_EFFECT: [(&str, &str); 6] = [
          RUN_* TEST_* \
          HOME DIR ROOT PATH PREFIX VERSION INSTALL_* INCLUDE_* LIB_*",
     ),
-    ("CL_BASIC_", "LOG_LEVEL USE_TUNING MIN_TEAM_SIZE TLS"),
+    ("CL_BASIC_", "LOG_LEVEL USE_TUNING MIN_TEAM_SIZE"),
     (
         "CL_HIER_",
         "LOG_LEVEL USE_TUNING MIN_TEAM_SIZE TLS NODE_SBGP_TLS NODE_LEADERS_SBGP_TLS NET_SBGP_TLS \
@@ -106,11 +106,23 @@ pub(super) fn complaint(name: &str, known: &[&dyn AnySetting]) -> Option<String>
     }
 }
 
-/// The warning for a component in `UCC_TLS` or `UCC_CLS` that is nearly one that exists. Any other
-/// name may be a transport of the user's, or one of UCC's that this library lacks.
-pub(super) fn misspelt_component(name: &str, value: &str) -> Option<String> {
+/// The warning for a value that is valid, but probably does not mean what it was meant to.
+pub(super) fn complaint_about_value(name: &str, value: &str) -> Option<String> {
+    let spaced = value.match_indices('#').find(|(at, _)| value[..*at].ends_with([' ', '\t']));
+    if let Some((at, _)) = spaced.filter(|_| name.ends_with("TUNE")) {
+        return Some(format!(
+            "takes `{}` as a rule, not as a comment; remove the space before `#`, or the rule",
+            &value[at..]
+        ));
+    }
+    misspelt_component(name, value)
+}
+
+/// The warning for a component in a list that is nearly one that exists. Any other name may be a
+/// transport of the user's, or one of UCC's that this library lacks.
+fn misspelt_component(name: &str, value: &str) -> Option<String> {
     let components: &[&str] = match name {
-        "TLS" => &TRANSPORTS,
+        "TLS" | "CL_BASIC_TLS" => &TRANSPORTS,
         "CLS" => &["BASIC", "HIER"],
         _ => return None,
     };

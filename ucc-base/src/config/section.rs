@@ -12,7 +12,17 @@ use super::value::bounds;
 pub(crate) struct Section {
     pub condition: Condition,
     pub entries: Entries,
+    /// The file and line.
+    pub origin: String,
 }
+
+/// Each vendor's models, as [`Machine::from_cpuinfo`] names them.
+const MODELS: [(&str, &str); 4] = [
+    ("intel", "sandybridge ivybridge haswell broadwell skylake unknown"),
+    ("amd", "naples rome milan genoa unknown"),
+    ("nvidia", "grace unknown"),
+    ("unknown", "unknown"),
+];
 
 /// What a section asks of the machine and the team.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -47,6 +57,20 @@ impl Condition {
             }
         }
         Ok(condition)
+    }
+
+    /// Why no machine can meet it, if that is so.
+    pub(super) fn complaint(&self) -> Option<String> {
+        let fits = |asked: &Option<String>, name| asked.as_ref().is_none_or(|asked| asked == name);
+        let of_vendor = MODELS.iter().filter(|(vendor, _)| fits(&self.vendor, *vendor));
+        let models = Vec::from_iter(of_vendor.flat_map(|(_, models)| models.split(' ')));
+        let (key, asked, mut known) = match models[..] {
+            [] => ("vendor", &self.vendor, MODELS.map(|(vendor, _)| vendor).into()),
+            _ if models.iter().any(|model| fits(&self.model, *model)) => return None,
+            _ => ("model", &self.model, models),
+        };
+        known.retain(|&name| name != "unknown");
+        Some(format!("{key}={} is none of {}", asked.as_ref()?, known.join(", ")))
     }
 
     /// What remains to be asked of a team on `machine`, or `None` if the machine does not fit.

@@ -19,7 +19,7 @@ fn config(pairs: &[(&str, &str)]) -> Config {
 }
 
 fn from_text(bytes: impl AsRef<[u8]>) -> Result<Config> {
-    file::parse(&file::decode(bytes.as_ref()), "ucc.conf", Some("OMPI"))
+    file::parse(&file::decode(bytes.as_ref()).map_err(Error::invalid)?, "ucc.conf", Some("OMPI"))
 }
 
 fn differences(left: &Config, right: &Config) -> Vec<&'static str> {
@@ -164,7 +164,7 @@ fn files_read_the_same_however_they_are_saved() {
     let typed = "# Réglages\n\n  export ucc_tls = \"ucp, shm\"  # both\n; off\n\
                  UCC_TL_SHM_SINGLE_COPY=y\nOMPI_UCC_TL_SHM_SINGLE_COPY\t=\t'No' ; slow here\n\
                  [ team_size = 2-4, nnodes=1 ] # small\n\
-                 UCC_TL_UCP_TUNE=allreduce:0-4KB:@0 # bcast:@1 # note: measured";
+                 UCC_TL_UCP_TUNE=allreduce:0-4KB:@0#bcast:@1 # note: measured";
     let utf16: Vec<u8> =
         format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
@@ -175,6 +175,30 @@ fn files_read_the_same_however_they_are_saved() {
         assert_eq!(differences(&config, &reference), [""; 0]);
         assert_eq!(config.warnings(KNOWN), [""; 0]);
     }
+}
+
+#[test]
+fn utf16_without_a_byte_order_mark_is_refused() {
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        let error = from_text(Vec::from_iter("UCC_TLS=shm\n".encode_utf16().flat_map(unit)));
+        assert!(error.unwrap_err().to_string().contains("UTF-16 without a byte-order mark"));
+    }
+}
+
+#[test]
+fn what_looks_like_something_else_or_never_applies_is_warned_of() {
+    for (text, warning) in [
+        ("[vendor=adm]", "line 1 never applies: vendor=adm is none of intel, amd, nvidia"),
+        ("[vendor=amd model=skylake]", "model=skylake is none of naples, rome, milan, genoa"),
+        ("[model=zen5]", "model=zen5 is none of sandybridge,"),
+        ("UCC_TUNE=allreduce:@ring # bcast:@1", "takes `# bcast:@1` as a rule"),
+        ("UCC_CL_BASIC_TLS=upc", "did you mean ucp?"),
+    ] {
+        let warnings = from_text(text).unwrap().warnings(KNOWN);
+        assert!(matches!(&warnings[..], [only] if only.contains(warning)), "{warnings:?}");
+    }
+    let fine = "UCC_TUNE=@ring # measured\n[vendor=AMD]\n[model=grace]\n[vendor=amd model=unknown]";
+    assert_eq!(from_text(fine).unwrap().warnings(KNOWN), [""; 0]);
 }
 
 #[test]
@@ -235,7 +259,7 @@ proptest! {
     fn any_file_is_read_or_refused_by_line(text in JUMBLE, bytes: Vec<u8>) {
         for contents in [text.as_bytes(), &bytes] {
             if let Err(error) = from_text(contents).and_then(|config| config.validate(KNOWN)) {
-                prop_assert!(error.to_string().contains("ucc.conf, line"));
+                prop_assert!(["ucc.conf, line", "zero bytes"].iter().any(|it| error.to_string().contains(it)));
             }
         }
     }

@@ -37,6 +37,13 @@ const SPANS: [(&str, usize); 5] = [
     ("iter_bwd_a2a", 15),
 ];
 
+/// The regions that communicate, by what they do.
+const COMMUNICATION: [(&str, &[&str]); 3] = [
+    ("alltoallv of the indices", &["offset_xchg", "idx_xchg"]),
+    ("alltoallv of the embeddings", &["fwd_a2a", "bwd_a2a"]),
+    ("allreduce of the gradients", &["bwd_top_ar", "bwd_bot_ar"]),
+];
+
 /// One iteration's microseconds and bytes in each of [`REGIONS`].
 pub type Samples = [[f64; 2]; REGIONS.len()];
 
@@ -86,6 +93,23 @@ impl Outcome {
         Self { tables, mini_batch_size, iterations, regions, trace_folder: None }
     }
 
+    /// The medians that most readers want.
+    fn summary(&self) -> Vec<String> {
+        let median = |name: &&str| {
+            let region = self.regions.iter().find(|region| region.name == *name);
+            region.map_or(0.0, |region| region.latency_us.p50)
+        };
+        let Latency { p50, p99, .. } = self.regions[REGIONS.len()].latency_us;
+        let part = |(title, names): (&str, &[&str])| {
+            let time: f64 = names.iter().map(median).sum();
+            format!("  {title:<28}{time:>12.1} us {:>5.1}%", 100.0 * time / p50)
+        };
+        let mut lines = vec![format!("\nOne iteration: {p50:.1} us (p99 {p99:.1}). Of that:")];
+        lines.extend(COMMUNICATION.map(part));
+        lines.push("All results verified.".into());
+        lines
+    }
+
     fn table(&self, title: &str, latency: fn(&Region) -> Latency) -> Vec<String> {
         let row = |name: &str, bytes: usize, latency: Latency, sum: f64| {
             let Latency { min, p50, p75, p95, p99, max } = latency;
@@ -114,7 +138,7 @@ impl Report for Outcome {
             vec![format!("DLRM with {tables} tables and batches of {batch}: {setting}")];
         lines.extend(self.table("All iterations of all ranks", |region| region.latency_us));
         lines.extend(self.table("The mean of each rank", |region| region.rank_mean_us));
-        lines.push("\nAll results verified.".into());
+        lines.extend(self.summary());
         lines.extend(self.trace_folder.iter().map(|folder| format!("The trace is in {folder}")));
         lines
     }

@@ -22,6 +22,7 @@ use crate::rank::{MemoryKind, Rank};
 const SEQUENTIAL_ITERATIONS: usize = 10;
 
 #[derive(Args)]
+#[command(mut_arg("np", crate::launch::np_default("one for each part")))]
 pub struct Halo {
     /// The side of the square image
     #[arg(long, default_value_t = 8, value_parser = at_least::<1>)]

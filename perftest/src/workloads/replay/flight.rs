@@ -181,11 +181,13 @@ fn movement(rank: &Rank, team: &Team, call: &Call) -> Result<Box<dyn Flight>> {
         }
         Kind::Bcast => flight(Bcast::new(dst, peer), |call| [None, Some(&mut call.buffer)], pieces),
         Kind::Send => {
-            flight(SendTo::new(src, peer, 0), |call| [Some(&mut call.buffer), None], pieces)
+            flight(SendTo::new(src, peer, call.tag), |call| [Some(&mut call.buffer), None], pieces)
         }
-        Kind::Recv => {
-            flight(RecvFrom::new(dst, peer, 0), |call| [None, Some(&mut call.buffer)], pieces)
-        }
+        Kind::Recv => flight(
+            RecvFrom::new(dst, peer, call.tag),
+            |call| [None, Some(&mut call.buffer)],
+            pieces,
+        ),
         _ => flight::<_, u8>(Barrier::new(), |_| [None, None], pieces),
     })
 }

@@ -21,6 +21,7 @@ use crate::output::{self, Format, Machine};
 use crate::rank::Rank;
 
 #[derive(Args)]
+#[command(mut_arg("np", crate::launch::np_default("as many as the trace has")))]
 pub struct Replay {
     /// A folder, tar or zip archive with a file for each rank, or one file that all ranks follow
     path: PathBuf,
@@ -54,6 +55,8 @@ struct Outcome {
     trace_format: &'static str,
     trace_ranks: usize,
     skipped_compute_entries: usize,
+    /// What else is left out or assumed.
+    notes: Vec<String>,
     passes: usize,
     /// The slowest rank's time in each pass.
     pass_us: Option<Latency>,
@@ -178,6 +181,7 @@ impl Outcome {
             trace_format: trace.format(),
             trace_ranks: programs.len(),
             skipped_compute_entries: trace.skipped(),
+            notes: trace.notes(),
             passes,
             pass_us: summary(pass_us),
             collectives: rows.into_values().map(row).collect(),
@@ -204,6 +208,7 @@ impl Outcome {
         if let skipped @ 1.. = self.skipped_compute_entries {
             lines.push(format!("{skipped} compute entries are not replayed."));
         }
+        lines.extend(self.notes.iter().cloned());
         lines
     }
 }

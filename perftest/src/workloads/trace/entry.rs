@@ -73,7 +73,7 @@ impl Verb {
             "allreduce" => Kind::Allreduce,
             "alltoall" => Kind::Alltoall,
             "alltoallv" => Kind::Alltoallv,
-            "barrier" | "allreducebarrier" => Kind::Barrier,
+            "barrier" | "allreducebarrier" | "monitoredbarrier" => Kind::Barrier,
             "broadcast" | "bcast" => Kind::Bcast,
             "gather" => Kind::Gather,
             "reduce" => Kind::Reduce,
@@ -81,6 +81,7 @@ impl Verb {
             "scatter" => Kind::Scatter,
             "send" | "isend" => Kind::Send,
             "recv" | "irecv" => Kind::Recv,
+            "recvanysource" => bail!("a receive from any source is recorded without its sender"),
             "wait" => return Ok(Self::Wait),
             "init" => return Ok(Self::Init),
             "batchisendirecv" => return Ok(Self::Batch),
@@ -173,6 +174,8 @@ pub struct Call {
     pub group: usize,
     /// The root, or the other end of a send or receive, as a rank of the group.
     pub peer: usize,
+    /// Of a send or receive.
+    pub tag: u32,
     pub input: usize,
     pub output: usize,
     /// The count for each rank in a vector collective.
@@ -186,8 +189,8 @@ impl Call {
     /// A call without data.
     pub fn new(entry: usize, kind: Kind, group: usize) -> Self {
         let (dtype, in_split, out_split) = (Dtype::Uint8, Vec::new(), Vec::new());
-        let (peer, input, output, meeting) = (0, 0, 0, 0);
-        Self { entry, kind, dtype, group, peer, input, output, in_split, out_split, meeting }
+        let (peer, tag, input, output, meeting) = (0, 0, 0, 0, 0);
+        Self { entry, kind, dtype, group, peer, tag, input, output, in_split, out_split, meeting }
     }
 
     /// The size of the larger buffer.
@@ -260,13 +263,16 @@ pub struct Recording {
     pub entries: Vec<Entry>,
     /// The size that the file gives the whole job, and the entry that does.
     pub world_size: Option<(usize, usize)>,
+    /// The entries that are computation.
     pub skipped: usize,
+    /// Whether it has calls that may have been on any of several groups.
+    pub guesses_groups: bool,
 }
 
 impl Recording {
     pub fn new(file: &str, format: Format) -> Self {
         let (file, groups, entries) = (file.to_owned(), Vec::new(), Vec::new());
-        Self { file, format, groups, entries, world_size: None, skipped: 0 }
+        Self { file, format, groups, entries, world_size: None, skipped: 0, guesses_groups: false }
     }
 
     /// The index of `group`, which is added if it is new.
@@ -307,6 +313,22 @@ impl Recording {
         });
         let members = self.groups.iter().flat_map(|group| &group.ranks).map(|rank| rank + 1);
         self.world_size.map_or_else(|| named.chain(members).fold(2, usize::max), |(size, _)| size)
+    }
+
+    /// How many waits name a request that no earlier call has.
+    pub fn stray_waits(&self) -> usize {
+        let mut made = std::collections::HashSet::new();
+        let mut strays = 0;
+        for entry in &self.entries {
+            match entry {
+                Entry::Call { ending, .. } => drop(made.insert(ending)),
+                Entry::Wait(Some(ending @ Ending::Request(_))) if !made.contains(ending) => {
+                    strays += 1
+                }
+                Entry::Wait(_) => {}
+            }
+        }
+        strays
     }
 
     /// The file and entry, for a message.

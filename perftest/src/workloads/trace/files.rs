@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use flate2::read::MultiGzDecoder;
 
-use super::entry::Recording;
+use super::names::{self, is_clutter, is_json, is_rank_file};
 
 /// All files together may be this many times the limit for one.
 const FILES_AT_LIMIT: u64 = 16;
@@ -24,9 +24,41 @@ const MAX_TAR_HEADERS: u64 = 1 << 20;
 /// Takes a file's name and decompressed contents.
 type Visit<'a> = &'a mut dyn FnMut(&str, Vec<u8>) -> Result<()>;
 
-/// Shows `visit` each trace file at `path`, and says whether `path` is itself one.
-pub fn visit(path: &Path, size_limit: u64, visit: Visit) -> Result<bool> {
-    let mut unpacker = Unpacker { size_limit, bytes: 0, files: 0, visit };
+/// What was at a path.
+pub struct Found {
+    /// Whether it is a trace itself, as opposed to a folder or archive.
+    pub is_one_file: bool,
+    /// The JSON files that were not visited.
+    pub left_out: Vec<String>,
+}
+
+/// Shows `visit` each file at `path` that has a rank in its name, or else the only JSON file.
+pub fn visit(path: &Path, size_limit: u64, visit: Visit) -> Result<Found> {
+    let (left_out, first_left_out, foreign) = Default::default();
+    let mut unpacker = Unpacker {
+        size_limit,
+        bytes: 0,
+        files: 0,
+        visited: 0,
+        visit,
+        left_out,
+        first_left_out,
+        foreign,
+    };
+    let is_one_file = unpack(path, &mut unpacker)?;
+    let Unpacker { visited, mut left_out, first_left_out, foreign, visit, .. } = unpacker;
+    match (visited, &left_out[..], first_left_out, foreign) {
+        (1.., ..) => {}
+        (_, [_], Some(bytes), _) => visit(&left_out.remove(0), bytes?)?,
+        (_, [], _, Some(foreign)) => return Err(foreign),
+        (_, [], ..) => bail!("{}: no files named like 0.json or rank-0.json.gz", path.display()),
+        _ => bail!("no name has a rank, as 0.json or rank-0.json has: {}", names::list(&left_out)),
+    }
+    Ok(Found { is_one_file, left_out })
+}
+
+/// Says whether `path` is one trace file.
+fn unpack(path: &Path, unpacker: &mut Unpacker) -> Result<bool> {
     let name = path.display().to_string();
     if path.is_dir() {
         return unpacker.folder(path, 0).map(|()| false);
@@ -50,7 +82,15 @@ struct Unpacker<'a> {
     size_limit: u64,
     bytes: u64,
     files: usize,
+    /// How many of the files were ranks'.
+    visited: usize,
     visit: Visit<'a>,
+    /// The JSON files without a rank in their names.
+    left_out: Vec<String>,
+    /// The contents of the first of those, until a rank's file is found.
+    first_left_out: Option<Result<Vec<u8>>>,
+    /// What to say of a file in a format that is not read.
+    foreign: Option<anyhow::Error>,
 }
 
 impl Unpacker<'_> {
@@ -62,18 +102,42 @@ impl Unpacker<'_> {
         paths.sort();
         let own_name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
         paths.retain(|path| !is_clutter(&own_name(path)));
-        let (folders, mut files): (Vec<_>, _) = paths.into_iter().partition(|path| path.is_dir());
-        files.retain(|path| is_rank_file(&own_name(path)));
-        if let ([], [only], true) = (&files[..], &folders[..], depth < MAX_DEPTH) {
-            return self.folder(only, depth + 1);
-        }
+        let (folders, files): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| path.is_dir());
         for path in files {
             let name = path.display().to_string();
-            // Opening a pipe would wait for ever.
-            ensure!(path.is_file(), "{name} is not a regular file");
-            let file = File::open(&path).with_context(|| format!("cannot open {name}"))?;
-            self.member(&name, least_size(&file), &file)?;
+            if self.wants(&name, &own_name(&path)) {
+                // Opening a pipe would wait for ever.
+                ensure!(path.is_file(), "{name} is not a regular file");
+                let file = File::open(&path).with_context(|| format!("cannot open {name}"))?;
+                self.take(&name, &own_name(&path), least_size(&file), &file)?;
+            }
         }
+        match &folders[..] {
+            [only] if self.visited == 0 && depth < MAX_DEPTH => self.folder(only, depth + 1),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a file is to be opened. `label` is for messages.
+    fn wants(&mut self, label: &str, name: &str) -> bool {
+        if is_rank_file(name) {
+            return true;
+        } else if is_json(name) {
+            self.left_out.push(label.to_owned());
+            return self.visited == 0 && self.left_out.len() == 1;
+        } else if self.foreign.is_none() && !is_clutter(name) {
+            self.foreign = names::foreign_format(name).map(|error| error.context(label.to_owned()));
+        }
+        false
+    }
+
+    /// Reads a file that is wanted. A fault in one without a rank counts only if it is the trace.
+    fn take(&mut self, label: &str, name: &str, size: u64, stream: impl Read) -> Result<()> {
+        if is_rank_file(name) {
+            self.first_left_out = None;
+            return self.member(label, size, stream);
+        }
+        self.first_left_out = Some(self.contents(label, size, stream));
         Ok(())
     }
 
@@ -86,8 +150,9 @@ impl Unpacker<'_> {
             let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
             let (label, size) = (format!("{archive}: {name}"), entry.size());
             allowance.set(size.saturating_add(MAX_TAR_HEADERS));
-            if entry.header().entry_type().is_file() && is_rank_file(&name) {
-                self.member(&label, size, entry)?;
+            if entry.header().entry_type().is_file() && self.wants(&label, &name) {
+                self.check(&label, size)?;
+                self.take(&label, &name, size, entry)?;
             } else {
                 // Skipping it still takes decompressing it.
                 self.count(&label, size)?;
@@ -103,24 +168,29 @@ impl Unpacker<'_> {
         let mut zip = zip::ZipArchive::new(file).with_context(damaged)?;
         for index in 0..zip.len() {
             let name = zip.name_for_index(index).unwrap_or_default().replace('\\', "/");
-            if is_rank_file(&name) {
-                let label = format!("{archive}: {name}");
+            let label = format!("{archive}: {name}");
+            if self.wants(&label, &name) {
                 let entry = zip.by_index(index).with_context(|| label.clone())?;
-                self.member(&label, entry.size(), entry)?;
+                self.take(&label, &name, entry.size(), entry)?;
             }
         }
         Ok(())
     }
 
-    /// Reads a file that is known to have at least `size` bytes.
     fn member(&mut self, name: &str, size: u64, stream: impl Read) -> Result<()> {
+        let bytes = self.contents(name, size, stream)?;
+        self.visited += 1;
+        (self.visit)(name, bytes)
+    }
+
+    /// Reads a file that is known to have at least `size` bytes.
+    fn contents(&mut self, name: &str, size: u64, stream: impl Read) -> Result<Vec<u8>> {
         self.check(name, size)?;
         let mut bytes = Vec::with_capacity(size as usize);
         let most = self.size_limit.saturating_add(1);
         let read = gunzip(stream).and_then(|stream| stream.take(most).read_to_end(&mut bytes));
         read.with_context(|| format!("{name} is damaged or cut short"))?;
-        self.count(name, bytes.len() as u64)?;
-        (self.visit)(name, bytes)
+        self.count(name, bytes.len() as u64).map(|()| bytes)
     }
 
     fn count(&mut self, name: &str, size: u64) -> Result<()> {
@@ -180,51 +250,4 @@ fn least_size(file: &File) -> u64 {
     let (size, mut magic) = (file.metadata().map_or(0, |metadata| metadata.len()), [0; 2]);
     let is_packed = file.read_exact_at(&mut magic, 0).is_ok() && magic == GZIP;
     if is_packed { size / 2 } else { size }
-}
-
-/// What editors and macOS leave beside a file.
-fn is_clutter(path: &str) -> bool {
-    let is_hidden = |part: &str| part.starts_with(['.', '~']) && part != "." && part != "..";
-    path.split('/').any(|part| is_hidden(part) || part == "__MACOSX")
-}
-
-/// A JSON file with a number in its name.
-fn is_rank_file(path: &str) -> bool {
-    let lower = path.to_ascii_lowercase();
-    let name = lower.trim_end_matches(".gz").trim_end_matches(".txt");
-    let is_json = name.ends_with(".json") || name.ends_with(".jsonl");
-    is_json && !is_clutter(path) && !numbers_in(name).is_empty()
-}
-
-/// The numbers in the last part of a path, from the right.
-fn numbers_in(path: &str) -> Vec<usize> {
-    let name = path.rsplit_once('/').or(path.rsplit_once(": ")).map_or(path, |parts| parts.1);
-    let runs = name.rsplit(|c: char| !c.is_ascii_digit()).filter(|run| !run.is_empty());
-    runs.map(|run| run.parse().unwrap_or(usize::MAX)).collect()
-}
-
-/// Orders the files by the number in their names that counts up from 0: `3.json`, `rank-3.json`,
-/// `rank3_of_8.json`.
-pub fn in_rank_order(recordings: Vec<Recording>) -> Result<Vec<Recording>> {
-    ensure!(!recordings.is_empty(), "no files named like 0.json, rank0.json or rank-0.json.gz");
-    let numbers: Vec<_> = recordings.iter().map(|recording| numbers_in(&recording.file)).collect();
-    let column = |place: usize| -> Vec<usize> {
-        numbers.iter().map(|numbers| numbers.get(place).copied().unwrap_or(usize::MAX)).collect()
-    };
-    // The best place is the one that gives the most ranks a file. On a tie it is the last.
-    let places = 0..numbers.iter().map(Vec::len).max().unwrap_or(0);
-    let ranks = places.rev().map(column).max_by_key(|ranks| {
-        let valid = ranks.iter().filter(|&&rank| rank < ranks.len());
-        valid.collect::<std::collections::HashSet<_>>().len()
-    });
-    let mut ranked: Vec<_> = ranks.unwrap_or_default().into_iter().zip(recordings).collect();
-    ranked.sort_by_key(|(rank, _)| *rank);
-    for (expected, (rank, recording)) in ranked.iter().enumerate() {
-        let file = &recording.file;
-        if *rank < expected {
-            bail!("{} and {file} are both for rank {rank}", ranked[expected - 1].1.file);
-        }
-        ensure!(*rank == expected, "rank {expected} has no file: the next is {file}");
-    }
-    Ok(ranked.into_iter().map(|(_, recording)| recording).collect())
 }

@@ -39,6 +39,10 @@ pub fn outline(text: &str) -> Result<(Format, Vec<&RawValue>)> {
         "this is a profiler timeline: record an execution trace, with ExecutionTraceObserver"
     );
     ensure!(
+        field("entries").and(field("pgconfig")).is_none(),
+        "this is a dump of PyTorch's flight recorder: record an execution trace"
+    );
+    ensure!(
         field("comms").or(field("compute")).is_some(),
         "this is no trace: expected a list of entries, or an object with \"nodes\""
     );

@@ -19,8 +19,9 @@ pub struct Matched<'a> {
     pub meetings: usize,
 }
 
-/// Where calls match in order: a group's collectives, or its transfers from one member to another.
-type Queue<'a> = (&'a Group, Option<[usize; 2]>);
+/// Where calls match in order: a group's collectives, or its transfers from one member to another
+/// with one tag.
+type Queue<'a> = (&'a Group, Option<[usize; 2]>, u32);
 
 /// One rank's side of a queue.
 struct Party<'a> {
@@ -44,7 +45,7 @@ pub fn match_ranks<'a>(recordings: &[&'a Recording], is_shared: bool) -> Result<
                 Kind::Recv => (Some([call.peer, own]), 1),
                 _ => (None, own),
             };
-            let parties = queues.entry((group, ends)).or_insert_with(|| {
+            let parties = queues.entry((group, ends, call.tag)).or_insert_with(|| {
                 let members = ends.map_or_else(|| Vec::from_iter(0..group.ranks.len()), Vec::from);
                 let party = |rank| Party { rank, recording: recordings[rank], calls: Vec::new() };
                 members.into_iter().map(|member| party(group.ranks[member])).collect()

@@ -1,6 +1,7 @@
 //! Recorded traces: from files on disk to a schedule for each rank that is known to finish.
 //!
-//! [`files`] finds and unpacks, [`text`] makes JSON of what editors saved, [`basic`] and
+//! [`files`] unpacks, [`names`] finds the ranks in their names,
+//! [`text`] makes JSON of what editors saved, [`basic`] and
 //! [`execution`] read the formats, [`matching`] holds the ranks against each other, and
 //! [`schedule`] decides where each rank waits. Nothing here communicates.
 
@@ -10,6 +11,7 @@ mod execution;
 mod files;
 mod json;
 mod matching;
+mod names;
 mod schedule;
 #[cfg(test)]
 mod tests;
@@ -27,6 +29,9 @@ use entry::Recording;
 
 /// The most entries of all ranks together.
 const MAX_ENTRIES: usize = 10_000_000;
+
+const GUESSED_GROUPS: &str = "The job had several groups, and Gloo does not record which a call was \
+    on, so all are taken to be on the default group. A trace from this library's backend names them";
 
 /// What one rank does in one pass over the trace.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -53,13 +58,15 @@ pub struct Trace {
     recordings: Vec<Recording>,
     /// Whether all ranks follow the same file.
     pub is_shared: bool,
+    /// The JSON files that were not read, since their names have no rank.
+    left_out: Vec<String>,
 }
 
 impl Trace {
     /// Reads a folder, an archive or one file. No file may be larger than `size_limit` bytes.
     pub fn read(path: &Path, size_limit: u64) -> Result<Self> {
         let (mut recordings, mut entries) = (Vec::new(), 0);
-        let is_shared = files::visit(path, size_limit, &mut |name, bytes| {
+        let found = files::visit(path, size_limit, &mut |name, bytes| {
             let recording = parse(name, bytes)?;
             entries += recording.entries.len();
             ensure!(entries <= MAX_ENTRIES, "{name}: the trace has over {MAX_ENTRIES} entries");
@@ -67,10 +74,14 @@ impl Trace {
             Ok(())
         })?;
         let name = path.display().to_string();
+        let is_shared = match &recordings[..] {
+            [only] => found.is_one_file || !names::is_whole_job(only),
+            _ => false,
+        };
         if !is_shared {
-            recordings = files::in_rank_order(recordings).with_context(|| name.clone())?;
+            recordings = names::in_rank_order(recordings).with_context(|| name.clone())?;
         }
-        Ok(Self { name, recordings, is_shared })
+        Ok(Self { name, recordings, is_shared, left_out: found.left_out })
     }
 
     /// The number of ranks that the files call for. For one file that does not say, it is 2.
@@ -88,6 +99,29 @@ impl Trace {
         self.recordings.iter().map(|recording| recording.skipped).sum()
     }
 
+    /// A sentence for each other thing that the replay leaves out or assumes.
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        if let [only] = &self.recordings[..]
+            && self.is_shared
+            && only.file != self.name
+        {
+            notes.push(format!("All ranks follow the only trace, {}.", only.file));
+        }
+        if !self.left_out.is_empty() {
+            let files = names::list(&self.left_out);
+            notes.push(format!("Not read, for want of a rank in the name: {files}."));
+        }
+        if let waits @ 1.. = self.recordings.iter().map(Recording::stray_waits).sum::<usize>() {
+            notes
+                .push(format!("{waits} wait(s) for calls that are not in the trace are left out."));
+        }
+        if self.recordings.iter().any(|recording| recording.guesses_groups) {
+            notes.push(format!("{GUESSED_GROUPS}."));
+        }
+        notes
+    }
+
     /// Checks the trace for a job of `ranks`, and gives each rank's program. With `blocking`, each
     /// collective ends before the next entry starts.
     pub fn programs(&self, ranks: usize, blocking: bool) -> Result<Vec<Program>> {
@@ -102,22 +136,20 @@ impl Trace {
         let recordings: Vec<_> = (0..ranks).map(|rank| &self.recordings[rank % files]).collect();
         let entries: usize = recordings.iter().map(|recording| recording.entries.len()).sum();
         ensure!(entries <= MAX_ENTRIES, "{name}: {ranks} ranks have over {MAX_ENTRIES} entries");
-        let matched = matching::match_ranks(&recordings, self.is_shared)?;
-        let hint = match self.recordings[0].format {
-            entry::Format::Execution => " in record_param_comms nodes, which NCCL groups write",
-            _ => "",
-        };
-        ensure!(matched.meetings > 0, "{name} records no communication{hint}");
+        let is_guess = recordings.iter().any(|recording| recording.guesses_groups);
+        let matched = matching::match_ranks(&recordings, self.is_shared);
+        let matched = if is_guess { matched.context(GUESSED_GROUPS) } else { matched }?;
+        ensure!(matched.meetings > 0, "{name} records no communication");
         schedule::schedule(matched, blocking)
     }
 }
 
 /// Reads one file, in whichever format it has.
 fn parse(file: &str, bytes: Vec<u8>) -> Result<Recording> {
-    let text = text::to_json(bytes);
-    let recording = json::outline(&text).and_then(|(format, entries)| match format {
-        entry::Format::Execution => execution::read(file, entries),
-        _ => basic::read(file, entries),
+    let recording = text::to_json(bytes).and_then(|text| match json::outline(&text)? {
+        (entry::Format::Execution, entries) => execution::read(file, entries),
+        (_, entries) => basic::read(file, entries),
     });
-    recording.with_context(|| file.to_owned())
+    let named = |error| names::foreign_format(file).unwrap_or(error);
+    recording.map_err(named).with_context(|| file.to_owned())
 }

@@ -10,7 +10,8 @@ fn load(files: &[impl AsRef<[u8]>]) -> Result<Vec<Program>> {
     let read = |(rank, bytes): (usize, &[u8])| parse(&format!("{rank}.json"), bytes.to_vec());
     let recordings =
         files.iter().map(AsRef::as_ref).enumerate().map(read).collect::<Result<_>>()?;
-    Trace { name: "trace".into(), recordings, is_shared: false }.programs(files.len(), false)
+    Trace { name: "trace".into(), recordings, is_shared: false, left_out: Vec::new() }
+        .programs(files.len(), false)
 }
 
 fn programs(files: &[Value]) -> Vec<Program> {
@@ -117,6 +118,58 @@ fn both_layouts_of_execution_traces_read_alike() {
     );
     assert_eq!(old[1].calls[1].to_string(), "allreduce of 3 int64");
     assert_eq!(old[1].steps, [Post(0), Post(1), Wait(0), Wait(1)]);
+}
+
+/// An allreduce of NCCL's with this sequence number and group, and what follows the group's size.
+fn nccl_sum(id: usize, sequence: usize, group: &str, more: &[bool]) -> Value {
+    let mut tail = json!([sequence, [group, ""], 0, "allreduce", [], [], 0, 1, 2]);
+    tail.as_array_mut().unwrap().extend(more.iter().map(|&flag| Value::from(flag)));
+    node(true, id, Some(("float", [4, 4])), tail)
+}
+
+fn unnamed_wait(id: usize, sequence: usize) -> Value {
+    node(true, id, None, json!([sequence, ["", ""], 0, "wait", [], [], -1, -1, 1]))
+}
+
+#[test]
+fn blocking_calls_in_opposite_orders_are_a_deadlock_however_they_are_recorded() {
+    let file = |groups: [&str; 2], has_waits: bool, is_async: &[bool]| {
+        let calls = [nccl_sum(1, 5, groups[0], is_async), nccl_sum(3, 5, groups[1], is_async)];
+        let waits = [unnamed_wait(2, 5), unnamed_wait(4, 5)].into_iter().filter(|_| has_waits);
+        json!({"nodes": Vec::from_iter(calls.into_iter().chain(waits))})
+    };
+    let files = |waits, is_async| [["0", "1"], ["1", "0"]].map(|it| file(it, waits, is_async));
+    assert_refused(&files(true, &[]), &["for ever"]);
+    assert_refused(&files(false, &[false]), &["for ever"]);
+    assert_eq!(programs(&files(false, &[true]))[0].steps, [Post(0), Post(1), Wait(0), Wait(1)]);
+}
+
+#[test]
+fn only_waits_for_calls_outside_the_trace_are_stray() {
+    let nodes =
+        [unnamed_wait(1, 4), nccl_sum(2, 5, "0", &[false]), unnamed_wait(3, 5), unnamed_wait(4, 5)];
+    let recording = parse("0.json", json!({"nodes": nodes}).to_string().into()).unwrap();
+    assert_eq!(recording.stray_waits(), 1);
+}
+
+#[test]
+fn a_dispatched_call_counts_once_with_or_without_its_backends_node() {
+    let dispatched = |id: usize, device: &str| {
+        let values =
+            json!([[[1, 2, 0, 7, 4, device]], "<Object>", "<Object>", "<None>", false, -1]);
+        let inputs = json!({"values": values, "types": ["GenericList[Tensor(float)]"]});
+        json!({"id": id, "name": "c10d::allreduce_", "inputs": inputs})
+    };
+    let nodes = [
+        dispatched(1, "cuda:0"),
+        nccl_sum(2, 5, "0", &[]),
+        dispatched(3, "cpu"),
+        unnamed_wait(4, 5),
+    ];
+    let file = json!({"nodes": nodes});
+    let program = &programs(&[file.clone(), file])[0];
+    assert_eq!(Vec::from_iter(program.calls.iter().map(|call| call.input)), [4, 7]);
+    assert_eq!(program.steps, [Post(0), Post(1), Wait(1), Wait(0)]);
 }
 
 #[test]
@@ -242,11 +295,14 @@ fn files_read_the_same_however_they_were_saved() {
 fn ranks_come_from_the_number_that_counts_up() {
     let order = |names: &[&str]| {
         let recordings = names.iter().map(|name| Recording::new(name, entry::Format::Basic));
-        let ordered = files::in_rank_order(recordings.collect()).map_err(|error| error.to_string());
+        let ordered = names::in_rank_order(recordings.collect()).map_err(|error| error.to_string());
         ordered.map(|ordered| Vec::from_iter(ordered.into_iter().map(|recording| recording.file)))
     };
     assert_eq!(order(&["7/r1_of_2.json", "7/r0_of_2.json"]).unwrap()[0], "7/r0_of_2.json");
     assert_eq!(order(&["a1.tar: v0_1.json", "a1.tar: v0_0.json"]).unwrap()[1], "a1.tar: v0_1.json");
+    assert_eq!(order(&["0_rank1.json", "1_rank0.json"]).unwrap()[0], "1_rank0.json");
+    assert_eq!(order(&["1-et-1.0.0.json", "0-et-1.0.1.json"]).unwrap()[0], "0-et-1.0.1.json");
+    assert_eq!(order(&["run2.1.json", "run2.0.json"]).unwrap()[0], "run2.0.json");
     assert!(order(&["0.json", "2.json"]).unwrap_err().contains("rank 1 has no file"));
     assert!(order(&["0.json", "0.json.gz"]).unwrap_err().contains("both for rank 0"));
 }
@@ -345,7 +401,7 @@ proptest! {
     #[test]
     fn strict_json_is_left_as_it_is(words in prop::collection::vec("[ -~]{0,12}", 0..5)) {
         let text = json!({"list": words, "more": [null, true, -1.5]}).to_string();
-        prop_assert_eq!(text::to_json(text.clone().into_bytes()), text);
+        prop_assert_eq!(text::to_json(text.clone().into_bytes()).unwrap(), text);
     }
 
     #[test]

@@ -1,14 +1,10 @@
 //! Makes strict JSON of a file as an editor, Windows or Python may have saved it.
 
 /// Decodes `bytes`, and blanks what JSON forbids but means nothing. Lines keep their numbers.
-pub fn to_json(bytes: Vec<u8>) -> String {
-    // Traces are large, and as programs write them they need no decoding.
-    let is_plain = bytes.iter().all(|byte| matches!(byte, b' '..=b'~' | b'\n' | b'\t'));
-    let mut bytes =
-        if is_plain { bytes } else { ucc::internals::config::decode(&bytes).into_bytes() };
-    bytes.truncate(bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
-    tidy(&mut bytes);
-    String::from_utf8(bytes).expect("only whole characters are replaced")
+pub fn to_json(bytes: Vec<u8>) -> anyhow::Result<String> {
+    let mut text = ucc::internals::config::decode(&bytes).map_err(anyhow::Error::msg)?.into_bytes();
+    tidy(&mut text);
+    Ok(String::from_utf8(text).expect("only whole characters are replaced"))
 }
 
 /// The string that takes the place of a number that is not finite.
