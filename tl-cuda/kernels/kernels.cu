@@ -60,17 +60,19 @@ static __device__ __forceinline__ Split split(const u8* to, u64 bytes, bool skew
 
 // ---- Copies
 
-// A block's pass over a segment is a worker. The host gives each segment workers in proportion
-// to its size, so that all peers are read at once and finish together.
+// A block's pass over a segment is a worker. Workers come in equal waves, each of which fits the
+// GPU, and in which every segment has a share by its size. So all peers are read at once, and they
+// finish together.
 struct Segment {
     u8* to;
     const u8* from;
     u64 bytes;
+    // Where its workers end within a wave.
     u64 workers_end;
 };
 
 template <int Capacity> struct Copies {
-    u64 count;
+    u32 count, waves;
     Segment segments[Capacity];
 };
 
@@ -100,18 +102,20 @@ static __device__ __forceinline__ void copy_vectors(u8* to, const u8* from, u64 
     }
 }
 
-static __device__ __forceinline__ void copy_segments(const Segment* segments, u32 count) {
-    const u32 all_workers = (u32)segments[count - 1].workers_end;
-    for (u32 id = blockIdx.x; id < all_workers; id += gridDim.x) {
+static __device__ __forceinline__ void copy_segments(const Segment* segments, u32 count, u32 waves) {
+    const u32 wave_workers = (u32)segments[count - 1].workers_end;
+    for (u32 id = blockIdx.x; id < waves * wave_workers; id += gridDim.x) {
+        const u32 wave = id / wave_workers, slot = id % wave_workers;
         u32 low = 0, high = count - 1;
         while (low < high) {
             const u32 middle = (low + high) / 2;
-            if (id < segments[middle].workers_end) high = middle;
+            if (slot < segments[middle].workers_end) high = middle;
             else low = middle + 1;
         }
         const Segment segment = segments[low];
         const u32 first = low == 0 ? 0 : (u32)segments[low - 1].workers_end;
-        const u32 worker = id - first, workers = (u32)segment.workers_end - first;
+        const u32 share = (u32)segment.workers_end - first;
+        const u32 worker = wave * share + slot - first, workers = waves * share;
 
         const bool skewed = skew_of(segment.from) != skew_of(segment.to);
         const Split body = split(segment.to, segment.bytes, skewed);
@@ -131,11 +135,11 @@ typedef Copies<16> FewCopies;
 typedef Copies<127> ManyCopies;
 
 extern "C" __global__ void __launch_bounds__(1024) ucc_copy_few(const __grid_constant__ FewCopies p) {
-    copy_segments(p.segments, (u32)p.count);
+    copy_segments(p.segments, p.count, p.waves);
 }
 
 extern "C" __global__ void __launch_bounds__(1024) ucc_copy_many(const __grid_constant__ ManyCopies p) {
-    copy_segments(p.segments, (u32)p.count);
+    copy_segments(p.segments, p.count, p.waves);
 }
 
 // ---- Element types: each turns bits into a value to compute with, and rounds it back.

@@ -18,6 +18,8 @@ const REDUCIBLE: [Datatype; 12] = {
 const VECTOR_BYTES: usize = 16;
 /// The vectors that a thread of the copy kernel moves in one step.
 const UNROLL: usize = 4;
+/// The workers of a wave of the copy kernel. Any recent GPU holds as many blocks at once.
+const WAVE: usize = 64;
 const FEW_SEGMENTS: usize = 16;
 /// As many as fit the 4 KiB that a launch may carry.
 const MANY_SEGMENTS: usize = 127;
@@ -34,7 +36,8 @@ struct Segment {
 
 #[repr(C)]
 struct Copies<const CAPACITY: usize> {
-    count: usize,
+    count: u32,
+    waves: u32,
     segments: [Segment; CAPACITY],
 }
 
@@ -152,39 +155,42 @@ impl Kernels {
     }
 }
 
-/// Gives each copy workers in proportion to its size. Returns the blocks to launch, too.
+/// Gives each copy a share of every wave in proportion to its size. Returns the blocks to launch, too.
 fn share_out<const CAPACITY: usize>(copies: &[CopyOp], grid: Grid) -> (Copies<CAPACITY>, u32) {
     let tiles = |copy: &CopyOp| copy.bytes.div_ceil(grid.threads * UNROLL * VECTOR_BYTES);
     let all_tiles = copies.iter().map(tiles).sum::<usize>();
     // Under a cap, blocks take several workers each, so that an odd one left over is a small one.
     let tiles_per_worker = all_tiles.div_ceil(grid.blocks.max(1024)).max(1);
-    let mut table = Copies { count: copies.len(), segments: [Segment::default(); CAPACITY] };
-    let mut workers_end = 0;
-    for (segment, copy) in table.segments.iter_mut().zip(copies) {
-        workers_end += tiles(copy).div_ceil(tiles_per_worker);
+    let waves = all_tiles.div_ceil(tiles_per_worker * WAVE.min(grid.blocks).max(copies.len()));
+    let (mut segments, mut workers_end) = ([Segment::default(); CAPACITY], 0);
+    for (segment, copy) in segments.iter_mut().zip(copies) {
+        workers_end += tiles(copy).div_ceil(tiles_per_worker * waves);
         *segment = Segment { to: copy.to, from: copy.from, bytes: copy.bytes, workers_end };
     }
-    (table, workers_end.clamp(1, grid.blocks) as u32)
+    let table = Copies { count: copies.len() as u32, waves: waves as u32, segments };
+    (table, (waves * workers_end).min(grid.blocks) as u32)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn workers(sizes: &[usize], grid: Grid) -> (Vec<usize>, u32) {
+    /// Where each copy's workers end in a wave, the waves, and the blocks.
+    fn workers(sizes: &[usize], grid: Grid) -> (Vec<usize>, u32, u32) {
         let copy = |&bytes| CopyOp { to: 0, from: 0, bytes, local: false };
         let (table, blocks) = share_out::<4>(&Vec::from_iter(sizes.iter().map(copy)), grid);
-        (table.segments[..table.count].iter().map(|it| it.workers_end).collect(), blocks)
+        let ends = table.segments[..sizes.len()].iter().map(|it| it.workers_end);
+        (ends.collect(), table.waves, blocks)
     }
 
     #[test]
     fn copies_get_workers_by_their_sizes_and_blocks_up_to_the_cap() {
         let whole = Grid::new(132, None);
-        assert_eq!(workers(&[1, 1 << 20, 64 << 10], whole), (vec![1, 65, 69], 69));
-        assert_eq!(workers(&[1 << 30, 1 << 30], whole), (vec![4096, 8192], 8192));
+        assert_eq!(workers(&[1, 512 << 10, 64 << 10], whole), (vec![1, 33, 37], 1, 37));
+        assert_eq!(workers(&[3 << 29, 1 << 29], whole), (vec![48, 64], 128, 8192));
         let capped = Grid::new(132, NonZeroUsize::new(8));
-        assert_eq!(workers(&[1 << 30, 1], capped), (vec![964, 965], 8));
-        assert_eq!(workers(&[1 << 30], Grid::new(4, NonZeroUsize::new(8))).1, 4);
+        assert_eq!(workers(&[1 << 30, 1], capped), (vec![8, 9], 121, 8));
+        assert_eq!(workers(&[1 << 30], Grid::new(4, NonZeroUsize::new(8))).2, 4);
     }
 
     #[test]
