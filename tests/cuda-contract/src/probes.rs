@@ -15,6 +15,7 @@ pub const PROBES: &[Case] = &[
     ("copies-beside-a-full-gpu", copies_beside_a_full_gpu),
     ("hand-offs-between-processes", hand_offs),
     ("calls-that-block", calls_that_block),
+    ("reads-from-each-gpu", reads_from_each_gpu),
 ];
 
 const BUSY: Duration = Duration::from_millis(200);
@@ -38,7 +39,7 @@ fn latency_floors(device: usize, answers: &mut Answers) {
     measure("an empty kernel", &|| gpu.launch(c"probe_spin", [1, 1], &[0]));
     measure("a copy of 1 KiB", &|| cu!(cuMemcpyAsync(buffer + 1024, buffer, 1024, gpu.stream)));
     measure("a stream write to host memory", &|| gpu.signal(&[write(flag, 1)]));
-    // An alltoall among 8 ranks has the longer chain. Every wait is met already.
+    // An alltoall among 8 ranks has the longer chain in a graph. Every wait is met already.
     for (memory, flags) in [("host", flag), ("device", gpu.filled(0, 4096))] {
         for (writes, waits) in [(18, 14), (4, 14)] {
             let words =
@@ -102,6 +103,32 @@ fn copies_beside_a_full_gpu(device: usize, answers: &mut Answers) {
     }
 }
 
+/// One row of the matrix that `UCC_TL_CUDA_PEER_DISTANCE` is chosen from.
+fn reads_from_each_gpu(device: usize, answers: &mut Answers) {
+    let gpu = Gpu::open(device);
+    let len = (cu!(cuDeviceTotalMem_v2(_, device)) / 512).min(64 << 20);
+    let (to, pinned) = (gpu.filled(0, len), cu!(cuMemHostAlloc(_, len, 3)));
+    let rate = |copies: &[[usize; 2]]| {
+        let time = median(5, || {
+            copies.iter().for_each(|&[to, from]| cu!(cuMemcpyAsync(to, from, len, gpu.stream)));
+            gpu.synchronize();
+        });
+        format!("{:.1} GB/s", len as f64 / time.as_secs_f64() / 1e9)
+    };
+    answers.note("to the host and back", rate(&[[pinned, to], [to, pinned]]));
+    for other in (0..cu!(cuDeviceGetCount(_))).filter(|&other| other != device) {
+        let far = Gpu::open(other);
+        let from = far.filled(1, len);
+        cu!(cuCtxSetCurrent(gpu.context));
+        let link = match code!(cuCtxEnablePeerAccess(far.context, 0)) {
+            0 if cu!(cuDeviceGetP2PAttribute(_, 3, device, other)) != 0 => "NVLink",
+            0 => "PCIe",
+            _ => "no peer access",
+        };
+        answers.note(&format!("from GPU {other} ({link})"), rate(&[[to, from]]));
+    }
+}
+
 fn hand_offs(device: usize, answers: &mut Answers) {
     let gpu = Gpu::open(device);
     let ways =
@@ -137,5 +164,6 @@ fn calls_that_block(device: usize, answers: &mut Answers) {
     measure("cuMemFreeHost", &mut |i| cu!(cuMemFreeHost(made[i])));
     measure("cuMemHostRegister", &mut |i| made[i] = segments[i].register());
     measure("cuMemHostUnregister", &mut |i| cu!(cuMemHostUnregister(segments[i].host())));
+    measure("a pointer query", &mut |_| cu!(cuPointerGetAttributes(1, &2_u32, &&mut 0_usize, 8)));
     measure("loading a module", &mut |i| made[i] = gpu::load_all(PTX));
 }

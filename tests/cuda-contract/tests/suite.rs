@@ -44,6 +44,13 @@ fn the_probes_run_to_their_end() {
 }
 
 #[test]
+fn a_probe_names_the_link_to_each_gpu() {
+    let machine = FakeCuda::new().devices(3).peer_group(2).memory_mib(256);
+    let (passed, text) = run(&machine, "probes --device 0 reads-from-each-gpu");
+    assert!(passed && text.contains("GPU 1 (PCIe)") && text.contains("GPU 2 (no peer"), "{text}");
+}
+
+#[test]
 fn the_helpers_of_the_check_run_and_notice_a_failure() {
     for action in ["trivial", "hold"] {
         assert_eq!(run(&FakeCuda::new().devices(2), action), (true, String::new()));

@@ -2,9 +2,12 @@
 
 use super::Answers;
 use crate::driver::codes::*;
+use crate::driver::{IpcHandle, ipc_open};
 use crate::gpu::{self, Gpu, PTX, new_stream, wait, write};
+use crate::peer::Peer;
 use crate::process::Segment;
 use crate::{code, cu};
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -185,7 +188,42 @@ pub fn capture(device: usize, answers: &mut Answers) {
     answers.must("a fork that never joins", unjoined, (SUCCESS, CAPTURE_UNJOINED));
     cu!(cuThreadExchangeStreamCaptureMode(&mut 2_u32));
     answers.must("cuMemAlloc by a relaxed thread", during(&allocate), (SUCCESS, SUCCESS));
+    set_up_beside_a_capture(&gpu, answers, &during);
     user_objects(&gpu, answers);
+}
+
+type During<'a> = &'a dyn Fn(&dyn Fn() -> u32) -> (u32, u32);
+
+/// What a first post does on a relaxed thread, which may be the one that captures.
+fn set_up_beside_a_capture(gpu: &Gpu, answers: &mut Answers, during: During) {
+    let (mut peer, segment, own) = (Peer::start(gpu), Segment::create(), gpu.filled(0, 8));
+    let (handle, opened) = (peer.allocate(1, gpu::CHUNK).1, Cell::new(0));
+    let open = || {
+        let (code, address) = ipc_open(handle, 1);
+        opened.set(address);
+        code
+    };
+    let calls: [(&str, &dyn Fn() -> u32); 7] = [
+        ("a pointer query", &|| code!(cuPointerGetAttributes(1, &2_u32, &&mut 0_usize, own))),
+        ("cuIpcGetMemHandle", &|| code!(cuIpcGetMemHandle(&mut IpcHandle([0; 8]), own))),
+        ("cuIpcOpenMemHandle", &open),
+        ("cuIpcCloseMemHandle", &|| code!(cuIpcCloseMemHandle(opened.get()))),
+        ("cuMemHostRegister", &|| code!(cuMemHostRegister_v2(segment.host(), 4096, 3))),
+        ("loading a module", &|| gpu::load(PTX).0),
+        ("cuStreamCreate", &|| code!(cuStreamCreate(&mut 0_usize, 1))),
+    ];
+    for (what, call) in calls {
+        answers.must(&format!("{what} by a relaxed thread"), during(call), (SUCCESS, SUCCESS));
+    }
+    let mapping = gpu::import(peer.allocate(2, gpu::CHUNK).1);
+    let close = move |context: usize| {
+        cu!(cuCtxSetCurrent(context));
+        cu!(cuThreadExchangeStreamCaptureMode(&mut 2_u32));
+        code!(cuIpcCloseMemHandle(mapping))
+    };
+    let context = gpu.context;
+    let elsewhere = during(&|| std::thread::spawn(move || close(context)).join().unwrap_or(1));
+    answers.must("cuIpcCloseMemHandle by another relaxed thread", elsewhere, (SUCCESS, SUCCESS));
 }
 
 fn user_objects(gpu: &Gpu, answers: &mut Answers) {
