@@ -18,13 +18,16 @@ const COPIES: usize = 256;
 /// The driver's limit for one batch of memory operations.
 const MEM_OPS: usize = 255;
 
-/// Enqueues copies through the driver. With `local_on_sms` it may use SMs for the local ones,
-/// which a copy engine moves far more slowly.
+/// Above this a copy engine is much slower than SMs within one GPU. From CUDA 13.1 on, the hint to
+/// overlap with compute forces one.
+pub(crate) const LARGEST_LOCAL_ON_ENGINE: usize = 128 << 10;
+
+/// Enqueues copies through the driver. It may use SMs for local ones of more than `sms_above` bytes.
 pub(crate) unsafe fn copy(
     gpu: &Gpu,
     on: &StreamInfo,
     copies: &[CopyOp],
-    local_on_sms: bool,
+    sms_above: usize,
 ) -> Result<()> {
     let stream = on.stream.0 as CUstream;
     // A batch is refused on the legacy stream (handles 0 and 1) and during capture.
@@ -32,7 +35,7 @@ pub(crate) unsafe fn copy(
     for copies in copies.chunks(COPIES) {
         let (driver, _current) = (gpu.driver, gpu.enter()?);
         // SAFETY: the caller vouches for the stream and the memory.
-        if may_batch && unsafe { copy_as_batch(driver, stream, copies, local_on_sms) }? {
+        if may_batch && unsafe { copy_as_batch(driver, stream, copies, sms_above) }? {
             continue;
         }
         for &CopyOp { to, from, bytes, .. } in copies {
@@ -48,10 +51,10 @@ unsafe fn copy_as_batch(
     driver: &Driver,
     stream: CUstream,
     copies: &[CopyOp],
-    local_on_sms: bool,
+    sms_above: usize,
 ) -> Result<bool> {
     let mut columns = [[MaybeUninit::<usize>::uninit(); COPIES]; 3];
-    let on_sms = |copy: &&CopyOp| local_on_sms && copy.local;
+    let on_sms = |copy: &&CopyOp| copy.local && copy.bytes > sms_above;
     let on_engines = copies.iter().filter(|copy| !on_sms(copy));
     let (count, boundary) = (copies.len(), on_engines.clone().count());
     for (row, copy) in on_engines.chain(copies.iter().filter(on_sms)).enumerate() {

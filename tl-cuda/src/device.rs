@@ -13,9 +13,10 @@ use ucc_gpu::hal::{
 };
 use ucc_gpu::{Accelerator, GpuRuntime};
 
+use crate::distance::{Distance, Reach};
 use crate::kernels::{Grid, Kernels};
 use crate::memory::{self, Block, Registration};
-use crate::sharing::Sharing;
+use crate::sharing::{self, Sharing};
 use crate::{Gpu, MemoryKind, Stream, batch, driver, settings, target};
 
 /// The accelerator of a context. It loads nothing. Device memory works without cuda in `UCC_TLS`
@@ -33,7 +34,8 @@ pub struct Cuda {
     policy: Policy,
     max_sms: Option<NonZeroUsize>,
     mapped_bytes: Option<usize>,
-    local_copies_on_sms: bool,
+    sms_above: usize,
+    peer_distance: Distance,
 }
 
 impl Cuda {
@@ -56,7 +58,12 @@ impl Cuda {
             },
             max_sms: NonZeroUsize::new(max_sms).filter(|_| max_sms != usize::MAX),
             mapped_bytes: config.get(&settings::IPC_CACHE_SIZE)?.map(|bytes| bytes.0),
-            local_copies_on_sms: config.get(&settings::LOCAL_COPY_USE_SMS)?,
+            sms_above: match config.get(&settings::LOCAL_COPY_USE_SMS)? {
+                None => batch::LARGEST_LOCAL_ON_ENGINE,
+                Some(true) => 0,
+                Some(false) => usize::MAX,
+            },
+            peer_distance: config.get(&settings::PEER_DISTANCE)?,
         })
     }
 }
@@ -91,7 +98,8 @@ impl DeviceDriver for Cuda {
             gpu,
             grid: Grid::new(gpu.multiprocessors()?, self.max_sms),
             mapped_bytes: self.mapped_bytes.unwrap_or(gpu.free_and_total_bytes()?.1 / 8),
-            local_copies_on_sms: self.local_copies_on_sms,
+            sms_above: self.sms_above,
+            reach: Reach::new(&gpu, self.peer_distance)?,
             context: PerContext::of(gpu)?,
         }))
     }
@@ -131,7 +139,8 @@ struct CudaDevice {
     gpu: Gpu,
     grid: Grid,
     mapped_bytes: usize,
-    local_copies_on_sms: bool,
+    sms_above: usize,
+    reach: Reach,
     context: Arc<PerContext>,
 }
 
@@ -153,6 +162,10 @@ impl Device for CudaDevice {
         reference: Option<Box<dyn MappingRef>>,
         may_close: bool,
     ) -> Result<Region> {
+        if !self.reach.includes(sharing::gpu_of(handle)) {
+            let message = "its GPU is beyond UCC_TL_CUDA_PEER_DISTANCE";
+            return Err(Error::new(ErrorKind::NotSupported, message));
+        }
         self.context.sharing.lock().import(handle, bytes, reference, self.mapped_bytes, may_close)
     }
 
@@ -196,7 +209,7 @@ impl Device for CudaDevice {
         unsafe {
             match (flow, &self.context.kernels) {
                 (Flow::Executor, Some(kernels)) => kernels.copy(on.stream, self.grid, copies),
-                _ => batch::copy(&self.gpu, on, copies, self.local_copies_on_sms),
+                _ => batch::copy(&self.gpu, on, copies, self.sms_above),
             }
         }
     }

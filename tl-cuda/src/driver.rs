@@ -20,9 +20,9 @@ use crate::status::{MISSING, Status};
 /// `CUmemcpyAttributes`, which cudarc lays out differently from one version feature to the next.
 #[repr(C)]
 pub(crate) struct CopyAttributes {
-    source_order: u32,
+    pub source_order: u32,
     location_hints: [u32; 4],
-    flags: u32,
+    pub flags: u32,
 }
 
 impl CopyAttributes {
@@ -37,6 +37,14 @@ impl CopyAttributes {
 
 macro_rules! driver {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {
+        /// Hands the table to another macro.
+        #[cfg(test)]
+        macro_rules! entry_points {
+            ($reader:ident) => { $reader! { $($name($($argument: $type),*);)* } };
+        }
+        #[cfg(test)]
+        pub(crate) use entry_points;
+
         /// The driver's entry points, by their exact names.
         #[allow(non_snake_case)]
         pub(crate) struct Driver {
@@ -46,7 +54,7 @@ macro_rules! driver {
 
         #[allow(non_snake_case, clippy::too_many_arguments)]
         impl Driver {
-            fn resolve(library: &libloading::Library) -> Self {
+            pub fn resolve(library: &libloading::Library) -> Self {
                 // SAFETY: each symbol has the signature that cuda.h gives it.
                 let get_name = unsafe { library.get("cuGetErrorName").ok().map(|f| *f) };
                 // SAFETY: as above.
@@ -72,6 +80,9 @@ driver! {
     cuDeviceGetName(name: *mut u8, bytes: c_int, device: c_int);
     cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: c_int);
     cuDeviceGetAttribute(value: *mut c_int, attribute: sys::CUdevice_attribute, device: c_int);
+    cuDeviceGetPCIBusId(id: *mut u8, bytes: c_int, device: c_int);
+    cuDeviceGetP2PAttribute(value: *mut c_int, attribute: sys::CUdevice_P2PAttribute,
+        device: c_int, peer: c_int);
     cuDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int);
     cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: c_int);
     cuDevicePrimaryCtxGetState(device: c_int, flags: *mut c_uint, active: *mut c_int);

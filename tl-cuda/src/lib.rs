@@ -17,6 +17,7 @@
 mod batch;
 mod buffer;
 mod device;
+mod distance;
 mod driver;
 mod gpu;
 mod kernels;
@@ -27,6 +28,8 @@ mod sharing;
 mod status;
 mod stream;
 mod target;
+#[cfg(test)]
+mod tests;
 
 pub use buffer::DeviceBuffer;
 pub use device::{Cuda, entry};

@@ -41,6 +41,11 @@ struct Shared {
     handle: [u8; 64],
 }
 
+/// The UUID of the GPU that has the memory.
+pub(crate) fn gpu_of(handle: &MemoryHandle) -> [u8; 16] {
+    bytemuck::pod_read_unaligned::<Shared>(handle).gpu
+}
+
 /// An allocation of another process, mapped into this one.
 struct Mapping {
     gpu: Gpu,

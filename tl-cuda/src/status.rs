@@ -17,7 +17,7 @@ pub(crate) struct Status {
 /// Our own code for a function that the driver does not have.
 pub(crate) const MISSING: c_int = -1;
 /// cudarc names it only under some of its version features.
-const CALL_REQUIRES_NEWER_DRIVER: c_int = 36;
+pub(crate) const CALL_REQUIRES_NEWER_DRIVER: c_int = 36;
 
 impl Status {
     pub fn is(&self, code: sys::CUresult) -> bool {

@@ -5,6 +5,7 @@ mod backlog;
 mod blocking;
 mod chunks;
 mod collectives;
+mod copies;
 mod driver;
 mod faults;
 mod graphs;

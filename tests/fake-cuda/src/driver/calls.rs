@@ -166,7 +166,10 @@ extern "C" fn fake_cuda_count(name: In<c_char>, this_thread_only: u64, _: u64) -
     }
     // A misspelt name would read as 0, which is just what many tests hope to see.
     let is_call = name.starts_with("cu") && !name.contains('_');
-    assert!(is_call || ["calls", "submissions", "contexts"].contains(&name), "no counter {name:?}");
+    assert!(
+        is_call || ["calls", "submissions", "contexts", "hinted copies"].contains(&name),
+        "no counter {name:?}"
+    );
     let read = |counts: &Counts| counts.get(name).copied().unwrap_or(0);
     match this_thread_only {
         0 => read(&COUNTS.lock().unwrap()),

@@ -1,7 +1,7 @@
 //! Copies and fills. Ranges are checked at the call, and again when the stream reaches them.
 
 use super::abi::{In, Out};
-use super::calls::call;
+use super::calls::{call, tally};
 use super::capture::refuse_unsafe_call;
 use super::error::{Code, Result, ensure, invalid, valid};
 use super::queue::Gpu;
@@ -253,6 +253,9 @@ extern "C" fn fake_cuda_copy_batch(
                 Transfer::new(to[index], from[index], lens[index], [Either; 2])?;
             if attribute.source_order != STREAM_ORDER {
                 copy.read_now(&source);
+            }
+            if attribute.flags != 0 {
+                tally("hinted copies");
             }
             batch.push(copy);
         }

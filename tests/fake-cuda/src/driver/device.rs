@@ -124,10 +124,13 @@ extern "C" fn cuDeviceCanAccessPeer(out: Out<i32>, from: i32, to: i32) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetP2PAttribute(out: Out<i32>, attribute: u32, from: i32, to: i32) -> u32 {
     const ACCESS_SUPPORTED: u32 = 2;
+    const ATOMICS_SUPPORTED: u32 = 3;
     call("cuDeviceGetP2PAttribute", || {
         ensure(from != to, Code::InvalidDevice, "both devices are the same")?;
         valid((1..=5).contains(&attribute), "no such attribute")?;
-        let peers = are_peers(from_ordinal(from)?, from_ordinal(to)?);
-        out.set((peers && attribute == ACCESS_SUPPORTED).into())
+        let (from, to) = (from_ordinal(from)?, from_ordinal(to)?);
+        let has_nvlink = from / SETTINGS.nvlink_group == to / SETTINGS.nvlink_group;
+        let holds = attribute == ACCESS_SUPPORTED || attribute == ATOMICS_SUPPORTED && has_nvlink;
+        out.set((are_peers(from, to) && holds).into())
     })
 }

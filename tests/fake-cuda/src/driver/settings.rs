@@ -10,6 +10,7 @@ pub struct Settings {
     /// The machine's own number for each ordinal.
     pub visible: Vec<usize>,
     pub peer_group: usize,
+    pub nvlink_group: usize,
     pub memory: usize,
     pub delay_us: u64,
     pub seed: u64,
@@ -20,6 +21,7 @@ pub struct Settings {
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     visible: visible_devices(number("FAKE_CUDA_DEVICES", 1).min(64)),
     peer_group: number("FAKE_CUDA_PEER_GROUP", 64).max(1),
+    nvlink_group: number("FAKE_CUDA_NVLINK_GROUP", 1).max(1),
     memory: number::<usize>("FAKE_CUDA_MEMORY_MIB", 4096).saturating_mul(1 << 20),
     delay_us: number("FAKE_CUDA_DELAY_US", 100),
     seed: seed_of_this_rank(),
