@@ -203,3 +203,32 @@ fn no_rank_of_a_double_tree_sends_more_than_the_vector() {
         }
     }
 }
+
+#[test]
+fn on_a_gpu_node_the_choice_ignores_the_processors_cache() {
+    let choose = |bytes: usize, cache_bytes| {
+        let mut topology = node(8);
+        (topology.accelerated, topology.cache_bytes) = (true, cache_bytes);
+        let scenario = Scenario::new(Allreduce, topology.clone()).count(bytes / 4);
+        let plan = &default_plans(scenario, &topology, bytes)[0];
+        (rounds(plan), plan.lanes[0].stages[0].passes(&BlockTable::default()))
+    };
+    for cache_bytes in [256 << 10, 32 << 20] {
+        let chosen = [128 << 10, 256 << 10, 256 << 20].map(|bytes| choose(bytes, cache_bytes));
+        assert_eq!(chosen, [(1, 1), (2, 1), (2, 1)]);
+    }
+}
+
+#[test]
+fn no_rank_sends_more_than_the_vector_of_a_long_bcast_on_a_gpu_node() {
+    for size in 4..=40 {
+        let mut topology = node(size);
+        topology.accelerated = true;
+        let scenario = Scenario::new(Bcast, topology.clone()).count(64 << 20);
+        for plan in default_plans(scenario, &topology, 64 << 20) {
+            let stages = plan.lanes.iter().flat_map(|lane| &lane.stages);
+            let sends = stages.flat_map(|stage| &stage.rounds).flat_map(|round| &round.sends);
+            assert!(sends.map(|send| send.span.bytes()).sum::<usize>() <= 64 << 20, "{size} ranks");
+        }
+    }
+}

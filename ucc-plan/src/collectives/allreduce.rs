@@ -5,6 +5,10 @@ use crate::Collective::Allreduce;
 use crate::compose::{Blocks, Builder, Call, Case, Group, Pipeline, RecursiveKnomial, Score, Tree};
 use crate::{Algorithm, Area, Span};
 
+/// GPUs that read each other in place need no scratch for two shots, and each fragment costs them
+/// its signals. This only bounds the staging of those that cannot.
+const IN_PLACE_FRAGMENT: usize = 256 << 20;
+
 pub(super) const ALGORITHMS: &[Algorithm] = &[
     Algorithm::new(Allreduce, "knomial", "recursive k-ing with any radix", |plan, call| {
         whole_vectors(plan, call, call.radix());
@@ -32,7 +36,8 @@ pub(super) const ALGORITHMS: &[Algorithm] = &[
         .also_called("one_shot")
         .scored(|case| Score::Best.when(case.few_ranks() && one_shot_wins(case))),
     Algorithm::new(Allreduce, "two_shot", "each rank reduces a block for all", |plan, call| {
-        let pipeline = call.pipeline_or(call.working_sets(call.size()), 1);
+        let in_place = call.case(0).one_gpu_node().then_some(IN_PLACE_FRAGMENT);
+        let pipeline = call.pipeline_or(in_place.unwrap_or(call.working_sets(call.size())), 1);
         in_fragments(plan, call, pipeline, |plan, input, output| {
             two_shot(plan, call.team(), input, output);
         });

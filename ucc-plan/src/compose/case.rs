@@ -7,6 +7,8 @@ const SMALL_NODE: usize = 32;
 /// The same over a network.
 const SMALL_NETWORK: usize = 4;
 const LONGEST_RING: usize = 256;
+/// What a round is worth on a GPU: its signals and its submission, at the rate of a link.
+const ACCELERATED_ROUND: usize = 1 << 20;
 
 /// A call, as far as all ranks are sure to agree on it.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +35,11 @@ impl Case<'_> {
         self.topology.nodes().len() == 1
     }
 
+    /// Whether they also have GPUs, which read each other's memory over a link each.
+    pub fn one_gpu_node(&self) -> bool {
+        self.one_node() && self.topology.accelerated
+    }
+
     /// Whether a rank may as well talk to all others at once.
     pub fn few_ranks(&self) -> bool {
         self.size() <= if self.one_node() { SMALL_NODE } else { SMALL_NETWORK }
@@ -47,7 +54,11 @@ impl Case<'_> {
     /// Whether moving `bytes` more takes less time than another round would.
     pub fn cheaper_than_a_round(&self, bytes: usize) -> bool {
         let Topology { accelerated, oversubscribed, cache_bytes, .. } = *self.topology;
-        bytes <= if accelerated || oversubscribed { cache_bytes / 2 } else { cache_bytes / 16 }
+        match (accelerated, oversubscribed) {
+            (true, _) => bytes <= ACCELERATED_ROUND,
+            (false, true) => bytes <= cache_bytes / 2,
+            (false, false) => bytes <= cache_bytes / 16,
+        }
     }
 }
 
