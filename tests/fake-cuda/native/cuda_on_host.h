@@ -11,6 +11,7 @@
 #define __noinline__
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __threadfence __threadfence_system
+#define __nanosleep fake_nanosleep
 
 #define threadIdx fake_position(&FakePosition::thread)
 #define blockIdx fake_position(&FakePosition::block)

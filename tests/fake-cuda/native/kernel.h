@@ -30,4 +30,5 @@ unsigned fake_run(FakeLaunch *launch);
 __attribute__((pure)) FakeDim fake_position(FakeDim FakePosition::*which);
 long long clock64();
 void __threadfence_system();
+void fake_nanosleep(unsigned nanoseconds);
 #pragma GCC visibility pop

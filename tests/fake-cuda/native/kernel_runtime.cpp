@@ -82,6 +82,11 @@ FakeDim fake_position(FakeDim FakePosition::*which) { return running->position.*
 
 void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
+void fake_nanosleep(unsigned nanoseconds) {
+    timespec time = {0, nanoseconds};
+    nanosleep(&time, nullptr);
+}
+
 // The simulated clock runs at 1 GHz.
 long long clock64() {
     timespec now;

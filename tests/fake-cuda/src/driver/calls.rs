@@ -4,7 +4,7 @@ use super::abi::In;
 use super::error::{Code, Error, Result, ensure};
 use super::settings::{SETTINGS, list, mode};
 use super::space::{Kind, space};
-use super::{event, graph, kernel, physical, stream, vmm};
+use super::{copy, event, graph, kernel, physical, stream, vmm};
 use crate::Mode;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -164,12 +164,14 @@ extern "C" fn fake_cuda_count(name: In<c_char>, this_thread_only: u64, _: u64) -
     if let Some((_, read)) = LEAKABLE.iter().chain(MEMORY).find(|gauge| gauge.0 == name) {
         return read() as u64;
     }
+    if let Some(Ok(device)) = name.strip_prefix("peer bytes from ").map(str::parse::<usize>) {
+        return copy::FROM_PEERS[device].load(Relaxed);
+    }
     // A misspelt name would read as 0, which is just what many tests hope to see.
     let is_call = name.starts_with("cu") && !name.contains('_');
-    assert!(
-        is_call || ["calls", "submissions", "contexts", "hinted copies"].contains(&name),
-        "no counter {name:?}"
-    );
+    let others =
+        ["calls", "submissions", "contexts", "hinted copies", "stream writes", "stream waits"];
+    assert!(is_call || others.contains(&name), "no counter {name:?}");
     let read = |counts: &Counts| counts.get(name).copied().unwrap_or(0);
     match this_thread_only {
         0 => read(&COUNTS.lock().unwrap()),

@@ -31,6 +31,8 @@ pub struct Position {
     pub capture: Arc<Capture>,
     /// The nodes that come before it.
     after: BTreeSet<usize>,
+    /// Enough of them that the others come before these.
+    latest: BTreeSet<usize>,
 }
 
 impl Capture {
@@ -47,7 +49,9 @@ impl Capture {
 impl Position {
     pub fn add(&mut self, work: Work) -> Result {
         self.capture.check()?;
-        self.after.insert(GRAPHS.get(self.capture.graph)?.add(work));
+        let node = GRAPHS.get(self.capture.graph)?.add(work, std::mem::take(&mut self.latest));
+        self.after.insert(node);
+        self.latest.insert(node);
         Ok(())
     }
 }
@@ -78,6 +82,7 @@ impl Stream {
             return Err(position.capture.invalidate(Code::StreamCaptureMerge, "two captures"));
         }
         position.after.extend(event.after);
+        position.latest.extend(event.latest);
         Ok(())
     }
 }
@@ -118,7 +123,8 @@ extern "C" fn cuStreamBeginCapture_v2(handle: usize, mode: u32) -> u32 {
         ensure(!stream.is_capturing(), Code::IllegalState, "it is capturing already")?;
         let (graph, thread) = (GRAPHS.add(Graph::default()), this_thread());
         let capture = Capture { graph, origin: stream.id, thread, mode, invalid: false.into() };
-        let position = Position { capture: capture.into(), after: BTreeSet::new() };
+        let (after, latest) = Default::default();
+        let position = Position { capture: capture.into(), after, latest };
         *stream.capture.lock().unwrap() = Some(position);
         Ok(())
     })

@@ -7,6 +7,10 @@ use super::error::{Code, Result, ensure, invalid, valid};
 use super::queue::Gpu;
 use super::space::{Span, space};
 use super::stream;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// The bytes that copies have taken from each GPU to another.
+pub static FROM_PEERS: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Side {
@@ -65,6 +69,12 @@ impl Transfer {
             Some(bytes) => Span { backing: bytes.as_ptr() as usize, region: None },
             None => end(self.from, self.sides[1]).map_err(freed)?,
         };
+        let device = |end: &Span| Some(end.region.as_ref()?.kind.physical()?.identity.device);
+        if let (Some(from), Some(to)) = (device(&from), device(&to))
+            && from != to
+        {
+            FROM_PEERS[from].fetch_add(self.len as u64, Relaxed);
+        }
         // SAFETY: as in `read_now`.
         unsafe { std::ptr::copy(from.backing as *const u8, to.backing as *mut u8, self.len) };
         Ok(())

@@ -1,21 +1,30 @@
-//! Captured graphs, which replay their nodes in the order of capture, and the objects they own.
+//! Captured graphs, and the objects they own. A replay runs one node at a time, in a random order
+//! that keeps their dependencies.
 
 use super::abi::{Out, Table};
 use super::calls::call;
 use super::error::{Code, ensure, invalid, valid};
-use super::queue::Work;
+use super::queue::{Gpu, Work};
 use super::stream::{self, HostFunction, run_host_function};
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
+#[derive(Clone)]
+struct Node {
+    work: Work,
+    dependencies: usize,
+    dependents: Vec<usize>,
+}
+
 #[derive(Default)]
 pub struct Graph {
-    nodes: Mutex<Vec<Work>>,
+    nodes: Mutex<Vec<Node>>,
     objects: Mutex<Vec<Arc<UserObject>>>,
 }
 
 pub struct Executable {
-    nodes: Vec<Work>,
+    nodes: Vec<Node>,
     _objects: Vec<Arc<UserObject>>,
 }
 
@@ -32,14 +41,31 @@ static OBJECTS: Table<UserObject> = Table::new();
 
 impl Graph {
     /// Returns the node's index.
-    pub fn add(&self, work: Work) -> usize {
+    pub fn add(&self, work: Work, dependencies: BTreeSet<usize>) -> usize {
         let mut nodes = self.nodes.lock().unwrap();
-        nodes.push(work);
-        nodes.len() - 1
+        let index = nodes.len();
+        dependencies.iter().for_each(|&earlier| nodes[earlier].dependents.push(index));
+        nodes.push(Node { work, dependencies: dependencies.len(), dependents: Vec::new() });
+        index
     }
 
     pub fn node_count(&self) -> usize {
         self.nodes.lock().unwrap().len()
+    }
+}
+
+impl Executable {
+    fn replay(&self, gpu: &mut Gpu) {
+        let mut missing = Vec::from_iter(self.nodes.iter().map(|node| node.dependencies));
+        let mut ready = Vec::from_iter((0..missing.len()).filter(|&node| missing[node] == 0));
+        while !ready.is_empty() {
+            let node = &self.nodes[ready.swap_remove(gpu.below(ready.len() as u64) as usize)];
+            gpu.run(&node.work);
+            for &later in &node.dependents {
+                missing[later] -= 1;
+                ready.extend((missing[later] == 0).then_some(later));
+            }
+        }
     }
 }
 
@@ -80,7 +106,7 @@ extern "C" fn cuGraphLaunch(executable: usize, stream: usize) -> u32 {
         let (executable, stream) = (EXECUTABLES.get(executable)?, stream::for_work(stream)?);
         stream.refuse_in_capture()?;
         stream.submit(move |gpu| {
-            executable.nodes.iter().for_each(|node| gpu.run(node));
+            executable.replay(gpu);
             Ok(())
         })
     })

@@ -1,7 +1,7 @@
 //! Stream memory operations.
 
 use super::abi::In;
-use super::calls::call;
+use super::calls::{call, tally};
 use super::context::Context;
 use super::error::{Code, Result, ensure, invalid, valid};
 use super::kernel::driver_version;
@@ -124,6 +124,9 @@ fn submit(stream: usize, operations: Vec<Operation>) -> Result {
     let stream = stream::for_work(stream)?;
     ensure(!mode(Mode::NoMemOps), Code::NotSupported, "stream memory operations are turned off")?;
     operations.iter().try_for_each(|operation| operation.check(&stream.context))?;
+    for operation in operations.iter().filter(|operation| operation.kind != BARRIER) {
+        tally(if operation.is_write() { "stream writes" } else { "stream waits" });
+    }
     stream.submit(move |gpu| {
         operations.iter().try_for_each(|operation| {
             if gpu.below(operations.len() as u64) == 0 {
