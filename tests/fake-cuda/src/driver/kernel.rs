@@ -6,7 +6,7 @@ use super::calls::call;
 use super::context::{self, Context};
 use super::device::THREADS_PER_SM;
 use super::error::{Code, Error, Result, ensure, valid};
-use super::space::space;
+use super::space::{Kind, space};
 use super::stream;
 use std::collections::BTreeMap;
 use std::ffi::c_char;
@@ -188,13 +188,22 @@ fn run(
     context: &Context,
 ) -> Result {
     let mut parameter = vec![Chunk([0; 8]); bytes.len().div_ceil(size_of::<Chunk>())];
-    let space = space();
+    let (space, mut held, mut is_exact) = (space(), Vec::new(), true);
     for (word, bytes) in parameter.iter_mut().flat_map(|chunk| &mut chunk.0).zip(bytes.chunks(8)) {
         let mut padded = [0; 8];
         padded[..bytes.len()].copy_from_slice(bytes);
-        *word = space.translate(usize::from_ne_bytes(padded));
+        let address = usize::from_ne_bytes(padded);
+        *word = space.translate(address);
+        let named = space.find(address).filter(|it| !matches!(it.kind, Kind::Mapped(_)));
+        is_exact &= named.is_some() || *word == address;
+        held.extend(named);
     }
-    let held: Vec<_> = space.regions().filter(|r| r.is_accessible_to(context)).cloned().collect();
+    // A job may have thousands of allocations. All are needed only for a pointer that lies outside
+    // its own, or in a range of several.
+    if !is_exact {
+        held = space.regions().cloned().collect();
+    }
+    held.retain(|region| region.is_accessible_to(context));
     drop(space);
 
     let mut ranges: Vec<_> = held.iter().map(|r| [r.backing, r.backing + r.len]).collect();
