@@ -29,4 +29,9 @@ mod native {
     use crate::streams::{Streams, Word};
     #[pymodule_export]
     use crate::team::Team;
+
+    #[pyo3::pyfunction]
+    fn empty_cache(py: pyo3::Python<'_>) {
+        py.detach(ucc::cuda::empty_cache);
+    }
 }

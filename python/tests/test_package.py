@@ -61,7 +61,7 @@ except ImportError as error:
 
 
 def test_the_public_names() -> None:
-    assert sorted(ucc_rs.__all__) == ["CommunicationError", "register"]
+    assert sorted(ucc_rs.__all__) == ["CommunicationError", "empty_cache", "register"]
     assert all(getattr(ucc_rs, name).__module__ == "ucc_rs" for name in ucc_rs.__all__)
     assert all(path.name.startswith("_") for path in Path(ucc_rs.__file__).parent.glob("*.py"))
 

@@ -3,6 +3,7 @@
 cuda_check.py is the test for a GPU.
 """
 
+import ctypes
 import functools
 import os
 import random
@@ -312,3 +313,21 @@ def test_calls_are_captured_and_replayed_between_repeats() -> None:
             assert received.values() == {2 * number + 1}
 
     stand_in.run(2, body)
+
+
+def test_one_rank_gets_freed_memory_back_at_once() -> None:
+    def device_bytes() -> int:
+        zero = ctypes.c_uint64(0)
+        return stand_in.status("fake_cuda_count", b"device bytes", zero, zero)
+
+    def body(backend: Any, rank: int, _store: dist.Store) -> None:
+        before, tensor = device_bytes(), filled(rank, 1 << 20)
+        backend.allreduce([tensor]).wait(timedelta(seconds=30))
+        dist.barrier()
+        if rank == 0:
+            stand_in.driver("cuMemFree_v2", tensor.memory)
+            ucc_rs.empty_cache()
+            assert device_bytes() - before < tensor.nbytes
+        dist.barrier()
+
+    stand_in.run(2, body, **IN_PLACE)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._errors import CommunicationError
 
-__all__ = ["CommunicationError", "register"]
+__all__ = ["CommunicationError", "empty_cache", "register"]
 
 _NAME = "ucc_rs"
 
@@ -32,6 +32,17 @@ def register(name: str = _NAME, *, whole_group: bool = False) -> None:
         return _routes.create(options, whole_group)
 
     dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def empty_cache() -> None:
+    """Give back GPU memory that this process has freed while other ranks had it mapped.
+
+    That happens by itself within a second. To have it at once, as after an ``OutOfMemoryError``,
+    call this after ``torch.cuda.empty_cache()``. The other ranks need not call it.
+    """
+    from . import _native
+
+    _native.empty_cache()
 
 
 def _autoload() -> None:

@@ -111,11 +111,14 @@ fn operation(op: StreamMemOp) -> CUstreamBatchMemOpParams {
             operation.writeValue.address = flag as u64;
             operation.writeValue.__bindgen_anon_1.value = value;
         }
-        StreamMemOp::Wait { flag, bits } => {
+        StreamMemOp::Wait { flag, bits: value } | StreamMemOp::WaitAtLeast { flag, value } => {
             operation.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
             operation.waitValue.address = flag as u64;
-            operation.waitValue.__bindgen_anon_1.value = bits;
-            operation.waitValue.flags = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_AND as c_uint;
+            operation.waitValue.__bindgen_anon_1.value = value;
+            operation.waitValue.flags = match op {
+                StreamMemOp::Wait { .. } => CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_AND,
+                _ => CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ,
+            } as c_uint;
         }
     }
     operation

@@ -1,15 +1,15 @@
 //! CUDA as the runtime sees it.
 
 use std::num::NonZeroUsize;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use cudarc::driver::sys::CUstream;
 use ucc_base::config::{Config, core};
 use ucc_base::lock::{DRIVER, Mutex};
 use ucc_base::{Datatype, Error, ErrorKind, Op, Result, logging};
 use ucc_gpu::hal::{
-    Allocation, CopyOp, Device, DeviceDriver, DeviceId, Flow, KeepAlive, MappingRef, MemoryHandle,
-    Policy, Presence, RawStream, ReduceOp, Region, Space, StreamInfo, StreamMemOp,
+    Allocation, CopyOp, Device, DeviceDriver, DeviceId, Flow, KeepAlive, MappingRef, Marker,
+    MemoryHandle, Policy, Presence, RawStream, ReduceOp, Region, Space, StreamInfo, StreamMemOp,
 };
 use ucc_gpu::{Accelerator, GpuRuntime};
 
@@ -17,7 +17,8 @@ use crate::distance::{Distance, Reach};
 use crate::kernels::{Grid, Kernels};
 use crate::memory::{self, Block, Registration};
 use crate::sharing::{self, Sharing};
-use crate::{Gpu, MemoryKind, Stream, batch, driver, settings, target};
+use crate::signal::SignalKernel;
+use crate::{Event, Gpu, MemoryKind, Stream, batch, driver, settings, target};
 
 /// The accelerator of a context. It loads nothing. Device memory works without cuda in `UCC_TLS`
 /// too, staged through the host.
@@ -97,7 +98,8 @@ impl DeviceDriver for Cuda {
         Ok(Arc::new(CudaDevice {
             gpu,
             grid: Grid::new(gpu.multiprocessors()?, self.max_sms),
-            mapped_bytes: self.mapped_bytes.unwrap_or(gpu.free_and_total_bytes()?.1 / 8),
+            mapped_bytes: self.mapped_bytes,
+            signal_kernel: OnceLock::new(),
             sms_above: self.sms_above,
             reach: Reach::new(&gpu, self.peer_distance)?,
             context: PerContext::of(gpu)?,
@@ -138,7 +140,9 @@ impl PerContext {
 struct CudaDevice {
     gpu: Gpu,
     grid: Grid,
-    mapped_bytes: usize,
+    mapped_bytes: Option<usize>,
+    /// Loaded only where it is needed.
+    signal_kernel: OnceLock<Result<SignalKernel>>,
     sms_above: usize,
     reach: Reach,
     context: Arc<PerContext>,
@@ -161,16 +165,19 @@ impl Device for CudaDevice {
         bytes: usize,
         reference: Option<Box<dyn MappingRef>>,
         may_close: bool,
-    ) -> Result<Region> {
+    ) -> Result<Option<Region>> {
         if !self.reach.includes(sharing::gpu_of(handle)) {
-            let message = "its GPU is beyond UCC_TL_CUDA_PEER_DISTANCE";
-            return Err(Error::new(ErrorKind::NotSupported, message));
+            return sharing::not_mapped("its GPU is beyond UCC_TL_CUDA_PEER_DISTANCE");
         }
         self.context.sharing.lock().import(handle, bytes, reference, self.mapped_bytes, may_close)
     }
 
-    fn close_retired(&self) {
-        self.context.sharing.lock().close_retired();
+    fn retire_dead(&self) {
+        self.context.sharing.lock().retire_dead();
+    }
+
+    fn close_retired(&self) -> bool {
+        self.context.sharing.lock().close_retired()
     }
 
     fn allocate(&self, space: Space, bytes: usize) -> Result<(Allocation, KeepAlive)> {
@@ -227,6 +234,19 @@ impl Device for CudaDevice {
         unsafe { batch::mem_ops(&self.gpu, on, ops) }
     }
 
+    unsafe fn mem_ops_by_kernel(&self, on: &StreamInfo, ops: &[StreamMemOp]) -> Result<()> {
+        let kernel = self.signal_kernel.get_or_init(|| SignalKernel::load(&self.gpu));
+        // SAFETY: the caller's contract.
+        unsafe { kernel.as_ref().map_err(Error::clone)?.launch(on.stream, ops) }
+    }
+
+    unsafe fn mark(&self, on: &StreamInfo) -> Result<Box<dyn Marker>> {
+        let event = Event::new(&self.gpu)?;
+        // SAFETY: the event is live, and the caller vouches for the stream.
+        self.gpu.call(|it| unsafe { it.cuEventRecord(event.handle(), on.stream.0 as CUstream) })?;
+        Ok(Box::new(event))
+    }
+
     unsafe fn tie_to_graph(&self, on: &StreamInfo, owner: KeepAlive) {
         // SAFETY: the caller's contract.
         if let Err(error) = unsafe { target::tie_to_graph(&self.gpu, on, owner) } {
@@ -239,8 +259,8 @@ impl Device for CudaDevice {
 }
 
 impl Drop for CudaDevice {
-    /// Another context of the process may keep the other mappings.
+    /// No thread may be left to see that a peer wants its memory back.
     fn drop(&mut self) {
-        self.context.sharing.lock().close_pooled();
+        self.context.sharing.lock().close_spare();
     }
 }

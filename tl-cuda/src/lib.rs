@@ -25,6 +25,7 @@ mod memory;
 mod module;
 mod settings;
 mod sharing;
+mod signal;
 mod status;
 mod stream;
 mod target;

@@ -18,8 +18,8 @@ ucc_base::settings! {
          goes through the host.";
     MAX_SMS: usize = "TL_CUDA_MAX_SMS", "inf", "The most SMs that one kernel of the library takes.";
     IPC_CACHE_SIZE: Option<Bytes> = "TL_CUDA_IPC_CACHE_SIZE", "auto",
-        "How much of each peer's memory stays mapped between calls; auto is an eighth of the GPU's. \
-         Its last four allocations always do.";
+        "How much of each peer's memory stays mapped between calls, apart from its last four \
+         allocations. With auto, all does until the peer frees it.";
     HOST_STAGING_CHUNK: Bytes = "TL_CUDA_HOST_STAGING_CHUNK", "1M",
         "The size of the pieces in which data goes through pinned memory, rounded up to 4K.", agreed;
     DEVICE_STAGING_CHUNK: Bytes = "TL_CUDA_DEVICE_STAGING_CHUNK", "8M",

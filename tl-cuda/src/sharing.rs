@@ -1,4 +1,7 @@
 //! Reaching another rank's device memory: by its address within a process, else by CUDA IPC.
+//!
+//! Opening a handle takes far longer than a call, and a job goes through its buffers in a cycle, in
+//! which a cache that is too small never hits. So a mapping stays until its memory is dead.
 
 use std::collections::HashMap;
 use std::ffi::c_uint;
@@ -8,7 +11,7 @@ use std::sync::{Arc, LazyLock};
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::{CUcontext, CUipcMem_flags, CUipcMemHandle, CUresult};
-use ucc_base::{Error, ErrorKind, Result, logging};
+use ucc_base::{Result, logging};
 use ucc_gpu::hal::{Allocation, MappingRef, MemoryHandle, Region};
 
 use crate::Gpu;
@@ -20,9 +23,7 @@ static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std
 
 /// The most allocations whose handles are remembered.
 const HANDLES: usize = 4096;
-/// The most allocations of one process that stay mapped.
-const MAPPINGS: usize = 256;
-/// So many stay mapped whatever their size, so that a loop over huge buffers opens nothing.
+/// So many stay mapped whatever the budget, so that a loop over huge buffers opens nothing.
 const ALWAYS_KEPT: usize = 4;
 
 /// What a [`MemoryHandle`] holds.
@@ -50,8 +51,6 @@ pub(crate) fn gpu_of(handle: &MemoryHandle) -> [u8; 16] {
 struct Mapping {
     gpu: Gpu,
     address: usize,
-    /// Dropped after the mapping is closed.
-    reference: Option<Box<dyn MappingRef>>,
 }
 
 impl Drop for Mapping {
@@ -66,15 +65,27 @@ struct Cached {
     range: Range<u64>,
     last_use: u64,
     mapping: Arc<Mapping>,
+    /// Dropped after the mapping is closed.
+    reference: Reference,
 }
 
+type Reference = Option<Box<dyn MappingRef>>;
+/// Mappings that wait for a moment when closing them may block.
+type Retired = Vec<(Mapping, Reference)>;
+
 impl Cached {
-    fn is_idle(&self) -> bool {
-        Arc::strong_count(&self.mapping) == 1
+    /// Whether no request would miss it.
+    fn is_spare(&self) -> bool {
+        Arc::strong_count(&self.mapping) == 1 && Arc::weak_count(&self.mapping) == 0
     }
 
-    fn is_evicted(&self) -> bool {
-        self.mapping.reference.as_ref().is_some_and(|reference| reference.is_evicted())
+    /// Live allocations do not overlap, so then it has been freed.
+    fn overlaps(&self, new: &Range<u64>) -> bool {
+        self.range.start < new.end && new.start < self.range.end
+    }
+
+    fn is_dead(&self) -> bool {
+        self.reference.as_ref().is_some_and(|reference| reference.is_dead())
     }
 }
 
@@ -86,11 +97,12 @@ type Cache = HashMap<u64, Cached>;
 pub(crate) struct Sharing {
     gpu: Gpu,
     uuid: [u8; 16],
-    handles: HashMap<u64, [u8; 64]>,
+    /// By allocation id, with those that the driver has refused.
+    handles: HashMap<u64, Option<[u8; 64]>>,
+    has_warned: bool,
     /// By process.
     mappings: HashMap<u64, Cache>,
-    /// Mappings that wait for a moment when closing them may block.
-    retired: Vec<Cached>,
+    retired: Retired,
     /// Whether kernels and copies here can reach the memory of another GPU or context.
     reachable: HashMap<([u8; 16], u64), bool>,
     clock: u64,
@@ -100,7 +112,7 @@ impl Sharing {
     pub fn new(gpu: Gpu) -> Result<Self> {
         let (handles, mappings, retired, reachable) = Default::default();
         let uuid = uuid_of(gpu.driver, gpu.device)?;
-        Ok(Self { gpu, uuid, handles, mappings, retired, reachable, clock: 0 })
+        Ok(Self { gpu, uuid, handles, has_warned: false, mappings, retired, reachable, clock: 0 })
     }
 
     pub fn export(&mut self, of: &Allocation, at: usize, by_ipc: bool) -> Option<MemoryHandle> {
@@ -119,76 +131,87 @@ impl Sharing {
 
     fn handle(&mut self, of: &Allocation) -> Option<[u8; 64]> {
         if let Some(handle) = self.handles.get(&of.id) {
-            return Some(*handle);
+            return *handle;
         }
         let _current = self.gpu.enter_beside_capture().ok()?;
         // SAFETY: the call writes one handle.
         let handle = unsafe { fetch!(self.gpu.driver, cuIpcGetMemHandle(_, of.start)) };
-        let handle = handle.inspect_err(|error| logging::defer!(Debug, "{error}")).ok()?;
+        if let Err(error) = &handle
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            logging::defer!(
+                Warn,
+                "other processes cannot map GPU memory, so it is staged: {error}"
+            );
+        }
         if self.handles.len() >= HANDLES {
             self.handles.clear();
         }
-        Some(*self.handles.entry(of.id).or_insert(bytemuck::cast(handle.reserved)))
+        *self.handles.entry(of.id).or_insert(handle.ok().map(|it| bytemuck::cast(it.reserved)))
     }
 
-    /// Maps what a handle names. A new mapping retires those of the same process that are
-    /// stale, evicted by their owner, or beyond `budget` bytes.
+    /// Maps what a handle names. A new mapping retires those of the same process that are in its way,
+    /// or beyond `budget` bytes.
     pub fn import(
         &mut self,
         handle: &MemoryHandle,
         bytes: usize,
-        reference: Option<Box<dyn MappingRef>>,
-        budget: usize,
+        reference: Reference,
+        budget: Option<usize>,
         may_close: bool,
-    ) -> Result<Region> {
+    ) -> Result<Option<Region>> {
         let shared: Shared = bytemuck::pod_read_unaligned(handle);
         let end = shared.offset.checked_add(bytes as u64);
         if end.is_none_or(|end| end > shared.bytes) {
-            return Err(unreachable("it ends outside its allocation"));
+            return not_mapped("it ends outside its allocation");
         }
         if !self.can_reach(&shared) {
-            return Err(unreachable("the GPUs have no peer access"));
+            return not_mapped("the GPUs have no peer access");
         }
         if shared.process == *PROCESS {
             let address = shared.start.wrapping_add(shared.offset) as usize;
-            return Ok(Region { address, keep_alive: None });
+            return Ok(Some(Region { address, keep_alive: None }));
         }
 
         self.clock += 1;
+        let (gpu, retired) = (self.gpu, &mut self.retired);
         let cache = self.mappings.entry(shared.process).or_default();
         if !cache.contains_key(&shared.id) {
             let range = shared.start..shared.start.saturating_add(shared.bytes);
-            let (gpu, retired) = (self.gpu, &mut self.retired);
-            let open = |retired: &mut Vec<_>| {
+            let open = |retired: &mut Retired| {
                 retired.retain(|_| !may_close);
                 open(gpu, &shared).transpose()
             };
             make_room(cache, &range, budget, retired);
             let address = open(retired).or_else(|| {
                 // Small allocations share a block, so a stale one can be in the way unseen.
-                retire(cache, retired, |_| true);
+                let is_unseen = may_close && !cache.values().any(|old| old.overlaps(&range));
+                is_unseen.then(|| retire(cache, retired, |old| old.is_spare() || old.is_dead()))?;
                 open(retired)
             });
-            let address = address.ok_or_else(|| unreachable("a stale mapping is in the way"))??;
-            let mapping = Arc::new(Mapping { gpu: self.gpu, address, reference });
-            cache.insert(shared.id, Cached { range, last_use: 0, mapping });
+            let Some(address) = address else { return not_mapped("a stale mapping is in the way") };
+            let mapping = Arc::new(Mapping { gpu, address: address? });
+            cache.insert(shared.id, Cached { range, last_use: 0, mapping, reference: None });
         }
         let cached = cache.get_mut(&shared.id).expect("it was found or inserted");
-        cached.last_use = self.clock;
+        // An owner that has closed its contexts and made a new one has a new lease.
+        (cached.last_use, cached.reference) = (self.clock, reference.or(cached.reference.take()));
         let address = cached.mapping.address + shared.offset as usize;
-        Ok(Region { address, keep_alive: Some(cached.mapping.clone()) })
+        Ok(Some(Region { address, keep_alive: Some(cached.mapping.clone()) }))
     }
 
-    pub fn close_retired(&mut self) {
+    pub fn retire_dead(&mut self) {
+        self.mappings.values_mut().for_each(|it| retire(it, &mut self.retired, Cached::is_dead));
+    }
+
+    /// It closes under the lock, so that an import never finds a retired mapping still in its way.
+    pub fn close_retired(&mut self) -> bool {
+        self.retired.pop().is_some()
+    }
+
+    pub fn close_spare(&mut self) {
+        self.mappings.values_mut().for_each(|it| retire(it, &mut self.retired, Cached::is_spare));
         self.retired.clear();
-    }
-
-    /// Closes the idle mappings that keep peers from freeing their memory.
-    pub fn close_pooled(&mut self) {
-        for cache in self.mappings.values_mut() {
-            retire(cache, &mut self.retired, |old| old.mapping.reference.is_some());
-        }
-        self.close_retired();
     }
 
     fn can_reach(&mut self, shared: &Shared) -> bool {
@@ -205,8 +228,9 @@ impl Sharing {
     }
 }
 
-fn unreachable(cause: &str) -> Error {
-    Error::new(ErrorKind::NotSupported, cause)
+pub(crate) fn not_mapped(cause: &str) -> Result<Option<Region>> {
+    logging::defer!(Debug, "a peer's device memory is staged: {cause}");
+    Ok(None)
 }
 
 /// Whether memory of the GPU called `uuid` is worth opening. If that GPU is hidden from this
@@ -235,23 +259,25 @@ fn enable_peer_access(gpu: Gpu, peer: CUcontext) -> Result<()> {
     }
 }
 
-/// A mapping keeps memory alive after its owner has freed it, so few are kept.
-fn make_room(cache: &mut Cache, new: &Range<u64>, budget: usize, retired: &mut Vec<Cached>) {
-    // Live allocations do not overlap, so whatever overlaps the new one has been freed.
-    retire(cache, retired, |old| old.range.start < new.end && new.start < old.range.end);
-    retire(cache, retired, Cached::is_evicted);
+fn make_room(cache: &mut Cache, new: &Range<u64>, budget: Option<usize>, retired: &mut Retired) {
+    retire(cache, retired, |old| old.overlaps(new));
     let size = |range: &Range<u64>| range.end - range.start;
-    while cache.len() >= ALWAYS_KEPT {
+    while let Some(budget) = budget.filter(|_| cache.len() >= ALWAYS_KEPT) {
         let bytes = cache.values().map(|old| size(&old.range)).fold(size(new), u64::saturating_add);
-        let is_over = cache.len() >= MAPPINGS || bytes > budget as u64;
-        let oldest = cache.values().filter(|old| old.is_idle()).map(|old| old.last_use).min();
-        let Some(oldest) = oldest.filter(|_| is_over) else { break };
+        let oldest = cache.values().filter(|old| old.is_spare()).map(|old| old.last_use).min();
+        let Some(oldest) = oldest.filter(|_| bytes > budget as u64) else { break };
         retire(cache, retired, |old| old.last_use == oldest);
     }
 }
 
-fn retire(cache: &mut Cache, retired: &mut Vec<Cached>, goes: impl Fn(&Cached) -> bool) {
-    retired.extend(cache.extract_if(|_, old| old.is_idle() && goes(old)).map(|(_, old)| old));
+/// Leaves those that are in use. A request may begin to use one at any moment, without the lock.
+fn retire(cache: &mut Cache, retired: &mut Retired, goes: impl Fn(&Cached) -> bool) {
+    for (id, old) in Vec::from_iter(cache.extract_if(|_, old| goes(old))) {
+        match Arc::try_unwrap(old.mapping) {
+            Ok(mapping) => retired.push((mapping, old.reference)),
+            Err(mapping) => drop(cache.insert(id, Cached { mapping, ..old })),
+        }
+    }
 }
 
 /// Maps an allocation. Gives `None` if the driver still has an older allocation mapped in its place.

@@ -7,7 +7,7 @@ use cudarc::driver::sys::{
     CUevent, CUevent_flags, CUgraphExec, CUstream, CUstream_flags, CUstreamCaptureMode,
 };
 use ucc_base::Result;
-use ucc_gpu::hal::RawStream;
+use ucc_gpu::hal::{Marker, RawStream, StreamInfo};
 
 use crate::Gpu;
 use crate::driver::fetch;
@@ -155,7 +155,7 @@ impl Event {
         Ok(Self { gpu: *gpu, handle: event as usize })
     }
 
-    fn handle(&self) -> CUevent {
+    pub(crate) fn handle(&self) -> CUevent {
         self.handle as CUevent
     }
 
@@ -179,6 +179,13 @@ impl Event {
         let milliseconds =
             unsafe { fetch!(driver, cuEventElapsedTime(_, start.handle(), self.handle())) }?;
         Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1000.0))
+    }
+}
+
+impl Marker for Event {
+    unsafe fn wait(&self, on: &StreamInfo) -> Result<()> {
+        // SAFETY: the event is live, and the caller vouches for the stream.
+        self.gpu.call(|it| unsafe { it.cuStreamWaitEvent(on.stream.0 as _, self.handle(), 0) })
     }
 }
 

@@ -35,7 +35,13 @@ pub(crate) unsafe fn of(stream: RawStream) -> Result<StreamInfo> {
         capturing = unsafe { is_capturing(driver, handle) }?;
     }
     if capturing {
-        return Ok(StreamInfo { stream, identity: 0, device: gpu.id, capturing });
+        let (_current, mut identity) = (gpu.enter()?, 0);
+        let (graph, nodes, count) = (null_mut(), null_mut(), null_mut());
+        // SAFETY: the stream is live, and the call writes only the outputs that are not null.
+        check(unsafe {
+            driver.cuStreamGetCaptureInfo_v2(handle, &mut 0, &mut identity, graph, nodes, count)
+        })?;
+        return Ok(StreamInfo { stream, identity, device: gpu.id, capturing });
     }
     // SAFETY: the caller's contract.
     unsafe { running(&gpu, stream) }

@@ -12,7 +12,7 @@ use parking_lot::lock_api::{self, GuardNoSend, RawMutex};
 pub const HOST_DRIVEN: u8 = 0;
 /// The library's own streams on one GPU.
 pub const STREAMS: u8 = 1;
-/// One GPU's memory pool.
+/// One GPU's memory pool, or the process's exported allocations.
 pub const POOL: u8 = 2;
 /// A cache of the driver's objects: mappings, registrations or kernels.
 pub const DRIVER: u8 = 3;

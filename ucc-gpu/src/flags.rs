@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
+use std::ops::Deref;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use rustc_hash::FxHashMap;
 use ucc_base::lock::{DRIVER, LEAF, Mutex};
@@ -24,10 +25,12 @@ const SMALLEST_BLOCK: usize = 16;
 /// a peer that wrongly starts a call again waits on flags that nothing else uses.
 const QUARANTINE_FLAGS: usize = 16 << 10;
 
-/// A block's header: its lease number once that is revoked, and the count of its [`Reader`]s.
+/// A block's header: its lease number once that is revoked, and the counts of its [`Reader`]s and
+/// its [`Hold`]s.
 const REVOKED: usize = 0;
 const READERS: usize = 1;
-const HEADER: usize = 2;
+const HOLDS: usize = 2;
+const HEADER: usize = 3;
 
 /// Tells a peer where a block of [`Flags`] is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, bytemuck::Pod, bytemuck::Zeroable)]
@@ -45,9 +48,12 @@ struct Segment {
     /// Dropped before the mapping.
     registrations: Mutex<Vec<(DeviceId, Region)>, DRIVER>,
     mapping: Mapping,
-    token: u64,
+    /// Where peers find it. It names no block.
+    handle: FlagsHandle,
     /// Kept open by the owner, for peers to find.
-    file: Option<File>,
+    _file: Option<File>,
+    /// Whether its owner has closed it, or died.
+    is_orphaned: AtomicBool,
 }
 
 impl Segment {
@@ -55,18 +61,38 @@ impl Segment {
         let token = ucc_base::host::unique_token();
         let file = memfd::create(&label(token), flags * FLAG_BYTES)?;
         memfd::allocate(&file)?;
-        let mapping = Mapping::new(&file)?;
-        Ok(Self { registrations: Mutex::default(), mapping, token, file: Some(file) })
+        let (pid, fd) = (std::process::id(), file.as_raw_fd() as u32);
+        let handle = FlagsHandle { token, pid, fd, ..FlagsHandle::default() };
+        Ok(Self::new(Mapping::new(&file)?, handle, Some(file)))
     }
 
-    fn open(&FlagsHandle { token, pid, fd, .. }: &FlagsHandle) -> io::Result<Self> {
-        let mapping = Mapping::new(&memfd::open(pid, fd, &label(token))?)?;
-        Ok(Self { registrations: Mutex::default(), mapping, token, file: None })
+    fn open(handle: &FlagsHandle) -> io::Result<Self> {
+        Ok(Self::new(Mapping::new(&open_file(handle)?)?, *handle, None))
+    }
+
+    fn new(mapping: Mapping, handle: FlagsHandle, _file: Option<File>) -> Self {
+        let (registrations, is_orphaned) = Default::default();
+        Self { registrations, mapping, handle, _file, is_orphaned }
+    }
+
+    fn word(&self, index: usize) -> &AtomicU32 {
+        assert!(index < self.len());
+        // SAFETY: the word is within the mapping, which is only ever accessed atomically.
+        unsafe { AtomicU32::from_ptr(self.mapping.base().cast::<u32>().add(index)) }
+    }
+
+    /// Counts the leases that have been revoked in it. The first block's place is kept for this.
+    fn revocations(&self) -> &AtomicU32 {
+        self.word(0)
     }
 
     fn len(&self) -> usize {
         self.mapping.bytes() / FLAG_BYTES
     }
+}
+
+fn open_file(&FlagsHandle { token, pid, fd, .. }: &FlagsHandle) -> io::Result<File> {
+    memfd::open(pid, fd, &label(token))
 }
 
 fn label(token: u64) -> CString {
@@ -98,9 +124,7 @@ impl Flags {
 
     fn at(&self, index: usize) -> &AtomicU32 {
         assert!(index < self.handle.count as usize);
-        let first = self.segment.mapping.base().cast::<u32>();
-        // SAFETY: the block is within the segment, which is only ever accessed atomically.
-        unsafe { AtomicU32::from_ptr(first.add(self.handle.first as usize + index)) }
+        self.segment.word(self.handle.first as usize + index)
     }
 
     /// A device's address of flag 0. The first call for a segment and a device registers it.
@@ -118,7 +142,10 @@ impl Flags {
     }
 
     pub fn revoke(&self) {
-        self.at(REVOKED).store(self.handle.lease as u32, SeqCst);
+        let lease = self.handle.lease as u32;
+        if self.at(REVOKED).swap(lease, SeqCst) != lease {
+            self.segment.revocations().fetch_add(1, SeqCst);
+        }
     }
 
     pub fn is_revoked(&self) -> bool {
@@ -135,14 +162,41 @@ impl Flags {
     pub fn has_readers(&self) -> bool {
         self.at(READERS).load(SeqCst) > 0
     }
+
+    /// Its owner must not be able to free it meanwhile.
+    pub fn hold(&self) -> Hold {
+        self.at(HOLDS).fetch_add(1, SeqCst);
+        Hold(self.clone())
+    }
+
+    fn is_held(&self) -> bool {
+        self.at(HOLDS).load(SeqCst) > 0
+    }
+}
+
+/// Keeps a block from being used again, while a stream may still look at it.
+pub struct Hold(Flags);
+
+impl Deref for Hold {
+    type Target = Flags;
+
+    fn deref(&self) -> &Flags {
+        &self.0
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.at(HOLDS).fetch_sub(1, SeqCst);
+    }
 }
 
 /// Keeps the owner of a lease from freeing its memory.
 pub struct Reader(Flags);
 
 impl MappingRef for Reader {
-    fn is_evicted(&self) -> bool {
-        self.0.is_revoked()
+    fn is_dead(&self) -> bool {
+        self.0.is_revoked() || self.0.segment.is_orphaned.load(SeqCst)
     }
 }
 
@@ -174,7 +228,12 @@ impl FlagPool {
         let size = (HEADER + count).next_power_of_two().max(SMALLEST_BLOCK);
         let mut segments = self.0.lock();
         let freed = segments.freed.get_mut(&size).filter(|it| it.len() * size > QUARANTINE_FLAGS);
-        let flags = freed.and_then(VecDeque::pop_front).map_or_else(|| segments.cut(size), Ok);
+        let reused = freed.and_then(|freed| {
+            // One that is still held goes to the back.
+            freed.rotate_left(1);
+            freed.back().is_some_and(|oldest| !oldest.is_held()).then(|| freed.pop_back())?
+        });
+        let flags = reused.map_or_else(|| segments.cut(size), Ok);
         let mut flags = flags.map_err(|error| {
             Error::new(ErrorKind::NoResource, format!("no shared memory for GPU flags: {error}"))
         })?;
@@ -187,7 +246,29 @@ impl FlagPool {
     /// Revoked flags are never used again, since a late peer may still read or write them.
     pub fn free(&self, flags: Flags) {
         if !flags.is_revoked() {
-            self.0.lock().freed.entry(flags.handle.count as usize).or_default().push_back(flags);
+            self.recycle(flags);
+        }
+    }
+
+    /// Frees flags that no peer will use again, even if they are revoked.
+    pub fn recycle(&self, flags: Flags) {
+        self.0.lock().freed.entry(flags.handle.count as usize).or_default().push_back(flags);
+    }
+
+    /// Changes whenever a peer revokes a lease.
+    pub fn revocations(&self) -> u32 {
+        let segments = self.0.lock();
+        let counts = segments.opened.values().flatten().map(|it| it.revocations().load(SeqCst));
+        counts.fold(0, u32::wrapping_add)
+    }
+
+    /// Finds out which peers are gone, and so will never revoke their leases.
+    pub fn find_orphans(&self) {
+        let opened = Vec::from_iter(self.0.lock().opened.values().flatten().cloned());
+        for segment in opened.iter().filter(|segment| !segment.is_orphaned.load(SeqCst)) {
+            let error = open_file(&segment.handle).err().map(|error| error.kind());
+            let is_gone = matches!(error, Some(io::ErrorKind::NotFound | io::ErrorKind::Other));
+            segment.is_orphaned.store(is_gone, SeqCst);
         }
     }
 
@@ -213,18 +294,12 @@ impl FlagPool {
 impl Segments {
     fn cut(&mut self, size: usize) -> io::Result<Flags> {
         if self.own.last().is_none_or(|last| self.used + size > last.len()) {
-            self.own.push(Arc::new(Segment::create(size.max(SEGMENT_FLAGS))?));
-            self.used = 0;
+            let flags = (SMALLEST_BLOCK + size).next_multiple_of(SEGMENT_FLAGS);
+            self.own.push(Arc::new(Segment::create(flags)?));
+            self.used = SMALLEST_BLOCK;
         }
         let segment = self.own[self.own.len() - 1].clone();
-        let handle = FlagsHandle {
-            token: segment.token,
-            pid: std::process::id(),
-            fd: segment.file.as_ref().map_or(0, |file| file.as_raw_fd() as u32),
-            first: self.used as u32,
-            count: size as u32,
-            lease: 0,
-        };
+        let handle = FlagsHandle { first: self.used as u32, count: size as u32, ..segment.handle };
         self.used += size;
         Ok(Flags { segment, handle })
     }
@@ -250,7 +325,23 @@ mod tests {
         assert!(!first_view.is_revoked());
 
         owner.free(second);
-        assert_ne!(owner.take(QUARANTINE_FLAGS).unwrap().handle.first, first_view.handle.first);
+        assert_ne!(place(&owner.take(QUARANTINE_FLAGS).unwrap()), place(&first_view));
+        assert_eq!(peer.revocations(), 1);
+    }
+
+    fn place(flags: &Flags) -> (u64, u32) {
+        (flags.handle.token, flags.handle.first)
+    }
+
+    #[test]
+    fn flags_that_a_peer_holds_are_not_used_again_until_it_lets_go() {
+        let (owner, peer) = (FlagPool::default(), FlagPool::default());
+        let flags = owner.take(QUARANTINE_FLAGS).unwrap();
+        let (first, hold) = (place(&flags), peer.open(&flags.handle()).unwrap().hold());
+        owner.free(flags);
+        assert_ne!(place(&owner.take(QUARANTINE_FLAGS).unwrap()), first);
+        drop(hold);
+        assert_eq!(place(&owner.take(QUARANTINE_FLAGS).unwrap()), first);
     }
 
     #[test]
@@ -258,7 +349,7 @@ mod tests {
         let lease = FlagPool::default().take(0).unwrap();
         let reader = lease.add_reader().unwrap();
         lease.revoke();
-        assert!(lease.add_reader().is_none() && lease.has_readers() && reader.is_evicted());
+        assert!(lease.add_reader().is_none() && lease.has_readers() && reader.is_dead());
         drop(reader);
         assert!(!lease.has_readers());
     }

@@ -55,10 +55,10 @@ pub struct Region {
     pub keep_alive: Option<KeepAlive>,
 }
 
-/// Keeps a peer from freeing memory of the library's while this process has it mapped.
+/// Tells a peer that this process has its memory mapped, for as long as this lives.
 pub trait MappingRef: Send + Sync {
-    /// Whether the peer has evicted the memory from its pool, and waits for this to be dropped.
-    fn is_evicted(&self) -> bool;
+    /// Whether the memory's owner has freed it, wants to free it, or is gone.
+    fn is_dead(&self) -> bool;
 }
 
 /// Tells another rank how to reach device memory. Only the driver understands it.
@@ -114,6 +114,13 @@ pub enum StreamMemOp {
         /// The bits.
         bits: u32,
     },
+    /// Holds the stream until the flag has reached a value, counting round its wrap.
+    WaitAtLeast {
+        /// The flag's address for the device.
+        flag: usize,
+        /// The value.
+        value: u32,
+    },
 }
 
 /// A stream that work is put on.
@@ -121,12 +128,22 @@ pub enum StreamMemOp {
 pub struct StreamInfo {
     /// The stream.
     pub stream: RawStream,
-    /// Tells it from every other stream of the process, as a handle need not. It is 0 in a capture.
+    /// Tells it from every other stream of the process, as a handle need not. In a capture it
+    /// tells that from every other capture.
     pub identity: u64,
     /// The device that runs it.
     pub device: DeviceId,
     /// Whether its work is being recorded in a graph rather than run.
     pub capturing: bool,
+}
+
+/// A point in a stream.
+pub trait Marker: Send + Sync {
+    /// Holds a stream's later work until that point.
+    ///
+    /// # Safety
+    /// The stream is live.
+    unsafe fn wait(&self, on: &StreamInfo) -> Result<()>;
 }
 
 /// The user's choices that the runtime applies.
@@ -190,11 +207,12 @@ pub trait Device: Send + Sync {
     /// Describes the memory at `address`, unless the reader could not reach it in place.
     fn export(&self, of: &Allocation, address: usize, same_process: bool) -> Option<MemoryHandle>;
 
-    /// Maps `bytes` of another rank's memory. An error only means that they must come another way.
+    /// Maps `bytes` of another rank's memory, unless this device does not reach it, or not now. An
+    /// error is the driver's refusal. In both cases the bytes must come another way.
     ///
-    /// A new mapping holds `reference` until it is closed, which is at the latest when the device is
-    /// dropped. Closing may wait for the whole device, so without `may_close` the mappings that
-    /// have to go are only retired.
+    /// A mapping is cached, and holds `reference` until it is closed. It is in use while a region
+    /// has its `keep_alive`. While only weak references are left, it stays unless its memory is dead.
+    /// Closing may wait for the whole device, so without `may_close` mappings are only retired.
     ///
     /// # Safety
     /// `handle` is from [`export`](Self::export), on this node.
@@ -204,10 +222,13 @@ pub trait Device: Send + Sync {
         bytes: usize,
         reference: Option<Box<dyn MappingRef>>,
         may_close: bool,
-    ) -> Result<Region>;
+    ) -> Result<Option<Region>>;
 
-    /// Closes the mappings that are retired.
-    fn close_retired(&self);
+    /// Retires the mappings of dead memory that are not in use. It does not call the driver.
+    fn retire_dead(&self);
+
+    /// Closes one retired mapping, and says whether there was one.
+    fn close_retired(&self) -> bool;
 
     /// Allocates memory that kernels can reach. Device memory is shareable, and pinned memory has
     /// the same address on the host.
@@ -249,6 +270,18 @@ pub trait Device: Send + Sync {
     /// # Safety
     /// As for [`copy`](Self::copy).
     unsafe fn mem_ops(&self, on: &StreamInfo, ops: &[StreamMemOp]) -> Result<()>;
+
+    /// The same by a kernel, for a driver that refuses them. It takes an SM while it waits.
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy).
+    unsafe fn mem_ops_by_kernel(&self, on: &StreamInfo, ops: &[StreamMemOp]) -> Result<()>;
+
+    /// Marks the end of what a stream has got so far.
+    ///
+    /// # Safety
+    /// The stream is live.
+    unsafe fn mark(&self, on: &StreamInfo) -> Result<Box<dyn Marker>>;
 
     /// Holds `owner` until the graph that `on` is capturing, and all made from it, are destroyed.
     /// It is dropped on a thread that must not call the driver, so the caller keeps a clone.

@@ -8,6 +8,7 @@
 mod batch;
 mod chunks;
 mod device;
+mod exports;
 mod flags;
 pub mod hal;
 mod host_driven;
@@ -20,5 +21,6 @@ mod stream;
 mod stream_ordered;
 mod tasks;
 
+pub use device::empty_cache;
 pub use runtime::GpuRuntime;
 pub use ucc_core::accelerator::Accelerator;

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bytemuck::{Pod, Zeroable};
-use ucc_base::{Error, ErrorKind, Result, logging};
+use ucc_base::{Error, ErrorKind, Result};
 use ucc_core::accelerator::{Port, TaskId};
 use ucc_proto::endpoint::{Endpoint, Token};
 use ucc_proto::transport::MIN_PACKET_BYTES;
@@ -16,7 +16,7 @@ use ucc_proto::transport::MIN_PACKET_BYTES;
 use crate::batch::Source;
 use crate::chunks::{Ring, SLOTS};
 use crate::flags::{Flags, FlagsHandle, Reader};
-use crate::hal::{CopyOp, MemoryHandle, Region, Space};
+use crate::hal::{CopyOp, KeepAlive, MemoryHandle, Region, Space};
 use crate::resources::{CallResources, Kind, Location};
 use crate::round::Message;
 
@@ -30,8 +30,8 @@ pub struct BufferDescriptor {
     /// 0 if the bytes can only come through the host.
     is_readable: u64,
     memory: MemoryHandle,
-    /// Set for another process, if the memory is from the pool.
-    pool_lease: FlagsHandle,
+    /// Set for another process, whose mapping is one of its readers.
+    memory_lease: FlagsHandle,
     /// The size of the ring that the bytes go through, or 0 if they are described whole.
     ring_bytes: u64,
     /// The sender's lease on its buffers, which it revokes if its call fails.
@@ -124,11 +124,11 @@ impl SendStaging {
             let (path, address) = self.stage(send.span(), may_wait, call).ok()?;
             Some((path, call.export(address, send.rank)?))
         });
-        let Some((path, (memory, pool_lease))) = shared else {
+        let Some((path, (memory, memory_lease))) = shared else {
             return (SendPath::Host, unreadable);
         };
         let ring_bytes = if let SendPath::Ring(ring) = path { ring.bytes as u64 } else { 0 };
-        (path, BufferDescriptor { memory, pool_lease, ring_bytes, ..readable })
+        (path, BufferDescriptor { memory, memory_lease, ring_bytes, ..readable })
     }
 
     /// Finds shareable memory for bytes that peers cannot map, and returns its address.
@@ -165,7 +165,7 @@ impl SendStaging {
 /// A sender's memory, mapped for as long as this lives.
 pub struct Import {
     task: TaskId,
-    rank: usize,
+    pub rank: usize,
     is_in_process: bool,
     pub lease: Flags,
     region: Region,
@@ -180,23 +180,21 @@ impl Import {
         if lease.is_revoked() {
             return None;
         }
-        let is_pooled = of.pool_lease != FlagsHandle::default();
-        let reader = || device.flags.open(&of.pool_lease)?.add_reader();
-        let reader = if is_pooled { Some(Box::new(reader()?) as _) } else { None };
         let ring_bytes = Some(of.ring_bytes as usize).filter(|&bytes| bytes > 0);
         let region = match ring_bytes.unwrap_or(recv.bytes) {
-            0 => Ok(Region { address: 0, keep_alive: None }),
-            // SAFETY: a readable descriptor has come unchanged from its sender's `export`.
-            bytes => unsafe { device.hal.import(&of.memory, bytes, reader, call.may_free) },
+            0 => Region { address: 0, keep_alive: None },
+            bytes => map(of, bytes, (rank, &lease), call)?,
         };
-        let region = region.inspect_err(|error| {
-            logging::defer!(Debug, "rank {rank}'s device memory is staged: {error}")
-        });
         let (task, is_in_process) = (call.job.task, call.job.members.shares_process(rank));
         if is_in_process {
             lease.get(IMPORTERS).fetch_or(device.bit, SeqCst);
         }
-        Some(Self { task, rank, is_in_process, lease, region: region.ok()?, ring_bytes })
+        Some(Self { task, rank, is_in_process, lease, region, ring_bytes })
+    }
+
+    /// Leaves it to the caller to keep the mapping open.
+    pub fn take_mapping(&mut self) -> Option<KeepAlive> {
+        self.region.keep_alive.take()
     }
 
     pub fn source(&self) -> Source {
@@ -223,10 +221,35 @@ impl Import {
     }
 
     fn fail(&self, port: &dyn Port) -> Error {
-        port.fail(
-            self.task,
-            Some(self.rank),
-            &Error::new(ErrorKind::Aborted, "it gave up the call"),
-        )
+        fail_for(self.rank, self.task, port)
     }
+}
+
+/// Fails the team, since `rank` has failed.
+pub fn fail_for(rank: usize, task: TaskId, port: &dyn Port) -> Error {
+    port.fail(task, Some(rank), &Error::new(ErrorKind::Aborted, "it gave up the call"))
+}
+
+fn map(
+    of: &BufferDescriptor,
+    bytes: usize,
+    (rank, lease): (usize, &Flags),
+    call: &CallResources,
+) -> Option<Region> {
+    let (device, exporter) = (&call.device, (call.job.members.processes[rank], of.device));
+    if device.refusals.is_refused(exporter) {
+        return None;
+    }
+    let reader = || device.flags.open(&of.memory_lease)?.add_reader();
+    let is_leased = of.memory_lease != FlagsHandle::default();
+    let reader = if is_leased { Some(Box::new(reader()?) as _) } else { None };
+    // SAFETY: a readable descriptor has come unchanged from its sender's `export`.
+    let region = unsafe { device.hal.import(&of.memory, bytes, reader, call.may_free) };
+    match &region {
+        Ok(Some(_)) => device.refusals.note_mapping(exporter),
+        // A sender that has failed may have freed the memory, which says nothing about later calls.
+        Err(error) if !lease.is_revoked() => device.refusals.note_refusal(exporter, rank, error),
+        _ => {}
+    }
+    region.ok()?
 }

@@ -3,6 +3,8 @@
 //! Device memory must not be freed while another process has it mapped, and mappings outlast calls.
 //! So each mapping is a reader of its block's lease. Evicting a block revokes the lease, and the
 //! block is freed once it has no reader.
+//!
+//! Calls that cannot overlap, such as those of one stream, borrow the same blocks at once.
 
 use std::time::{Duration, Instant};
 
@@ -28,7 +30,21 @@ static EVICTED: Mutex<Vec<PoolBlock>, LEAF> = Mutex::new(Vec::new());
 pub struct PoolBlock {
     pub allocation: Allocation,
     pub lease: Flags,
+    /// That of all its borrowers.
+    sequence: Option<SequenceId>,
     memory: KeepAlive,
+}
+
+/// Names calls that cannot overlap.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct SequenceId(pub u64);
+
+pub struct Wanted<'a> {
+    pub space: Space,
+    pub bytes: usize,
+    pub sequence: Option<SequenceId>,
+    /// Whether the borrower has this allocation already.
+    pub is_taken: &'a dyn Fn(&Allocation) -> bool,
 }
 
 impl PoolBlock {
@@ -48,25 +64,33 @@ impl Pool {
         &mut self,
         device: &dyn Device,
         flags: &FlagPool,
-        space: Space,
-        bytes: usize,
+        &Wanted { space, bytes, sequence, is_taken }: &Wanted,
     ) -> Result<PoolBlock> {
         let size = block_size(space, bytes);
         let fits = |block: &PoolBlock| {
             let Allocation { space: its_space, bytes, .. } = block.allocation;
-            its_space == space && (size..=size * 2).contains(&bytes) && block.is_idle()
+            let is_shared =
+                || sequence.is_some() && block.sequence == sequence && !is_taken(&block.allocation);
+            its_space == space
+                && (size..=size * 2).contains(&bytes)
+                && (block.is_idle() || is_shared())
         };
         let block = match self.blocks.iter().rposition(fits) {
-            Some(index) => Ok(self.blocks.remove(index)),
+            Some(index) => Ok(PoolBlock { sequence, ..self.blocks.remove(index) }),
             None => {
                 let block = device.allocate(space, size).and_then(|(allocation, memory)| {
-                    Ok(PoolBlock { allocation, memory, lease: flags.take(0)? })
+                    Ok(PoolBlock { allocation, memory, sequence, lease: flags.take(0)? })
                 });
                 self.evict(space, if block.is_ok() { IDLE_BYTES } else { 0 });
                 block
             }
         };
         block.inspect(|block| self.blocks.push(block.clone()))
+    }
+
+    pub fn evict_idle(&mut self) {
+        self.evict(Space::Device, 0);
+        self.evict(Space::Pinned, 0);
     }
 
     fn evict(&mut self, space: Space, kept_bytes: usize) {
@@ -83,7 +107,7 @@ impl Pool {
 }
 
 impl Drop for Pool {
-    /// Peers close their mappings with their own contexts, which is usually about now.
+    /// Peers close their mappings as soon as no call of theirs uses them.
     fn drop(&mut self) {
         self.blocks.iter().for_each(|block| block.lease.revoke());
         let start = Instant::now();
@@ -93,6 +117,10 @@ impl Drop for Pool {
         EVICTED.lock().append(&mut self.blocks);
         free_evicted();
     }
+}
+
+pub fn are_evicted_mapped() -> bool {
+    EVICTED.lock().iter().any(|block| block.lease.has_readers())
 }
 
 /// Frees the evicted blocks that no peer maps, and says whether there were any.

@@ -11,7 +11,7 @@ use crate::chunks::DeviceChunks;
 use crate::device::DeviceContext;
 use crate::flags::{Flags, FlagsHandle};
 use crate::hal::{Allocation, DeviceId, Flow, MemoryHandle, Space};
-use crate::pool::PoolBlock;
+use crate::pool::{PoolBlock, SequenceId, Wanted};
 use crate::round::Message;
 
 /// Staged bytes keep their offset within this many, so that copies stay aligned alike.
@@ -79,6 +79,8 @@ pub struct CallResources {
     pub may_free: bool,
     /// Whether the call goes into a graph.
     pub is_captured: bool,
+    /// The calls that it shares its blocks with.
+    sequence: Option<SequenceId>,
     known: Vec<Known>,
     /// The scratch, which has no arena, and the staging memory. Each has the bytes that are taken.
     blocks: Vec<(PoolBlock, Option<Arena>, usize)>,
@@ -88,13 +90,23 @@ pub struct CallResources {
 
 impl CallResources {
     /// Gives the job the scratch that its plan needs.
-    pub fn new(job: DeviceJob, device: Arc<DeviceContext>, may_free: bool) -> Result<Self> {
+    pub fn new(
+        job: DeviceJob,
+        device: Arc<DeviceContext>,
+        may_free: bool,
+        sequence: Option<SequenceId>,
+    ) -> Result<Self> {
         let (is_captured, known, blocks, arena, staging) = Default::default();
-        let mut call = Self { job, device, may_free, is_captured, known, blocks, arena, staging };
+        let mut call =
+            Self { job, device, may_free, is_captured, sequence, known, blocks, arena, staging };
         if let bytes @ 1.. = call.job.plan.plan.scratch_bytes {
             call.job.bases[Area::Scratch as usize] = call.allocate(Space::Device, bytes)?;
         }
         Ok(call)
+    }
+
+    pub fn has_pool_blocks(&self) -> bool {
+        !self.blocks.is_empty()
     }
 
     /// What has been staged so far.
@@ -145,7 +157,10 @@ impl CallResources {
                 return Ok(block.allocation.start + *taken - bytes);
             }
         }
-        let block = self.device.borrow(space, bytes, self.may_free)?;
+        let is_taken =
+            &|it: &Allocation| self.blocks.iter().any(|own| own.0.allocation.id == it.id);
+        let wanted = Wanted { space, bytes, sequence: self.sequence, is_taken };
+        let block = self.device.borrow(&wanted, self.may_free)?;
         let (allocation, lease) = (block.allocation, Some(block.lease.handle()));
         self.known.push(Known { allocation, address: allocation.start, lease });
         self.blocks.push((block, self.arena, bytes));
@@ -217,13 +232,13 @@ impl CallResources {
         Ok(Location { address, kind })
     }
 
-    /// Lets `rank` map the memory at `address`, if it can. Another process also gets the lease of
-    /// a block from the pool.
+    /// Lets `rank` map the memory at `address`, if it can. Another process also gets its lease.
     pub fn export(&mut self, address: usize, rank: usize) -> Option<(MemoryHandle, FlagsHandle)> {
         let same_process = self.job.members.shares_process(rank);
         let Known { allocation, lease, .. } = self.find(address).ok()??;
         let handle = self.device.hal.export(&allocation, address, same_process)?;
-        Some((handle, lease.filter(|_| !same_process).unwrap_or_default()))
+        let lease = || lease.or_else(|| self.device.exports.lease(&allocation).ok());
+        Some((handle, if same_process { FlagsHandle::default() } else { lease()? }))
     }
 }
 

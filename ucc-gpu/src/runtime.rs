@@ -51,7 +51,7 @@ impl Accelerator for GpuRuntime {
         // SAFETY: the caller's contract.
         let started = unsafe {
             let call =
-                self.devices.get(device).and_then(|it| CallResources::new(job, it, may_free));
+                self.devices.get(device).and_then(|it| CallResources::new(job, it, may_free, None));
             call.and_then(|call| self.host_driven.post(call, port))
         };
         if let Err(cause) = started {

@@ -69,6 +69,12 @@ impl InternalStream {
         unsafe { self.device.copy(&self.info, copies, Flow::CopyEngine) }.map(|()| self.fence())
     }
 
+    /// Whether the driver takes stream memory operations, which only an attempt can tell.
+    pub fn try_mem_ops(&mut self) -> bool {
+        self.fence();
+        self.has_mem_ops
+    }
+
     /// What [`fence`](Self::fence) returns next.
     pub fn next_fence(&self) -> FenceValue {
         FenceValue(self.enqueued).plus(1)

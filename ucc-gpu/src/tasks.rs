@@ -88,3 +88,27 @@ impl Drop for InFlightGuard {
         IN_FLIGHT.fetch_sub(1, SeqCst);
     }
 }
+
+static HOST_DRIVEN: AtomicUsize = AtomicUsize::new(0);
+
+/// Counts a host-driven post, in any context of the process.
+pub struct HostDrivenGuard(());
+
+impl HostDrivenGuard {
+    pub fn new() -> Self {
+        HOST_DRIVEN.fetch_add(1, SeqCst);
+        Self(())
+    }
+}
+
+impl Drop for HostDrivenGuard {
+    fn drop(&mut self) {
+        HOST_DRIVEN.fetch_sub(1, SeqCst);
+    }
+}
+
+/// Whether a thread of the library's may wait for a whole device. Calls on streams end by
+/// themselves, unless a peer first waits for a host-driven post, which needs the driver.
+pub fn may_free_beside_posts() -> bool {
+    !InFlightGuard::any_exists() || HOST_DRIVEN.load(SeqCst) == 0
+}

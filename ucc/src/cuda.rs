@@ -2,6 +2,7 @@
 //!
 //! A [`DeviceBuffer`] goes wherever a slice does in a descriptor.
 
+pub use ucc_gpu::empty_cache;
 pub use ucc_tl_cuda::{DeviceBuffer, Event, Gpu, Graph, MemoryKind, Stream};
 
 use crate::{Buffer, BufferMut, Element, Memory};

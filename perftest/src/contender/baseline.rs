@@ -109,9 +109,12 @@ impl<'a> UccScheme<'a> {
             let source = match peer == me {
                 true => Region { address: src.addr(), keep_alive: None },
                 // SAFETY: the peer has just exported it.
-                false => unsafe { device.import(&handle, skipped + bytes, None, true) }.map_err(
-                    |why| Error::Refused(format!("--baselines: cannot map rank {peer}: {why}")),
-                )?,
+                false => unsafe { device.import(&handle, skipped + bytes, None, true) }
+                    .map_err(|why| why.to_string())
+                    .and_then(|region| region.ok_or("its GPU is out of reach".into()))
+                    .map_err(|why| {
+                        Error::Refused(format!("--baselines: cannot map rank {peer}: {why}"))
+                    })?,
             };
             let (to, from) = (dst.addr() + block.elements.start * width, source.address + skipped);
             // UCC gives every copy the hint to stay off the SMs.

@@ -183,6 +183,7 @@ impl Contender for Library<'_> {
             algorithm: Some(route.algorithm),
             flow: route.flow.map(|flow| flow.to_string()),
             staged: route.staging != ucc::Staging::default(),
+            through_host: route.staging.through_host,
             mpi_version: None,
         })
     }

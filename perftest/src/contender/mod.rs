@@ -77,6 +77,9 @@ pub struct Route {
     pub flow: Option<String>,
     /// Whether device data took a detour through the library's own memory, on rank 0.
     pub staged: bool,
+    /// Whether that was pinned host memory.
+    #[serde(skip)]
+    pub through_host: bool,
     /// The name and version of the MPI library, if the call was its.
     pub mpi_version: Option<String>,
 }

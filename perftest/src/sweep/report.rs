@@ -101,6 +101,7 @@ impl<'a> Report<'a> {
         }
         match flags.format {
             Format::Table => {
+                staging_notes(rows).try_for_each(print)?;
                 let own = rows.iter().filter(|row| row.contender == first.contender);
                 let total: f64 = own.map(|row| row.time_us.spread.max).sum();
                 print(format!("Total time: {} ms", six_digits(total / 1000.0)))?;
@@ -241,6 +242,17 @@ impl<'a> Report<'a> {
              {route},{staged},{device},{mpi_version}"
         )
     }
+}
+
+/// Says which sizes were not read in place, since their times are not those of the GPUs' links.
+fn staging_notes(rows: &[Row]) -> impl Iterator<Item = String> {
+    let ways = [(true, "pinned host memory"), (false, "device memory")];
+    ways.into_iter().filter_map(|(through_host, memory)| {
+        let is_staged = |row: &&Row| row.route.staged && row.route.through_host == through_host;
+        let sizes = rows.iter().filter(is_staged).map(|row| row.bytes);
+        let (least, most) = (sizes.clone().min()?, sizes.max()?);
+        Some(format!("Staged through {memory} on rank 0, at sizes from {least} to {most}"))
+    })
 }
 
 fn or_na(value: Option<impl ToString>) -> String {

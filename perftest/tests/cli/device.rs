@@ -133,6 +133,16 @@ fn there_is_a_rank_for_each_gpu_and_memory_is_counted_for_each() {
 }
 
 #[test]
+fn the_table_says_when_a_refused_mapping_sends_the_data_through_the_host() {
+    let flags = format!("-m cuda -c alltoall --np 2 -b 1 -e 4 {BRIEF}");
+    let ended = on(FakeCuda::new().fail_always("cuIpcOpenMemHandle", 1), &flags).end();
+    let note = "Staged through pinned host memory on rank 0, at sizes from 8 to 32";
+    assert!(ended.stdout.contains(note), "{ended:?}");
+    assert_eq!(ended.stderr.matches("cannot map the GPU memory").count(), 2, "{ended:?}");
+    assert!(!on(FakeCuda::new(), &flags).text().contains("Staged"));
+}
+
+#[test]
 fn a_driver_error_ends_the_run_with_one_line() {
     let driver = FakeCuda::new().fail("cuLaunchKernel", 3, 719);
     let ended = on(driver, "-m cuda -c alltoall --flows executor").end();

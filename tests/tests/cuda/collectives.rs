@@ -5,7 +5,7 @@ use ucc::*;
 use ucc_fake_cuda::{FakeCuda, Mode, Version, count, leaks};
 use ucc_tests::{Case, Ranks};
 
-use crate::rig::{POSTS, Post, Rig, alltoall};
+use crate::rig::{POSTS, Post, Rig};
 use crate::{FLOWS, GpuRanks, ranks};
 
 #[test]
@@ -209,10 +209,7 @@ fn stand_in_old_drivers_copy_singly_and_need_no_stream_signals() {
     Ranks::new(3).on(&machine).run(|context| {
         let rig = Rig::new(context)?;
         Case::all(&[100]).try_for_each(|case| rig.check(&case, Post::HostDriven).map(drop))?;
-        assert_eq!(
-            rig.check(&alltoall(10), Post::OnStream).unwrap_err().kind(),
-            ErrorKind::NotSupported
-        );
+        assert_eq!((count("cuMemcpyBatchAsync"), count("cuModuleLoadData")), (0, 1));
         Ok(())
     });
 }

@@ -14,6 +14,7 @@ mod memory;
 mod reductions;
 mod rig;
 mod streams;
+mod training;
 
 use ucc_fake_cuda::FakeCuda;
 use ucc_tests::Ranks;

@@ -108,19 +108,19 @@ fn stand_in_staging_memory_is_freed_only_after_peers_have_closed_it() {
             // A failed allocation makes the pool recall the small block.
             ucc_fake_cuda::fail("cuMemAlloc", 1, 2);
             rig.run(&mut large, post)?;
-            assert_eq!(count("cuMemFree"), frees);
-            // A peer closes it when it maps a new block, and a later call frees it.
-            for _ in 0..2 {
-                rig.team.barrier()?;
-                rig.run(&mut large, Post::HostDriven)?;
+            // The peer closes it, and the library's thread then frees it.
+            while count("cuMemFree") == frees {
+                std::thread::sleep(std::time::Duration::from_millis(10));
             }
+            rig.team.barrier()?;
+            rig.run(&mut large, Post::HostDriven)?;
             assert_eq!((count("cuMemFree"), count("live imports")), (frees + 1, 1));
             Ok(())
         });
     }
 }
 
-/// The peer goes on with its mapping, so the memory stays until it has closed that.
+/// The peer's graph goes on with its mapping, so the memory stays until it has closed that.
 #[test]
 fn stand_in_a_closed_context_keeps_the_memory_that_a_peer_still_maps() {
     Ranks::new(2).on(&FakeCuda::new().mode(Mode::StrictIpc)).run_bare(|rank| {
@@ -130,8 +130,11 @@ fn stand_in_a_closed_context_keeps_the_memory_that_a_peer_still_maps() {
             let rig = Rig::new(context)?;
             rig.run(&mut rig.load_in(&alltoall(1000), [Pool; 2])?, Post::HostDriven).map(drop)
         };
-        stage(&inner)?;
-        let mut inner = Some(inner);
+        let rig = Rig::new(&inner)?;
+        let mut call = rig.load_in(&alltoall(1000), [Pool; 2])?;
+        let graph = rig.stream.capture(|| rig.post(&mut call, Post::OnStream))?;
+        drop((call, rig));
+        let mut inner = Some((graph, inner));
         for turn in 0..2 {
             drop(inner.take_if(|_| turn == rank));
             assert!(turn == 1 || count("device bytes") >= 2 << 20);

@@ -22,7 +22,7 @@ use crate::flags::Flags;
 use crate::negotiate::IMPORTERS;
 use crate::resources::CallResources;
 use crate::stream::FenceValue;
-use crate::tasks::InFlightGuard;
+use crate::tasks::{HostDrivenGuard, InFlightGuard};
 use lane::Lane;
 
 /// The most runs that one poll moves on, so that its cost does not grow with the calls in flight.
@@ -52,6 +52,7 @@ struct Run {
     lease: Flags,
     /// After a failure: the ends of both streams of each device that may use the buffers.
     last_fences: Option<Vec<(Arc<DeviceContext>, [FenceValue; 2])>>,
+    _counted: HostDrivenGuard,
 }
 
 impl HostDriven {
@@ -70,7 +71,7 @@ impl HostDriven {
         let runs = &mut *self.runs.lock();
         let lanes = call.job.plan.plan.lanes.iter();
         let lanes = lanes.map(|_| runs.spare_lanes.pop().unwrap_or_default()).collect();
-        let run = Run { call, lanes, lease, last_fences: None };
+        let run = Run { call, lanes, lease, last_fences: None, _counted: HostDrivenGuard::new() };
         self.advance(Box::new(run), runs, port);
         // Descriptors may be waiting already, and then the post itself submits the copies.
         port.poll_endpoint(Caller::Program);

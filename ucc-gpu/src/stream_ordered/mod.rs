@@ -4,16 +4,20 @@
 //! list of [`commands`], which a persistent request enqueues again without asking its peers. A
 //! [`monitor`] watches it while it is on a stream or in a graph.
 //!
-//! A message that is read in place has one flag. Its sender's stream writes `FULL` and later waits
-//! for `EMPTY`; its receiver's waits for `FULL`, reads, and writes `EMPTY`. The values never change,
-//! so a graph can replay them. For anything else the stream asks the host for a proxy operation,
-//! and waits for it. No wait is enqueued whose release needs a later driver call of this process.
+//! A receiver's stream waits until a message is ready and reads it in place, and its sender's waits
+//! until it is read. They tell each other by their [`counters`]. In a graph, and for each chunk of a
+//! ring, a message has a flag of its own instead, which goes from `FULL` to `EMPTY` and back. For
+//! anything else the stream asks the host for a proxy operation, and waits for it. No wait is
+//! enqueued whose release needs a later driver call of this process.
 
 mod commands;
+mod counters;
 mod encoder;
 mod handshake;
 mod monitor;
 mod paths;
+mod pins;
+mod sequence;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +37,7 @@ use commands::CommandList;
 use handshake::Handshake;
 use monitor::StreamMonitor;
 use paths::{Paths, capture_refusal};
+use sequence::Sequence;
 
 /// The shortest sleep while a waiting caller does the proxy's work.
 const NAP_BESIDE_CALLERS: Duration = Duration::from_micros(200);
@@ -147,9 +152,12 @@ impl Post<'_> {
         let (&Self { of, devices, stream, may_free, port }, task) = (self, job.task);
         // SAFETY: the driver has named the stream's device.
         let device = unsafe { devices.get(stream.device) };
-        let call = device.and_then(|device| CallResources::new(job, device, may_free));
+        let call = device.and_then(|device| {
+            let sequence = Sequence::of(&device, &stream);
+            Ok((CallResources::new(job, device, may_free, Some(sequence.id))?, sequence))
+        });
         // The peers are on their way to the handshake, and must hear if this rank cannot come.
-        let mut call = call.map_err(|cause| port.fail(task, None, &cause))?;
+        let (mut call, sequence) = call.map_err(|cause| port.fail(task, None, &cause))?;
         call.is_captured = stream.capturing;
         let rounds = unroll(&call.job);
         let mut spans = rounds.iter().flat_map(ResolvedRound::spans);
@@ -162,7 +170,7 @@ impl Post<'_> {
         let list = handshake.cannot_capture(&call).and_then(|is_refused| {
             let encode = || {
                 let paths = Paths::negotiate(&rounds, &mut call, &mut handshake)?;
-                encoder::encode(&rounds, paths, call)
+                encoder::encode(&rounds, paths, call, sequence)
             };
             (!is_refused).then(encode).transpose()
         });
@@ -180,6 +188,8 @@ impl Post<'_> {
     /// Notes that one more run is about to be enqueued, and returns its number.
     fn start_run(&self, task: TaskId, list: Arc<CommandList>, pause: DevicePause) -> Result<u32> {
         let mut monitors = self.of.monitors.lock();
+        // Under this lock, so that the end of the last run cannot clear the pins of this one.
+        list.failure().map_or_else(|| list.pins().pin_mappings(), |_| Ok(()))?;
         if monitors.contains_key(&task) {
             list.failure().map_or(Ok(()), Err)?;
             self.port.note_progress(task, true);

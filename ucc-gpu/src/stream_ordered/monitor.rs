@@ -2,8 +2,7 @@
 //! the end, and after a failure releases the stream. None of this calls the driver.
 
 use std::sync::Arc;
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ucc_base::Result;
 use ucc_core::accelerator::Port;
@@ -14,8 +13,6 @@ use super::commands::CommandList;
 use crate::hal::StreamInfo;
 use crate::tasks::InFlightGuard;
 
-/// How long a stream may show no sign of life before its device is checked for a fault.
-const HEALTH_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the proxy sleeps while a stream may need it at any moment, and while it only watches.
 const SHORT_NAP: Duration = Duration::from_micros(20);
 const LONG_NAP: Duration = Duration::from_millis(2);
@@ -33,8 +30,6 @@ pub struct StreamMonitor {
     /// The position and the ended run that were last seen.
     seen: (u32, u32),
     next_op: usize,
-    quiet_since: Option<Instant>,
-    health_check: Option<JoinHandle<Result<()>>>,
     /// The device has faulted, so the stream will never reach the end.
     is_dead: bool,
     /// Set once the stream is through the last run, or the graph is destroyed.
@@ -54,8 +49,6 @@ impl StreamMonitor {
             posted: (0, seen.1),
             seen,
             next_op: 0,
-            quiet_since: None,
-            health_check: None,
             is_dead: false,
             outcome: None,
             _in_flight: InFlightGuard::new(),
@@ -64,12 +57,12 @@ impl StreamMonitor {
     }
 
     pub fn captured(list: Arc<CommandList>, graph: Arc<()>, pause: DevicePause) -> Self {
-        Self { graph: Some(graph), is_running: false, ..Self::direct(list, pause) }
+        Self { graph: Some(graph), is_running: false, posted: (0, 1), ..Self::direct(list, pause) }
     }
 
     /// Returns the number of the run.
     pub fn add_run(&mut self, stream: &StreamInfo) -> u32 {
-        (self.posted, self.quiet_since) = ((stream.identity, self.posted.1.wrapping_add(1)), None);
+        self.posted = (stream.identity, self.posted.1.wrapping_add(1));
         self.posted.1
     }
 
@@ -112,16 +105,17 @@ impl StreamMonitor {
         let mut moved = self.observe(port);
         let is_in_call = !self.is_dead
             && if self.graph.is_some() { self.seen.0 != 0 } else { self.seen.1 != self.posted.1 };
-        if self.list.failure().is_some() {
-            self.list.release_stream();
-        } else if is_in_call {
-            self.is_running = self.is_running || port.begin(task).is_ok();
-            moved |=
-                self.is_running && self.list.proxy_ops() > 0 && self.run_proxy_ops(port, caller);
-        }
         if is_in_call {
-            if let Err(cause) = self.check_health() {
-                port.fail(task, None, &cause);
+            if self.list.failure().is_some() {
+                self.list.release_stream(self.posted.1);
+            } else {
+                self.is_running = self.is_running || port.begin(task).is_ok();
+                let is_served = self.is_running && self.list.proxy_ops() > 0;
+                moved |= is_served && self.run_proxy_ops(port, caller);
+            }
+            if let Some(fault) = self.list.call().device.fault() {
+                self.is_dead = true;
+                port.fail(task, None, fault);
             }
         } else if self.is_running {
             return self.end(port, caller);
@@ -138,7 +132,6 @@ impl StreamMonitor {
         let has_ended_run = if is_graph { self.seen.1 != 0 } else { self.seen.1 != before.1 };
         let has_moved = has_ended_run || self.seen.0 != before.0;
         if has_moved {
-            self.quiet_since = None;
             // A timeout is for one run.
             port.note_progress(self.list.call().job.task, has_ended_run || is_graph);
         }
@@ -149,7 +142,7 @@ impl StreamMonitor {
     /// it looks for a failure that a peer has reported.
     fn check_for_failure(&self, port: &dyn Port, caller: Caller) -> Result<()> {
         port.poll_endpoint(caller);
-        self.list.failure().map_or_else(|| self.list.check_senders(port), Err)
+        self.list.failure().map_or_else(|| self.list.check_peers(port), Err)
     }
 
     fn run_proxy_ops(&mut self, port: &dyn Port, caller: Caller) -> bool {
@@ -159,7 +152,7 @@ impl StreamMonitor {
             if let Err(cause) = unsafe { list.start_proxy_op(self.next_op, port) } {
                 port.fail(task, None, &cause);
             }
-            (self.next_op, self.quiet_since) = ((self.next_op + 1) % list.proxy_ops(), None);
+            self.next_op = (self.next_op + 1) % list.proxy_ops();
             moved = true;
         }
         let tasks = &list.call().device.tasks;
@@ -168,7 +161,9 @@ impl StreamMonitor {
     }
 
     fn end(&mut self, port: &dyn Port, caller: Caller) -> bool {
-        self.list.unpin();
+        if self.graph.is_none() {
+            self.list.pins().clear();
+        }
         let outcome = self.check_for_failure(port, caller);
         if outcome.is_err() && self.list.has_readers() {
             return false;
@@ -182,23 +177,5 @@ impl StreamMonitor {
             None => self.outcome = Some(outcome),
         }
         true
-    }
-
-    /// Asks the driver about a stream that has long been quiet. Another thread does the asking,
-    /// since the driver may be blocked behind that very stream.
-    fn check_health(&mut self) -> Result<()> {
-        if let Some(check) = self.health_check.take_if(|check| check.is_finished()) {
-            self.quiet_since = None;
-            check.join().unwrap_or(Ok(())).inspect_err(|_| self.is_dead = true)?;
-        }
-        if self.health_check.is_none()
-            && self.quiet_since.get_or_insert_with(Instant::now).elapsed() > HEALTH_INTERVAL
-        {
-            let device = self.list.call().device.clone();
-            let thread = std::thread::Builder::new().name("ucc-gpu-check".into());
-            self.health_check = thread.spawn(move || device.check_health()).ok();
-            self.quiet_since = None;
-        }
-        Ok(())
     }
 }

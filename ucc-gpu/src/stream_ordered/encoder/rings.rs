@@ -45,9 +45,9 @@ impl Encoder<'_> {
             let (read, replaced) =
                 (chunks_of(recvs, index, exists), chunks_of(sends, index, is_replaced));
             if !read.is_empty() {
-                self.reach_position(&read, FULL);
+                self.reach(self.position + 1, &read, FULL);
                 self.sync_hosts(&[], &read, SENDER_FLAG);
-                self.await_each(&read, FULL);
+                self.await_peers();
                 let (mut batch, part) = (Batch::default(), chunks.nth(index));
                 self.call.reset_arena(Arena::Chunk(0));
                 batch.add_copies(round, part, source, self.call)?;
@@ -55,7 +55,7 @@ impl Encoder<'_> {
                 self.add_batch(batch);
             }
             if !read.is_empty() || !replaced.is_empty() {
-                self.release_buffers(&replaced, &read);
+                self.release_buffers(self.position + 1, &replaced, &read);
             }
             // All rings that are reused have equally many slots.
             if let Some(next) = replaced.first().map(|path| index + path.slots(chunks)) {
