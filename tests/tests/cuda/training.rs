@@ -175,19 +175,33 @@ fn stand_in_one_rank_gets_its_memory_back_at_once_on_request() {
 }
 
 #[test]
-fn stand_in_the_memory_of_a_dead_peer_is_given_back() {
-    node(2).expect_death(1).run(|context| {
-        let rig = Rig::new(context)?;
-        let tensors = [Tensor::new(1000, 1)];
-        step(&rig, &tensors, Post::OnStream)?;
-        assert_eq!(count("live imports"), 1);
-        let _ = rig.team.barrier();
-        if rig.team.rank() == 1 {
-            die();
-        }
-        assert!(rig.team.barrier().is_err() && is_within_a_second(|| count("live imports") == 0));
-        Ok(())
-    });
+fn stand_in_memory_that_a_peer_frees_or_dies_with_is_unmapped_and_the_next_post_says_which() {
+    for dies in [true, false] {
+        let job = if dies { node(2).expect_death(1) } else { node(2) };
+        job.run(|context| {
+            let rig = Rig::new(context)?;
+            let tensors = [Tensor::new(1000, 1)];
+            let mut requests = step(&rig, &tensors, Post::OnStream)?;
+            assert_eq!(count("live imports"), 1);
+            let _ = rig.team.barrier();
+            if rig.team.rank() == 1 {
+                if dies {
+                    die();
+                }
+                drop(tensors);
+                return rig.team.barrier();
+            }
+            while count("live imports") > 0 {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            // SAFETY: the stream is live, and the post is refused.
+            let error = unsafe { requests[0].post_on(rig.stream.raw()) }.unwrap_err();
+            let cause = if dies { "rank 1 is gone" } else { "a buffer of rank 1 has been freed" };
+            assert!(error.to_string().contains(cause), "{error}");
+            assert_eq!(rig.team.barrier().is_err(), dies);
+            Ok(())
+        });
+    }
 }
 
 /// One more than the number of threads that the library and the test have started.

@@ -189,7 +189,9 @@ impl Post<'_> {
     fn start_run(&self, task: TaskId, list: Arc<CommandList>, pause: DevicePause) -> Result<u32> {
         let mut monitors = self.of.monitors.lock();
         // Under this lock, so that the end of the last run cannot clear the pins of this one.
-        list.failure().map_or_else(|| list.pins().pin_mappings(), |_| Ok(()))?;
+        if let (None, Err(rank)) = (list.failure(), list.pins().pin_mappings()) {
+            return Err(self.explain_closed_mapping(&list.call().job, rank));
+        }
         if monitors.contains_key(&task) {
             list.failure().map_or(Ok(()), Err)?;
             self.port.note_progress(task, true);
@@ -199,5 +201,22 @@ impl Post<'_> {
         list.count_run();
         let monitor = monitors.entry(task).or_insert_with(|| StreamMonitor::direct(list, pause));
         Ok(monitor.add_run(&self.stream))
+    }
+
+    /// A mapping also closes if its owner dies, or frees its buffers after a failure.
+    fn explain_closed_mapping(&self, job: &DeviceJob, rank: usize) -> Error {
+        let (port, peer) = (self.port, job.members.peers[rank]);
+        port.poll_endpoint(Caller::Program);
+        let loss = port.endpoint(job.task).map(|mut endpoint| {
+            endpoint.check(peer);
+            endpoint.loss(peer).cloned()
+        });
+        match loss {
+            Err(failure) => failure,
+            Ok(Some(cause)) => port.fail(job.task, Some(rank), &cause),
+            Ok(None) => Error::invalid(format!(
+                "a buffer of rank {rank} has been freed since the request was first posted on a stream"
+            )),
+        }
     }
 }

@@ -5,7 +5,6 @@ use std::any::Any;
 use std::sync::{Arc, Weak};
 
 use ucc_base::lock::{LEAF, Mutex};
-use ucc_base::{Error, Result};
 
 use crate::flags::{Hold, Reader};
 use crate::hal::KeepAlive;
@@ -35,18 +34,12 @@ impl Pins {
         Self { mappings, held: Mutex::new(Held { mappings: held, ..Held::default() }) }
     }
 
-    /// Refuses a run for which a mapping has been closed.
-    pub fn pin_mappings(&self) -> Result<()> {
+    /// If one has been closed, returns its rank.
+    pub fn pin_mappings(&self) -> Result<(), usize> {
         let held = &mut self.held.lock().mappings;
-        let freed = |rank| {
-            Error::invalid(format!(
-                "a buffer of rank {rank} has been freed since the request was first posted on a stream"
-            ))
-        };
         if held.is_empty() {
-            let all =
-                self.mappings.iter().map(|(rank, it)| it.upgrade().ok_or_else(|| freed(rank)));
-            *held = all.collect::<Result<_>>()?;
+            let all = self.mappings.iter().map(|(rank, mapping)| mapping.upgrade().ok_or(*rank));
+            *held = all.collect::<Result<_, _>>()?;
         }
         Ok(())
     }
