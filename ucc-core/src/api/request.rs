@@ -207,6 +207,16 @@ impl Request {
         self.context.shared().lock().wait(self.id)
     }
 
+    /// As [`wait`](Self::wait), but gives `None` after `limit`, and the call goes on. Unlike a loop
+    /// of [`test`](Self::test), a loop of these counts as blocked.
+    #[doc(hidden)] // Not API.
+    pub fn wait_for(&self, limit: Duration) -> Option<Result<()>> {
+        if self.status == CachedStatus::Succeeded || self.context.is_inherited() {
+            return self.outcome();
+        }
+        self.context.shared().lock().wait_for(self.id, limit)
+    }
+
     /// Makes progress once. If the call goes on, `waker` is woken by whoever ends it.
     pub fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
         self.context.check_owner()?;

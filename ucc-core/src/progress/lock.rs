@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use ucc_base::lock::{ENGINE, Guard};
 use ucc_base::{Result, logging};
@@ -80,6 +81,20 @@ impl Locked<'_> {
     pub fn wait(&mut self, id: TaskId) -> Result<()> {
         self.tasks[id].set_awaited(true);
         self.wait_until(|engine| engine.tasks[id].outcome())
+    }
+
+    /// As [`wait`](Self::wait), but gives up after `limit`.
+    pub fn wait_for(&mut self, id: TaskId, limit: Duration) -> Option<Result<()>> {
+        self.tasks[id].set_awaited(true);
+        let (start, mut polls) = (Instant::now(), 0u32);
+        let outcome = self.wait_until(|engine| {
+            // Reading the clock takes longer than a poll.
+            polls = polls.wrapping_add(1);
+            let is_late = polls.is_multiple_of(8) && start.elapsed() >= limit;
+            engine.tasks[id].outcome().map(Some).or(is_late.then_some(None))
+        });
+        self.tasks[id].set_awaited(false);
+        outcome
     }
 
     /// Polls until `outcome` gives a value: it spins, then yields, then sleeps.
