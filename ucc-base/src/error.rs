@@ -28,10 +28,12 @@ pub enum ErrorKind {
     Aborted,
     /// A transport or a device failed.
     Transport,
+    /// Ranks wait for each other, and `UCC_ON_DEADLOCK` is `error`.
+    Deadlock,
 }
 
 impl ErrorKind {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::InvalidArgument,
         Self::NotSupported,
         Self::Config,
@@ -41,6 +43,7 @@ impl ErrorKind {
         Self::TimedOut,
         Self::Aborted,
         Self::Transport,
+        Self::Deadlock,
     ];
 
     /// The kind as it travels between ranks.
@@ -59,23 +62,67 @@ impl ErrorKind {
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
+#[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     message: String,
     rank: Option<usize>,
+    culprit: Option<Culprit>,
+}
+
+/// The rank that is the root cause of an [`Error`]. It need not be in the team that has failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Culprit {
+    token: u64,
+    world_rank: usize,
+    pid: u32,
+    host: String,
+}
+
+impl Culprit {
+    #[doc(hidden)] // Not API.
+    pub fn new(token: u64, world_rank: usize, pid: u32, host: String) -> Self {
+        Self { token, world_rank, pid, host }
+    }
+
+    #[doc(hidden)] // Not API.
+    pub fn token(&self) -> u64 {
+        self.token
+    }
+
+    /// Its rank in the whole job.
+    pub fn world_rank(&self) -> usize {
+        self.world_rank
+    }
+
+    /// The id of its process.
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    /// The name of its machine.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+}
+
+impl fmt::Display for Culprit {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "world rank {} (process {} on {})", self.world_rank, self.pid, self.host)
+    }
 }
 
 impl Error {
     /// Makes an error.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), rank: None }))
+        Self(Arc::new(Details { kind, message: message.into(), rank: None, culprit: None }))
     }
 
     /// Makes an error that one rank of the team caused.
     #[cold]
     pub fn at_rank(kind: ErrorKind, rank: usize, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), rank: Some(rank) }))
+        Self(Arc::new(Details { kind, message: message.into(), rank: Some(rank), culprit: None }))
     }
 
     /// An error of the commonest kind, [`ErrorKind::InvalidArgument`].
@@ -93,6 +140,20 @@ impl Error {
     /// The team rank that was lost, late or in disagreement, if one is known.
     pub fn rank(&self) -> Option<usize> {
         self.0.rank
+    }
+
+    /// The rank at the root of the failure, if one is known. After a timeout, [`rank`](Self::rank)
+    /// is the one that was waited for, and this is the one at the end of that chain of waits.
+    pub fn culprit(&self) -> Option<&Culprit> {
+        self.0.culprit.as_ref()
+    }
+
+    #[cold]
+    #[must_use]
+    #[doc(hidden)] // Not API.
+    pub fn with_culprit(mut self, culprit: Option<Culprit>) -> Self {
+        Arc::make_mut(&mut self.0).culprit = culprit;
+        self
     }
 }
 

@@ -16,7 +16,7 @@ mod reduce;
 pub mod unwind;
 
 pub use datatype::{CustomOp, Datatype, Op};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Culprit, Error, ErrorKind, Result};
 pub use reduce::Reducer;
 
 /// The most ranks in a team.

@@ -34,7 +34,7 @@ pub fn report(function: &str, error: &Error) -> ucc_status_t {
         }
         ErrorKind::NotSupported => UCC_ERR_NOT_SUPPORTED,
         ErrorKind::NoResource => UCC_ERR_NO_RESOURCE,
-        ErrorKind::TimedOut => UCC_ERR_TIMED_OUT,
+        ErrorKind::TimedOut | ErrorKind::Deadlock => UCC_ERR_TIMED_OUT,
         ErrorKind::PeerLost | ErrorKind::Transport => UCC_ERR_IO_ERROR,
         _ => UCC_ERR_NO_MESSAGE,
     }

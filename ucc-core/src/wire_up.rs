@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 
 use ucc_plan::Topology;
+use ucc_status::{Card, system};
 
 use crate::accelerator::Presence;
 use crate::host::{self, CoreSet};
@@ -28,6 +29,9 @@ struct Hello {
     machine: u64,
     node: u64,
     process: u64,
+    /// Equal for ranks that can open each other's records, and that share a loopback device.
+    access: u64,
+    network: u64,
     cache_bytes: u64,
     /// Whether the rank may read device memory in place, and whether it seems to have a device.
     shares_device: u32,
@@ -52,6 +56,7 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     topology.accelerated = hellos.iter().any(|hello| hello.has_device != 0);
     topology.cache_bytes = hellos.iter().map(|hello| hello.cache_bytes).min().unwrap_or(0) as usize;
     shared.backoff.note_ranks_per_core(ranks_per_core);
+    (ranks_per_core > 1).then(|| shared.lock().expect_yields());
 
     let peers = Vec::from_iter(hellos.iter().map(|hello| shared.lock().peer(hello.token)));
     let processes = hellos.iter().map(|hello| hello.process).collect();
@@ -60,6 +65,7 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     let accelerator = shared.components.accelerator.as_ref().filter(|_| all_share);
     members.routes.device = accelerator.and_then(|it| it.transport_name());
     route(shared, oob, &mut members).await?;
+    swap_cards(shared, oob, &hellos, &members).await?;
     if rank == 0 {
         logging::emit!(
             Info,
@@ -82,6 +88,8 @@ async fn greet(shared: &Shared, oob: &mut CheckedOob<'_>) -> Result<Vec<Hello>> 
         machine: host::machine_id(),
         node: shared.node,
         process: host::digest((host::node_id(), std::process::id())),
+        access: system::access_id(shared.node),
+        network: system::network_id(),
         cache_bytes: host::private_cache_bytes() as u64,
         shares_device: accelerator.is_some_and(|it| it.transport_name().is_some()).into(),
         has_device: accelerator.is_some_and(|it| it.presence() == Presence::Visible).into(),
@@ -132,6 +140,33 @@ async fn greet(shared: &Shared, oob: &mut CheckedOob<'_>) -> Result<Vec<Hello>> 
         hellos.push(hello);
     }
     Ok(hellos)
+}
+
+/// Tells the ranks how to learn what the others are doing. It comes last, so that the transports
+/// have had the first pick of the descriptors.
+async fn swap_cards(
+    shared: &Shared,
+    oob: &mut CheckedOob<'_>,
+    hellos: &[Hello],
+    members: &TeamMembers,
+) -> Result<()> {
+    let all_share = |id: fn(&Hello) -> u64| hellos.iter().all(|hello| id(hello) == id(&hellos[0]));
+    let reach = if all_share(|it| it.access) || !shared.config.get(&config::core::STATUS_NETWORK)? {
+        ucc_status::Reach::Memory
+    } else if all_share(|it| it.network) {
+        ucc_status::Reach::Loopback
+    } else {
+        ucc_status::Reach::Network
+    };
+    let card = shared.lock().recorder.join(oob.rank, oob.size, reach);
+    let opened = match shared.config.get(&config::core::PROFILE)? {
+        path if path.is_empty() => Ok(()),
+        path => shared.lock().start_profile(&path, hellos[0].nonce, &card),
+    };
+    let cards = oob.share(opened.map(|()| bytemuck::bytes_of(&card).to_vec())).await??;
+    let cards = cards.iter().map(|it| bytemuck::try_pod_read_unaligned::<Card>(it).unwrap_or(card));
+    shared.lock().recorder.add_peers(members.peers.iter().copied().zip(cards));
+    Ok(())
 }
 
 /// The most ranks that any machine has for each core that they may use, rounded up.

@@ -98,6 +98,11 @@ impl Signature {
         self.call() == other.call() && (self.is_per_message() || self.bytes == other.bytes)
     }
 
+    /// The root, or 0 if there is none.
+    pub fn root(self) -> usize {
+        (self.what >> ROOT_SHIFT) as usize
+    }
+
     /// The algorithm's id, if this is a collective.
     pub fn algorithm(self) -> Option<u16> {
         self.collective().map(|_| self.field(15, 10) as u16)
@@ -125,7 +130,7 @@ impl fmt::Display for Signature {
             write!(f, " ({op} of {})", datatype.map_or("a custom type", Datatype::name))?;
         }
         if collective.has_root() {
-            write!(f, " with root {}", self.what >> ROOT_SHIFT)?;
+            write!(f, " with root {}", self.root())?;
         }
         Ok(())
     }

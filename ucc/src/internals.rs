@@ -9,6 +9,7 @@ pub use ucc_core::{
 };
 pub use ucc_gpu::hal;
 pub use ucc_plan::{Algorithm, Params, Shape, Topology};
+pub use ucc_status as status;
 pub use ucc_tl_cuda::{Cuda, Kernel, Module};
 
 pub use crate::components::{allows, layers, settings};

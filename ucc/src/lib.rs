@@ -67,5 +67,5 @@ pub use team::Team;
 pub use ucc_core::accelerator::Flow;
 pub use ucc_core::config::Config;
 pub use ucc_core::{
-    Collective, Datatype, Error, ErrorKind, Memory, Oob, Op, Result, Route, Staging,
+    Collective, Culprit, Datatype, Error, ErrorKind, Memory, Oob, Op, Result, Route, Staging,
 };

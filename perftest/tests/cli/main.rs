@@ -6,6 +6,7 @@ mod familiar;
 mod generators;
 mod gpu_check;
 mod launching;
+mod profile;
 mod refusals;
 mod released;
 mod replay;

@@ -8,6 +8,7 @@ mod devices;
 mod faults;
 mod links;
 mod set_up;
+mod shortage;
 mod shrink;
 
 use std::time::Duration;

@@ -16,6 +16,7 @@ mod persistent;
 mod protocols;
 mod reductions;
 mod requests;
+mod stalls;
 mod tags;
 mod teams;
 mod user_code;

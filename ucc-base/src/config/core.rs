@@ -2,8 +2,31 @@
 
 use std::time::Duration;
 
-use super::{BySize, Bytes, FastPathList, NameList, Pipeline, Switch, Tune};
+use super::{BySize, Bytes, FastPathList, NameList, Pipeline, Switch, Tune, Value};
 use crate::copy::Method;
+
+/// The value of `UCC_ON_DEADLOCK`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnDeadlock {
+    /// One rank logs a warning, since another thread may yet break the cycle.
+    Warn,
+    /// The calls fail too.
+    Error,
+}
+
+impl Value for OnDeadlock {
+    fn parse(text: &str) -> Result<Self, String> {
+        match &*text.to_lowercase() {
+            "warn" => Ok(Self::Warn),
+            "error" => Ok(Self::Error),
+            _ => Err(super::value::expected::<Self>()),
+        }
+    }
+
+    fn syntax() -> String {
+        "warn or error".into()
+    }
+}
 
 crate::settings! {
     TLS: NameList = "TLS", "all", "The transports that may be used.", agreed;
@@ -20,7 +43,14 @@ crate::settings! {
     NODE_ID: String = "NODE_ID", "",
         "Overrides this rank's node: ranks with different values are taken to be on different nodes.";
     STALL_TIME: Duration = "STALL_TIME", "60s",
-        "How long a call waits before it reports, once, whom it waits for.";
+        "How long a call waits before the job reports, once, which rank holds it up.";
+    ON_DEADLOCK: OnDeadlock = "ON_DEADLOCK", "warn",
+        "What happens to ranks that are all blocked on each other: a warning, or their calls fail.";
+    STATUS_NETWORK: bool = "STATUS_NETWORK", "y",
+        "Whether ranks that cannot read each other's status from memory ask for it over UDP. \
+         Without that, a search for the cause of a stall ends at the first rank on another node.";
+    PROFILE: String = "PROFILE", "",
+        "A file that gets each call's post and end, as a Chrome trace. %r stands for the rank.";
     TIMEOUT: Duration = "TIMEOUT", "inf",
         "How long a call without a timeout of its own waits before it fails.";
     UNEXPECTED_MAX: Bytes = "UNEXPECTED_MAX", "64M",

@@ -113,6 +113,8 @@ pub unsafe extern "C" fn ucc_context_create(
             Some(oob) => raw::Context::connect(config, components, oob)?,
             None => raw::Context::new(config, components)?,
         };
+        // Under MPI, the loop that polls this library may be waiting for one of MPI's own messages.
+        (!policy.serves_open_mpi).then(|| raw.set_waits_by_polling());
         let shell: &Context = Box::leak(Box::new(Context {
             raw: Some(raw).into(),
             teams: Mutex::default(),

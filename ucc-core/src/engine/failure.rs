@@ -3,10 +3,10 @@
 use super::numbering::TRANSFER_CALL;
 use super::{Engine, TeamSlot};
 use crate::accelerator::TaskId;
-use crate::{Error, ErrorKind, Result, logging};
+use crate::{Culprit, Error, ErrorKind, Result, logging};
 use ucc_proto::endpoint::{Envelope, Kind, ProtocolEvent, SELF};
 use ucc_proto::signature::Signature;
-use ucc_proto::transport::PeerId;
+use ucc_proto::transport::{MIN_PACKET_BYTES, PeerId};
 
 /// Up to this size every rank passes a failure on, so that it is known before that rank's exit is.
 /// In larger teams, a rank passes it on when it is probed.
@@ -35,13 +35,11 @@ impl Engine {
         // The peer may have said why before it gave up.
         self.endpoint.drain(peer);
         let is_explained = self.endpoint.has_abort(team);
-        if let (false, Some(slot)) = (is_explained, self.teams.find(team)) {
-            let rank = self.teams[slot].members().rank_of(peer);
-            let message = match cause.kind() {
-                ErrorKind::PeerLost => format!("rank {rank} is gone: {cause}"),
-                _ => format!("the exchange with rank {rank} failed: {cause}"),
-            };
-            self.fail_team(slot, Error::at_rank(cause.kind(), rank, message));
+        if let Some(slot) =
+            self.teams.find(team).filter(|&it| !is_explained && !self.teams.has_failed(it))
+        {
+            let error = self.loss_error(slot, peer, cause);
+            self.fail_team(slot, error);
         }
     }
 
@@ -112,8 +110,14 @@ impl Engine {
         } else if ours.is_same_call(theirs) {
             format!("in {ours}, rank {other} sent {sent} bytes, but rank {me} expected {expected}")
         } else {
+            let shortage =
+                self.recorder.told_shortage(if ours == Signature::REFUSED { SELF } else { peer });
+            let why =
+                shortage.map(|it| format!(": a rank has run out of {it}")).unwrap_or_default();
             let (ours, theirs) = (describe(ours), describe(theirs));
-            format!("ranks disagree: rank {me} called {ours}, but rank {other} called {theirs}")
+            format!(
+                "ranks disagree: rank {me} called {ours}, but rank {other} called {theirs}{why}"
+            )
         };
         Error::at_rank(ErrorKind::Mismatch, other, message)
     }
@@ -124,12 +128,24 @@ impl Engine {
         if self.teams.has_failed(slot) {
             return;
         }
-        let team = &self.teams[slot];
+        let (team, error) = (&self.teams[slot], self.identify(slot, error));
         let (envelope, report) = (Envelope::about_team(team.id()), encode_report(&error));
         for &peer in team.members().peers.iter().filter(|&&peer| peer != SELF) {
             self.endpoint.send_control(peer, Kind::Abort, envelope, &report);
         }
         self.stop_team(slot, error);
+    }
+
+    /// Fails a team of `peer` that this rank is not in.
+    pub(super) fn abort_foreign_team(&mut self, peer: PeerId, team: u64, error: &Error) {
+        if self.endpoint.route(peer).is_some() {
+            self.endpoint.send_control(
+                peer,
+                Kind::Abort,
+                Envelope::about_team(team),
+                &encode_report(error),
+            );
+        }
     }
 
     /// Stops all I/O of a team, and only then ends its tasks.
@@ -139,6 +155,9 @@ impl Engine {
         }
         let (id, members) = (self.teams[slot].id(), self.teams[slot].members());
         logging::defer!(Info, "rank {}: the team has failed: {error}", members.rank);
+        if let Some(culprit) = error.culprit().filter(|_| error.kind() == ErrorKind::TimedOut) {
+            self.recorder.set_held_up_by(culprit.token());
+        }
         members.peers.iter().for_each(|&peer| self.endpoint.cancel(id, peer));
         self.endpoint.retain_completions(|token| self.tasks[TaskId(token.task)].team() != slot);
         self.accelerator.iter().for_each(|accelerator| accelerator.on_failure(id, &error));
@@ -178,19 +197,54 @@ impl Engine {
     }
 }
 
-/// The kind (1 byte), the rank at fault (4) and the message.
+/// What precedes the culprit's host and the message in an abort.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct ReportHeader {
+    /// 0 without a culprit.
+    token: u64,
+    world_rank: u32,
+    pid: u32,
+    rank: u32,
+    kind: u16,
+    host_bytes: u16,
+}
+
 fn encode_report(error: &Error) -> Vec<u8> {
-    let rank = error.rank().map_or(NO_RANK, |rank| rank as u32);
-    [&[error.kind().number()][..], &rank.to_le_bytes(), error.to_string().as_bytes()].concat()
+    let nobody = Culprit::new(0, 0, 0, String::new());
+    let culprit = error.culprit().unwrap_or(&nobody);
+    let header = ReportHeader {
+        token: culprit.token(),
+        world_rank: culprit.world_rank() as u32,
+        pid: culprit.pid(),
+        rank: error.rank().map_or(NO_RANK, |rank| rank as u32),
+        kind: error.kind().number().into(),
+        host_bytes: culprit.host().len() as u16,
+    };
+    let mut report =
+        [bytemuck::bytes_of(&header), culprit.host().as_bytes(), error.to_string().as_bytes()]
+            .concat();
+    if report.len() > MIN_PACKET_BYTES {
+        report.splice(MIN_PACKET_BYTES - 3.., *b"...");
+    }
+    report
 }
 
 fn decode_report(report: &[u8]) -> Error {
-    let Some((&[kind, rank @ ..], message)) = report.split_first_chunk::<5>() else {
+    let parts = report.split_at_checked(size_of::<ReportHeader>()).and_then(|(header, rest)| {
+        let header: ReportHeader = bytemuck::pod_read_unaligned(header);
+        Some((header, rest.split_at_checked(header.host_bytes.into())?))
+    });
+    let Some((ReportHeader { token, world_rank, pid, rank, kind, .. }, (host, message))) = parts
+    else {
         return Error::new(ErrorKind::Transport, "a peer reported a failure without its cause");
     };
-    let (kind, message) = (ErrorKind::from_number(kind), String::from_utf8_lossy(message));
-    match u32::from_le_bytes(rank) {
+    let (kind, message) = (ErrorKind::from_number(kind as u8), String::from_utf8_lossy(message));
+    let culprit =
+        Culprit::new(token, world_rank as usize, pid, String::from_utf8_lossy(host).into());
+    let error = match rank {
         NO_RANK => Error::new(kind, message),
         rank => Error::at_rank(kind, rank as usize, message),
-    }
+    };
+    error.with_culprit((token != 0).then_some(culprit))
 }

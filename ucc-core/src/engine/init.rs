@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ucc_base::{ErrorKind, Result, logging};
 use ucc_proto::signature::Signature;
+use ucc_status::Shortage;
 
 use super::{Bindings, Engine, TeamSlot};
 use crate::accelerator::TaskId;
@@ -26,6 +27,9 @@ impl Engine {
             if !(call.has_fallback && error.kind() == ErrorKind::NotSupported) {
                 let mut series = team.calls().add(call.tag, Signature::REFUSED);
                 team.calls().refuse(&mut series);
+            }
+            if error.kind() == ErrorKind::NoResource && self.tasks.check_room().is_ok() {
+                self.recorder.tell(&team.members().peers, Shortage::Memory);
             }
             return Err(self.refuse(slot, error));
         }

@@ -3,15 +3,20 @@
 //! All of it sits behind one lock, so nothing here is concurrent. `TaskTable`, `TeamTable` and
 //! `Watchdog` each keep their own state. The other modules are the steps that need several of them.
 
+mod blame;
 mod call_cache;
 mod failure;
 mod fast_paths;
 mod init;
+mod inquiry;
 mod numbering;
 mod offload;
+mod profile;
 mod ranges;
+mod reports;
 mod run;
 mod stalls;
+mod status;
 mod task;
 mod tasks;
 mod teams;
@@ -21,8 +26,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fast_paths::FastPaths;
+use inquiry::Inquiry;
 pub use numbering::STAGED_CALL;
 use rustc_hash::FxHashMap;
+use status::Spell;
 pub use task::Bindings;
 pub use tasks::MAX_REQUESTS;
 use tasks::TaskTable;
@@ -33,9 +40,11 @@ use ucc_base::config::{Config, core};
 use ucc_base::copy::Copier;
 use ucc_proto::endpoint::{Endpoint, SELF};
 use ucc_proto::transport::PeerId;
-use watchdog::Watchdog;
+use ucc_status::Recorder;
+use ucc_status::profile::Profile;
+use watchdog::{Pace, Watchdog};
 
-use crate::accelerator::Accelerator;
+use crate::accelerator::{Accelerator, TaskId};
 use crate::callback::PendingCallbacks;
 use crate::select::Selector;
 
@@ -44,7 +53,17 @@ pub(crate) struct Engine {
     pub tasks: TaskTable,
     pub teams: TeamTable,
     pub callbacks: PendingCallbacks,
+    pub recorder: Recorder,
+    pub pace: Pace,
     watchdog: Watchdog,
+    spell: Spell,
+    /// The tasks whose waits the record shows.
+    shown: Vec<TaskId>,
+    inquiry: Inquiry,
+    /// The stalled tasks that the inquiry is to report.
+    reporting: Vec<TaskId>,
+    on_deadlock: core::OnDeadlock,
+    profile: Option<Profile>,
     fast_paths: FastPaths,
     selector: Selector,
     accelerator: Option<Arc<dyn Accelerator>>,
@@ -68,6 +87,7 @@ impl Engine {
         selector: Selector,
         accelerator: Option<Arc<dyn Accelerator>>,
         token: u64,
+        node: u64,
     ) -> Result<Self> {
         let method = config.get(&core::COPY_METHOD)?;
         let mut endpoint = Endpoint::new(config.get(&core::UNEXPECTED_MAX)?.0, Copier::new(method));
@@ -78,6 +98,14 @@ impl Engine {
             teams: TeamTable::default(),
             callbacks: PendingCallbacks::default(),
             watchdog: Watchdog::new(config.get(&core::STALL_TIME)?),
+            recorder: Recorder::new(token, node),
+            pace: Pace::default(),
+            spell: Spell::default(),
+            shown: Vec::new(),
+            inquiry: Inquiry::default(),
+            reporting: Vec::new(),
+            on_deadlock: config.get(&core::ON_DEADLOCK)?,
+            profile: None,
             selector,
             accelerator,
             copier: Copier::new(method),
@@ -91,6 +119,12 @@ impl Engine {
     /// The peer whose context has this token. It is added if it is new.
     pub fn peer(&mut self, token: u64) -> PeerId {
         *self.peers.entry(token).or_insert_with(|| self.endpoint.add_peer())
+    }
+
+    /// Notes that this rank shares its core, so that it yields after each idle poll.
+    pub fn expect_yields(&mut self) {
+        self.spell.expect_yields();
+        self.watchdog.expect_yields();
     }
 
     pub fn path_counters(&self) -> Vec<(String, u64)> {

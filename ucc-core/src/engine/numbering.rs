@@ -30,6 +30,11 @@ pub(super) const TRANSFER_CALL: u64 = UNTAGGED_CALLS;
 /// The call number of the chunks that a stream has the host send.
 pub const STAGED_CALL: u64 = UNTAGGED_CALLS + 1;
 
+/// The user's tag for the run with this number.
+pub(super) fn tag_of(call: u64) -> Option<u16> {
+    (call >= TAGGED).then_some((call >> USE_BITS) as u16)
+}
+
 /// Where the number of a task's next run comes from.
 #[derive(Clone, Copy, Default)]
 pub(super) enum Series {

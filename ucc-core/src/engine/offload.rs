@@ -23,6 +23,8 @@ impl Engine {
         let call = self.tasks[id].number_run(&mut self.teams);
         let mut job = self.device_job(id);
         job.envelope.key.call = call;
+        self.recorder.note_call(job.envelope.key.team, job.envelope.signature);
+        self.describe_transfer(id);
         job
     }
 

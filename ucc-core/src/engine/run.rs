@@ -19,6 +19,8 @@ impl Engine {
         let (task, mut first_step) = (&mut self.tasks[id], 0);
         task.check_idle()?;
         task.number_run(&mut self.teams);
+        let envelope = task.job().call_envelope();
+        self.recorder.note_call(envelope.key.team, envelope.signature);
         if may_inline && !self.teams.has_failed(task.team()) {
             // SAFETY: the request's maker vouches for the buffers, and no task sends.
             let Some(step) = (unsafe { task.run_inline(&mut self.endpoint) }) else {
@@ -49,11 +51,17 @@ impl Engine {
     pub fn begin(&mut self, id: TaskId, is_offloaded: bool) -> Result<()> {
         self.tasks.begin(id, &self.teams, is_offloaded)?;
         self.watchdog.reset_idle();
+        if self.profile.is_some() {
+            self.profile_post(id);
+        }
         Ok(())
     }
 
     #[inline(never)]
     fn start_lanes(&mut self, id: TaskId, first_step: usize) -> Result<()> {
+        if self.tasks[id].is_transfer() {
+            self.describe_transfer(id);
+        }
         let is_offloaded = self.tasks[id].device().is_some();
         self.begin(id, is_offloaded)?;
         if is_offloaded {
@@ -132,6 +140,13 @@ impl Engine {
 
     #[inline]
     pub fn finish(&mut self, id: TaskId, outcome: Result<()>) {
+        self.spell.end(&mut self.recorder);
+        if !self.shown.is_empty() && self.shown.contains(&id) {
+            self.hide_waits();
+        }
+        if self.profile.is_some() {
+            self.profile_end(id, &outcome);
+        }
         if let Some(notify) = self.tasks.finish(id, outcome.clone()) {
             let is_detached = matches!(notify, Notify::Release(_));
             self.callbacks.push(notify, outcome);

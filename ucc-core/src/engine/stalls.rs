@@ -1,31 +1,23 @@
-//! Acts on waits that do not end: timeouts, dead peers, probes and stall reports.
+//! Acts on waits that do not end: timeouts, dead peers and probes.
 
 use std::time::Instant;
 
 use rustc_hash::FxHashSet;
-use ucc_base::{Error, ErrorKind, host, logging};
+use ucc_base::{host, logging};
 use ucc_proto::endpoint::{Kind, Token};
 use ucc_proto::transport::PeerId;
 
 use super::Engine;
 use super::numbering::TRANSFER_CALL;
-use super::watchdog::{Due, PROBE_INTERVAL};
+use super::reports::{PeerWait, waits_of};
+use super::watchdog::{Attention, Due, PROBE_INTERVAL};
 use crate::accelerator::TaskId;
 
 /// With more calls than this in flight, their probes back off.
 const FEW_CALLS: usize = 64;
+const IDLE_POLLS_OF_A_STALL: u32 = 8;
 /// Further rendezvous sends are recalled once their tasks have stalled.
 const SENDS_PER_RECALL: usize = 64;
-const RANKS_NAMED: usize = 8;
-
-/// A task, and a peer that it waits for.
-type Wait = (TaskId, PeerId);
-
-/// One task's waits, among all that are sorted by task.
-fn waits_of(waits: &[Wait], id: TaskId) -> &[Wait] {
-    let rest = &waits[waits.partition_point(|wait| wait.0 < id)..];
-    &rest[..rest.iter().take_while(|wait| wait.0 == id).count()]
-}
 
 /// The probes of one tick.
 #[derive(Default)]
@@ -40,7 +32,11 @@ impl Engine {
     /// Tells the watchdog of a poll. Returns how many polls in a row have found nothing to do.
     #[inline]
     pub fn end_poll(&mut self, moved: bool) -> u32 {
-        match self.watchdog.note_poll(moved, host::coarse_clock) {
+        let due = self.watchdog.note_poll(moved, host::coarse_clock);
+        if self.spell.changes_at(self.watchdog.idle_polls()) {
+            self.change_spell(self.watchdog.idle_polls());
+        }
+        match due {
             Some(Due::Recall) => self.endpoint.recall_rendezvous(SENDS_PER_RECALL),
             Some(Due::Tick) => self.tick(),
             None => {}
@@ -51,24 +47,47 @@ impl Engine {
     #[cold]
     fn tick(&mut self) {
         let now = Instant::now();
-        let due = self.tasks.select_running(|task| task.timer_mut().is_due(now));
+        self.spell.lap(now, &mut self.recorder);
+        let (attention, mut has_stalled) = (self.pace.note_tick(now, self.watchdog.polls()), false);
+        let mut has_blocked = false;
+        let due = self.tasks.select_running(|task| {
+            let is_blocked = attention == Attention::Spinning
+                || attention == Attention::Present && task.is_blocked();
+            let timer = task.timer_mut();
+            let is_due = timer.is_due(now);
+            timer.note_blocked(is_blocked, now);
+            has_stalled |= !timer.stalled_for(now).is_zero();
+            has_blocked |= is_blocked;
+            is_due
+        });
+        self.recorder.note_poll(has_blocked);
+        // A receive may stand beside a loop of short calls.
+        self.watchdog
+            .set_stalled(has_stalled && self.watchdog.idle_polls() >= IDLE_POLLS_OF_A_STALL);
+        if !due.is_empty() {
+            self.show_waits(now);
+        } else if !has_stalled && !self.shown.is_empty() {
+            self.hide_waits();
+        }
         let mut scanned = self.tasks.running_count();
         if !due.is_empty() || scanned == 0 {
             self.endpoint.recall_rendezvous(usize::MAX);
             let (waits, mut probed) = (self.check_awaited_peers(&due), Probed::default());
             scanned += waits.len();
+            self.inquire(&due, &waits, now);
             for &id in &due {
                 if self.tasks[id].is_running() {
                     self.handle_stall(id, waits_of(&waits, id), now, &mut probed);
                 }
             }
-            self.report_stalls(&due, &waits, now);
+            // A job that hangs is usually killed.
+            self.profile.iter().filter(|_| !due.is_empty()).for_each(|profile| profile.flush());
         }
         self.watchdog.end_tick(host::coarse_clock(), now.elapsed(), scanned);
     }
 
     /// Fails what waits for a peer that has gone, and returns all waits, sorted by task.
-    fn check_awaited_peers(&mut self, due: &[TaskId]) -> Vec<Wait> {
+    fn check_awaited_peers(&mut self, due: &[TaskId]) -> Vec<PeerWait> {
         let (mut waits, mut to_check) = (self.stream_waits(), Vec::new());
         for (peer, token) in self.endpoint.waits() {
             match token {
@@ -94,15 +113,15 @@ impl Engine {
     }
 
     /// Times a stalled task out, or probes its peers if that is due.
-    fn handle_stall(&mut self, id: TaskId, awaited: &[Wait], now: Instant, probed: &mut Probed) {
+    fn handle_stall(
+        &mut self,
+        id: TaskId,
+        awaited: &[PeerWait],
+        now: Instant,
+        probed: &mut Probed,
+    ) {
         let task = &self.tasks[id];
-        if let Some(timeout) = task.timer().expired(now) {
-            let message =
-                format!("timed out after {timeout:?}: {}", self.describe_wait(id, awaited));
-            let error = match awaited.first().map(|it| self.members_of(id).rank_of(it.1)) {
-                Some(rank) => Error::at_rank(ErrorKind::TimedOut, rank, message),
-                None => Error::new(ErrorKind::TimedOut, message),
-            };
+        if let Some(error) = self.timeout_error(id, awaited, now) {
             return self.fail_team(task.team(), error);
         }
         if task.timer().is_blocked(now) {
@@ -111,7 +130,8 @@ impl Engine {
                 if self.endpoint.grant_window(peer)
                     && !std::mem::replace(&mut self.has_passed_limit, true)
                 {
-                    let wait = self.describe_wait(id, &[(id, peer)]);
+                    let wait =
+                        self.describe_wait(id, &[(id, peer)], &self.list_waits(&[id], now)[0][0]);
                     logging::defer!(
                         Warn,
                         "{wait}, and now keeps more than UCC_UNEXPECTED_MAX of that rank's earlier messages"
@@ -144,56 +164,5 @@ impl Engine {
         if !(has_found_no_room && awaited.iter().all(|it| probed.full.contains(&it.1))) {
             self.tasks[id].timer_mut().note_probe(age, backs_off);
         }
-    }
-
-    /// Gives one warning for all the tasks that have now waited too long. It gives none if calls of
-    /// the same kind still wait for the same peers since an earlier warning.
-    fn report_stalls(&mut self, due: &[TaskId], waits: &[Wait], now: Instant) {
-        let timer = |id| Some(self.tasks[id].timer()).filter(|_| self.tasks[id].is_running());
-        let with_age = |&id: &TaskId| Some((self.watchdog.unreported_age(timer(id)?, now)?, id));
-        let stalled = Vec::from_iter(due.iter().filter_map(with_age));
-        if stalled.is_empty() {
-            return;
-        }
-        let cause = |&(id, peer): &Wait| {
-            (peer, self.tasks[id].job().call_envelope().key.call == TRANSFER_CALL)
-        };
-        let reported = waits.iter().filter(|it| timer(it.0).is_some_and(|it| it.is_reported()));
-        let known: FxHashSet<_> = reported.map(cause).collect();
-        let is_new =
-            |own: &[Wait]| own.is_empty() || own.iter().any(|it| !known.contains(&cause(it)));
-        let new = stalled.iter().filter(|&&(_, id)| is_new(waits_of(waits, id)));
-        if let Some(&(age, id)) = new.min_by_key(|&&(age, _)| std::cmp::Reverse(age)) {
-            let (age, wait) = (age.as_secs_f64(), self.describe_wait(id, waits_of(waits, id)));
-            let others = match self.tasks.running_count() - 1 {
-                0 => String::new(),
-                others => format!(", with {others} more in flight"),
-            };
-            logging::defer!(Warn, "stalled for {age:.1} s: {wait}{others}");
-        }
-        stalled.into_iter().for_each(|(_, id)| self.tasks[id].timer_mut().note_report());
-    }
-
-    fn describe_wait(&self, id: TaskId, awaited: &[Wait]) -> String {
-        let members = self.members_of(id);
-        let mut ranks = Vec::from_iter(awaited.iter().map(|&(_, peer)| members.rank_of(peer)));
-        ranks.sort_unstable();
-        ranks.dedup();
-        let named: Vec<String> = ranks.iter().take(RANKS_NAMED).map(usize::to_string).collect();
-        let whom = match ranks.len() {
-            0 => "its own device".to_owned(),
-            1 => format!("rank {}", named[0]),
-            2..=RANKS_NAMED => format!("ranks {}", named.join(", ")),
-            all => format!("ranks {} and {} more", named.join(", "), all - RANKS_NAMED),
-        };
-        let cause = match awaited.iter().any(|&(_, peer)| self.endpoint.has_refused_credit(peer)) {
-            true => " (the receiver holds UCC_UNEXPECTED_MAX of messages that it has not received)",
-            false => "",
-        };
-        format!(
-            "rank {} waits for {whom} in {}{cause}",
-            members.rank,
-            self.tasks[id].job().signature()
-        )
     }
 }

@@ -16,6 +16,21 @@ const POLLS_PER_READING: u32 = 8;
 const POLLS_BEFORE_RECALL: u32 = 2304;
 /// While other tasks are running, one in this many small calls polls for them.
 const CALLS_PER_POLL: u32 = 32;
+/// Enough checks for a cycle to settle.
+const REPORT_RETRIES: u32 = 30;
+/// A blocked task is first checked for a deadlock after this long. The pause doubles, up to a limit.
+const FIRST_DEADLOCK_CHECK: Duration = Duration::from_secs(3);
+const LONGEST_DEADLOCK_PAUSE: Duration = Duration::from_secs(60);
+/// The search for a timeout's cause starts this early, or in its last quarter, while ranks that time
+/// out together still wait. The error is held back for it by at most the second time.
+const LAST_STRETCH: Duration = Duration::from_millis(400);
+const LONGEST_DELAY: Duration = Duration::from_secs(1);
+/// A thread that has not polled for so long was elsewhere, or stopped.
+const LONGEST_GAP: Duration = Duration::from_secs(1);
+/// A program that spends less than this on each poll, apart from the pauses, does nothing else. That
+/// is judged over the second time.
+const SPIN_ITERATION: Duration = Duration::from_micros(50);
+const SPIN_WINDOW: Duration = Duration::from_millis(300);
 
 /// Counts a context's polls.
 pub(super) struct Watchdog {
@@ -24,6 +39,9 @@ pub(super) struct Watchdog {
     idle_polls: u32,
     calls: u32,
     next_tick: Duration,
+    /// The bits of `polls` that are 0 when the clock is read.
+    reading_mask: u32,
+    always_yields: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -36,12 +54,24 @@ pub(super) enum Due {
 
 impl Watchdog {
     pub fn new(stall_time: Duration) -> Self {
-        Self { stall_time, polls: 0, idle_polls: 0, calls: 0, next_tick: Duration::ZERO }
+        Self {
+            stall_time,
+            polls: 0,
+            idle_polls: 0,
+            calls: 0,
+            next_tick: Duration::ZERO,
+            reading_mask: POLLS_PER_READING - 1,
+            always_yields: false,
+        }
     }
 
     #[inline(always)]
     pub fn idle_polls(&self) -> u32 {
         self.idle_polls
+    }
+
+    pub fn polls(&self) -> u32 {
+        self.polls
     }
 
     #[inline(always)]
@@ -68,7 +98,18 @@ impl Watchdog {
         if self.idle_polls == POLLS_BEFORE_RECALL {
             return Some(Due::Recall);
         }
-        (!self.may_skip_transports() && clock() >= self.next_tick).then_some(Due::Tick)
+        (self.polls & self.reading_mask == 0 && clock() >= self.next_tick).then_some(Due::Tick)
+    }
+
+    /// A stalled task's polls may be far apart, and other ranks rely on its ticks.
+    pub fn set_stalled(&mut self, has_stalled: bool) {
+        self.reading_mask =
+            if has_stalled || self.always_yields { 0 } else { POLLS_PER_READING - 1 };
+    }
+
+    /// So may all those of a thread that yields after each.
+    pub fn expect_yields(&mut self) {
+        (self.always_yields, self.reading_mask) = (true, 0);
     }
 
     /// The pause grows with the scan, so ticks take a small share of the time at any size.
@@ -76,10 +117,71 @@ impl Watchdog {
         self.next_tick = clock + TICK + PAUSE_PER_SCAN * took.min(MOST_PER_ENTRY * scanned as u32);
     }
 
-    /// For how long a task has stalled, if that is too long and has not been reported.
-    pub fn unreported_age(&self, timer: &Timer, now: Instant) -> Option<Duration> {
-        let stall = timer.stall.filter(|stall| !stall.is_reported)?;
-        Some(now - stall.since).filter(|&age| age >= self.stall_time)
+    /// For how long a task has stalled, if that is too long and has not been reported. A receive may
+    /// stand for hours, so it stalls only while it is blocked.
+    pub fn unreported_age(
+        &self,
+        timer: &Timer,
+        only_receives: bool,
+        now: Instant,
+    ) -> Option<Duration> {
+        let age = if only_receives { timer.blocked_for(now)? } else { timer.stalled_for(now) };
+        Some(age).filter(|&age| age >= self.stall_time && !timer.is_reported())
+    }
+}
+
+/// How a context is being polled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Attention {
+    /// Again, after a long gap.
+    Returned,
+    Present,
+    /// By a program that does nothing else, and has no other way to wait.
+    Spinning,
+}
+
+/// Tells a program that waits by polling from one that polls as it works.
+#[derive(Default)]
+pub(crate) struct Pace {
+    waits_by_polling: bool,
+    last_tick: Option<Instant>,
+    /// When the window began, and the count of polls then.
+    window: Option<(Instant, u32)>,
+    paused: Duration,
+    /// For how many more windows it counts as spinning, since it may be descheduled in one.
+    spinning: u32,
+}
+
+impl Pace {
+    /// Says that the program has no call that blocks, and nothing else to poll.
+    pub fn set_waits_by_polling(&mut self) {
+        self.waits_by_polling = true;
+    }
+
+    #[inline]
+    pub(super) fn waits_by_polling(&self) -> bool {
+        self.waits_by_polling
+    }
+
+    /// Counts time for which the library has held a poll's caller.
+    pub fn note_pause(&mut self, time: Duration) {
+        self.paused += time;
+    }
+
+    pub(super) fn note_tick(&mut self, now: Instant, polls: u32) -> Attention {
+        let has_returned = self.last_tick.replace(now).is_none_or(|last| now - last > LONGEST_GAP);
+        let (start, polls_before) = *self.window.get_or_insert((now, polls));
+        if now - start >= SPIN_WINDOW {
+            let own_time = (now - start).saturating_sub(std::mem::take(&mut self.paused));
+            let is_tight = own_time < SPIN_ITERATION * polls.wrapping_sub(polls_before);
+            self.spinning = if is_tight { 3 } else { self.spinning.saturating_sub(1) };
+            self.window = Some((now, polls));
+        }
+        match has_returned {
+            true => Attention::Returned,
+            false if self.waits_by_polling && self.spinning > 0 => Attention::Spinning,
+            false => Attention::Present,
+        }
     }
 }
 
@@ -100,6 +202,9 @@ struct Stall {
     next_check: Duration,
     next_probe: Duration,
     is_reported: bool,
+    retries: u32,
+    /// Since when a thread has been blocked on it, and after how much of that it is next checked.
+    blocked: Option<(Instant, Duration)>,
 }
 
 impl Timer {
@@ -129,16 +234,64 @@ impl Timer {
         self.stall = None;
     }
 
-    /// Whether the task has timed out, or has stalled since it was last due.
+    /// Whether the task is about to time out, or has stalled since it was last due.
     pub fn is_due(&mut self, now: Instant) -> bool {
-        let (has_expired, first) = (self.expired(now).is_some(), CHECK_INTERVAL);
-        let fresh = Stall { since: now, next_check: first, next_probe: first, is_reported: false };
+        let (is_expiring, first) = (self.last_stretch(now).is_some(), CHECK_INTERVAL);
+        // Its waits must be on show by the time that ranks with the same timeout look for the cause.
+        let next_check = self.timeout.map_or(first, |timeout| first.min(timeout / 4));
+        let fresh = Stall {
+            since: now,
+            next_check,
+            next_probe: first,
+            is_reported: false,
+            retries: 0,
+            blocked: None,
+        };
         let stall = self.stall.get_or_insert(fresh);
-        let is_due = has_expired || now - stall.since >= stall.next_check;
+        let is_due = is_expiring || now - stall.since >= stall.next_check;
         if is_due {
             stall.next_check = now - stall.since + CHECK_INTERVAL;
         }
         is_due
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        self.is_awaited
+    }
+
+    pub fn stalled_for(&self, now: Instant) -> Duration {
+        self.stall.map_or(Duration::ZERO, |stall| now - stall.since)
+    }
+
+    pub fn note_blocked(&mut self, is_blocked: bool, now: Instant) {
+        if let Some(stall) = &mut self.stall {
+            stall.blocked =
+                is_blocked.then(|| stall.blocked.unwrap_or((now, FIRST_DEADLOCK_CHECK)));
+        }
+    }
+
+    /// For how long it has been both stalled and blocked, if it is.
+    pub fn blocked_for(&self, now: Instant) -> Option<Duration> {
+        Some(now - self.stall?.blocked?.0)
+    }
+
+    /// Says whether it is time to look for a deadlock, and sets the next.
+    pub fn take_deadlock_check(&mut self, now: Instant) -> bool {
+        let Some(Stall { blocked: Some((since, next)), .. }) = &mut self.stall else {
+            return false;
+        };
+        let (age, is_due) = (now - *since, now - *since >= *next);
+        is_due.then(|| *next = age + age.min(LONGEST_DEADLOCK_PAUSE)).is_some()
+    }
+
+    /// When the last stretch before its deadline began, if it has.
+    pub fn last_stretch(&self, now: Instant) -> Option<Instant> {
+        Some(self.deadline? - LAST_STRETCH.min(self.timeout? / 4)).filter(|&start| now >= start)
+    }
+
+    /// Whether its timeout's error may be held back no longer.
+    pub fn is_overdue(&self, now: Instant) -> bool {
+        self.deadline.is_some_and(|end| now.saturating_duration_since(end) >= LONGEST_DELAY)
     }
 
     /// The timeout, if it has run out.
@@ -164,6 +317,17 @@ impl Timer {
 
     pub fn is_reported(&self) -> bool {
         self.stall.is_some_and(|stall| stall.is_reported)
+    }
+
+    /// Takes back a report that found no clear cause. The next check tries again.
+    pub fn retry_report(&mut self) {
+        if let Some(stall) = &mut self.stall {
+            (stall.is_reported, stall.retries) = (false, stall.retries + 1);
+        }
+    }
+
+    pub fn is_last_report(&self) -> bool {
+        self.stall.is_some_and(|stall| stall.retries >= REPORT_RETRIES)
     }
 
     pub fn note_report(&mut self) {
@@ -201,13 +365,43 @@ mod tests {
         let mut timer = Timer { timeout: Some(ms(1000)), ..Timer::default() };
         timer.restart(|| start);
         assert!(!timer.is_due(start) && timer.is_due(start + ms(100)));
-        assert_eq!(watchdog.unreported_age(&timer, start + ms(299)), None);
-        assert_eq!(watchdog.unreported_age(&timer, start + ms(300)), Some(ms(300)));
+        assert_eq!(watchdog.unreported_age(&timer, false, start + ms(299)), None);
+        assert_eq!(watchdog.unreported_age(&timer, false, start + ms(300)), Some(ms(300)));
         timer.note_report();
-        assert_eq!(watchdog.unreported_age(&timer, start + ms(900)), None);
+        assert_eq!(watchdog.unreported_age(&timer, false, start + ms(900)), None);
         timer.note_progress();
-        assert!(!timer.is_due(start + ms(999)) && timer.is_due(start + ms(1000)));
+        assert!(!timer.is_due(start + ms(749)) && timer.is_due(start + ms(750)));
+        assert_eq!(timer.expired(start + ms(999)), None);
         assert_eq!(timer.expired(start + ms(1000)), Some(ms(1000)));
+    }
+
+    #[test]
+    fn a_receive_stalls_and_is_checked_for_a_deadlock_only_while_it_is_blocked() {
+        let (start, watchdog, mut timer) =
+            (Instant::now(), Watchdog::new(ms(2000)), Timer::default());
+        let (mut checks, mut first_report) = (Vec::new(), None);
+        for time in (0..40_000).step_by(100) {
+            let now = start + ms(time);
+            timer.is_due(now);
+            timer.note_blocked(time >= 10_000, now);
+            checks.extend(timer.take_deadlock_check(now).then_some(time));
+            first_report =
+                first_report.or(watchdog.unreported_age(&timer, true, now).map(|_| time));
+        }
+        assert_eq!((first_report, checks), (Some(12_000), vec![13_000, 16_000, 22_000, 34_000]));
+    }
+
+    #[test]
+    fn only_a_loop_that_does_nothing_but_poll_is_spinning() {
+        let attention = |polls, paused| {
+            let (start, mut pace) = (Instant::now(), Pace::default());
+            pace.set_waits_by_polling();
+            assert_eq!(pace.note_tick(start, 0), Attention::Returned);
+            pace.note_pause(ms(paused));
+            pace.note_tick(start + ms(500), polls)
+        };
+        let all = [attention(100_000, 0), attention(500, 499), attention(500, 400)];
+        assert_eq!(all, [Attention::Spinning, Attention::Spinning, Attention::Present]);
     }
 
     #[test]

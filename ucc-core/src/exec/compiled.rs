@@ -120,6 +120,14 @@ impl CompiledPlan {
         this.program.compile(&this.plan, &members.peers, Traffic::of_transfers(&members.topology));
     }
 
+    /// The sends and then the receives of a group of transfers, each with whether it is a send.
+    #[inline]
+    pub fn transfers(&self) -> impl Iterator<Item = (bool, &Message)> {
+        let round = self.origin.is_none().then(|| &self.plan.lanes[0].stages[0].rounds[0]);
+        let (sends, recvs) = round.map_or((&[][..], &[][..]), |it| (&it.sends, &it.recvs));
+        sends.iter().map(|it| (true, it)).chain(recvs.iter().map(|it| (false, it)))
+    }
+
     #[inline]
     pub fn scratch_bytes(&self) -> usize {
         self.plan.scratch_bytes

@@ -62,8 +62,9 @@ impl Shared {
         config.init_logging()?;
         config.validate(&components.settings)?;
         let (token, label) = (host::unique_token(), config.get(&core::NODE_ID)?);
+        let node = if label.is_empty() { host::node_id() } else { host::digest(label) };
         let selector = Selector::new(&config, &components.layers)?;
-        let engine = Engine::new(&config, selector, components.accelerator.clone(), token)?;
+        let engine = Engine::new(&config, selector, components.accelerator.clone(), token, node)?;
         Ok(Self {
             engine: Mutex::new(engine),
             is_busy: AtomicBool::new(false),
@@ -74,7 +75,7 @@ impl Shared {
             proxy: OnceLock::new(),
             components,
             token,
-            node: if label.is_empty() { host::node_id() } else { host::digest(label) },
+            node,
             _flush: logging::FlushOnDrop,
         })
     }
@@ -93,9 +94,13 @@ impl Shared {
 
     #[inline]
     fn poll_or_pause(&self, most: impl FnOnce() -> MaxBackoff) {
-        let idle_polls = self.lock().poll();
+        let mut engine = self.lock();
+        let idle_polls = engine.poll();
         if idle_polls >= self.backoff.spins() {
+            let start = engine.times_pauses().then(Instant::now);
+            drop(engine);
             self.backoff.pause(idle_polls, most);
+            start.inspect(|start| self.lock_quietly().pace.note_pause(start.elapsed()));
         }
     }
 

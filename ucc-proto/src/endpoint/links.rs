@@ -92,6 +92,11 @@ impl Endpoint {
         self.route(peer).is_some_and(|link| self.links[link].is_built_in)
     }
 
+    /// Whether the link to `peer` reaches only this node.
+    pub fn is_near(&self, peer: PeerId) -> bool {
+        self.route(peer).is_some_and(|link| self.links[link].is_near)
+    }
+
     /// What each link has carried.
     pub fn counters(&self) -> impl Iterator<Item = (&'static str, Counters)> {
         self.links.iter().map(|link| (link.name, sum(link.traffic.0)))

@@ -38,6 +38,16 @@ use crate::transport::{Caller, Event, PeerId, RemoteKey};
 /// The context itself.
 pub const SELF: PeerId = PeerId(0);
 
+/// A send or receive that cannot end unless its peer does more.
+#[allow(missing_docs)]
+pub struct PendingMessage {
+    pub peer: PeerId,
+    pub token: Token,
+    pub is_send: bool,
+    /// `None` if only its last packet has yet to leave.
+    pub tag: Option<u32>,
+}
+
 /// All that is in flight with one other context.
 #[derive(Default)]
 struct Peer {
@@ -58,7 +68,7 @@ impl Peer {
 
     /// The team and token of everything that waits for this peer.
     fn waits(&self) -> impl Iterator<Item = (u64, Option<Token>)> {
-        self.sends.waits().chain(self.posted.waits())
+        self.sends.waits().chain(self.posted.waits()).map(|(team, token, _)| (team, token))
     }
 }
 
@@ -243,6 +253,18 @@ impl Endpoint {
     pub fn waits(&self) -> impl Iterator<Item = (PeerId, Option<Token>)> {
         let of_peer = |&id: &PeerId| self.peers[id.0].waits().map(move |(_, token)| (id, token));
         self.active.iter().flat_map(of_peer)
+    }
+
+    /// Those of the [`waits`](Self::waits) that have a token, in more detail.
+    pub fn pending_messages(&self) -> impl Iterator<Item = PendingMessage> {
+        self.active.iter().flat_map(|&peer| {
+            let Peer { sends, posted, .. } = &self.peers[peer.0];
+            let recvs = posted.waits().map(|wait| (false, wait));
+            let all = recvs.chain(sends.waits().map(|wait| (true, wait)));
+            all.filter_map(move |(is_send, (_, token, tag))| {
+                Some(PendingMessage { peer, token: token?, is_send, tag })
+            })
+        })
     }
 
     /// Forgets all of `team` that involves `peer`. Afterwards nothing touches those buffers, and a

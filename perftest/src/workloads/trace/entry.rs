@@ -237,6 +237,7 @@ pub enum Format {
     Basic,
     Dlrm,
     Execution,
+    Profile,
 }
 
 impl Format {
@@ -245,6 +246,7 @@ impl Format {
             Self::Basic => "PARAM basic",
             Self::Dlrm => "PARAM dlrm.py",
             Self::Execution => "PyTorch execution trace",
+            Self::Profile => "UCC_PROFILE",
         }
     }
 

@@ -12,6 +12,7 @@ mod files;
 mod json;
 mod matching;
 mod names;
+mod profile;
 mod schedule;
 #[cfg(test)]
 mod tests;
@@ -66,14 +67,29 @@ impl Trace {
     /// Reads a folder, an archive or one file. No file may be larger than `size_limit` bytes.
     pub fn read(path: &Path, size_limit: u64) -> Result<Self> {
         let (mut recordings, mut entries) = (Vec::new(), 0);
+        let mut profiles = profile::Profiles::default();
         let found = files::visit(path, size_limit, &mut |name, bytes| {
-            let recording = parse(name, bytes)?;
-            entries += recording.entries.len();
+            if profile::is_profile(&bytes) {
+                entries += profiles.read(name, bytes).with_context(|| name.to_owned())?;
+            } else {
+                let recording = parse(name, bytes)?;
+                entries += recording.entries.len();
+                recordings.push(recording);
+            }
             ensure!(entries <= MAX_ENTRIES, "{name}: the trace has over {MAX_ENTRIES} entries");
-            recordings.push(recording);
             Ok(())
         })?;
         let name = path.display().to_string();
+        let profiled = profiles.into_recordings().with_context(|| name.clone())?;
+        if !profiled.is_empty() {
+            ensure!(recordings.is_empty(), "{name} has both a profile and another kind of trace");
+            return Ok(Self {
+                name,
+                recordings: profiled,
+                is_shared: false,
+                left_out: found.left_out,
+            });
+        }
         let is_shared = match &recordings[..] {
             [only] => found.is_one_file || !names::is_whole_job(only),
             _ => false,

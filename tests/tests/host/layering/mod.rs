@@ -9,12 +9,13 @@ use modules::Source;
 use serde_json::Value;
 
 /// What each package may depend on within the workspace, apart from its own tests.
-const LAYERS: [(&str, &str); 11] = [
+const LAYERS: [(&str, &str); 12] = [
     ("ucc-plan", ""),
     ("ucc-ucx-sys", ""),
     ("ucc-base", "ucc-plan"),
     ("ucc-proto", "ucc-plan ucc-base"),
-    ("ucc-core", "ucc-plan ucc-base ucc-proto"),
+    ("ucc-status", "ucc-base ucc-proto"),
+    ("ucc-core", "ucc-plan ucc-base ucc-proto ucc-status"),
     ("ucc-gpu", "ucc-plan ucc-base ucc-proto ucc-core"),
     ("ucc-tl-shm", "ucc-base ucc-proto"),
     ("ucc-tl-ucp", "ucc-base ucc-proto ucc-ucx-sys"),
@@ -22,7 +23,7 @@ const LAYERS: [(&str, &str); 11] = [
     ("ucc-cl-hier", "ucc-plan"),
     (
         FACADE,
-        "ucc-plan ucc-base ucc-proto ucc-core ucc-gpu ucc-tl-shm ucc-tl-cuda ucc-tl-ucp ucc-cl-hier",
+        "ucc-plan ucc-base ucc-proto ucc-status ucc-core ucc-gpu ucc-tl-shm ucc-tl-cuda ucc-tl-ucp ucc-cl-hier",
     ),
 ];
 /// Every other package is a client of this one.

@@ -2,7 +2,6 @@
 
 mod explain;
 mod listing;
-mod table;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -10,6 +9,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use ucc::internals::select::Selector;
 use ucc::{Config, Result, internals};
+use ucc_tools::table;
 
 /// Shows what the library has, how it is set up, and what it would select.
 ///

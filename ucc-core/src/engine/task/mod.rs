@@ -103,6 +103,25 @@ impl Task {
         matches!(self.state, State::Running(Role::Offloaded { .. }))
     }
 
+    #[inline(always)]
+    pub(super) fn is_transfer(&self) -> bool {
+        matches!(self.series, Series::Transfers)
+    }
+
+    /// Whether it is a receive from any rank.
+    pub(super) fn is_from_any(&self) -> bool {
+        false
+    }
+
+    pub(super) fn only_receives(&self) -> bool {
+        self.role == Role::Receiver
+    }
+
+    /// Whether a thread is known to do nothing but wait for it.
+    pub(super) fn is_blocked(&self) -> bool {
+        self.role == Role::Blocking || self.timer.is_awaited()
+    }
+
     /// Whether the accelerator runs it, has run it, or will.
     pub(super) fn uses_accelerator(&self) -> bool {
         self.device.is_some() || self.was_offloaded

@@ -86,11 +86,11 @@ impl Posted {
         self.matched.remove_range((team, 0)..=(team, u64::MAX), &mut remove);
     }
 
-    /// The team and token of those that cannot end unless the peer does more.
-    pub fn waits(&self) -> impl Iterator<Item = (u64, Option<Token>)> {
+    /// The team, token and tag of those that cannot end unless the peer does more.
+    pub fn waits(&self) -> impl Iterator<Item = (u64, Option<Token>, Option<u32>)> {
         let all = self.matched.values().chain(self.unmatched.values());
         let waiting = all.map(|&index| &self.recvs[index]).filter(|recv| !recv.keeps_all_data());
-        waiting.map(|recv| (recv.envelope.key.team, Some(recv.token)))
+        waiting.map(|recv| (recv.envelope.key.team, Some(recv.token), Some(recv.envelope.key.tag)))
     }
 
     /// Whether one of [those](Self::waits) is of this team.

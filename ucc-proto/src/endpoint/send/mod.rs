@@ -126,12 +126,15 @@ impl Sends {
             || self.unanswered.range(Head::messages_of(team)).next().is_some()
     }
 
-    pub fn waits(&self) -> impl Iterator<Item = (u64, Option<Token>)> {
+    /// The team, token and tag of all that has yet to leave or to be answered.
+    pub fn waits(&self) -> impl Iterator<Item = (u64, Option<Token>, Option<u32>)> {
         let sends = self.outbox.values().chain(self.unanswered.values());
         let control = self.control.values().map(|control| (control.head.team(), control.done));
         let others = control.chain(self.flushing.iter().copied());
-        let others = others.map(|(team, done)| (team, done.map(|(token, _)| token)));
-        sends.map(|send| (send.head.team(), Some(send.token))).chain(others)
+        let others = others.map(|(team, done)| (team, done.map(|(token, _)| token), None));
+        sends
+            .map(|send| (send.head.team(), Some(send.token), Some(send.head.envelope.key.tag)))
+            .chain(others)
     }
 
     fn new_message_id(&mut self) -> u32 {

@@ -1,0 +1,3 @@
+//! What the programs of this package share. It is not API.
+
+pub mod table;
