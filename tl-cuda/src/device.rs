@@ -172,6 +172,10 @@ impl Device for CudaDevice {
         self.context.sharing.lock().import(handle, bytes, reference, self.mapped_bytes, may_close)
     }
 
+    fn is_local(&self, handle: &MemoryHandle) -> bool {
+        self.reach.is_own(sharing::gpu_of(handle))
+    }
+
     fn retire_dead(&self) {
         self.context.sharing.lock().retire_dead();
     }

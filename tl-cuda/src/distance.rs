@@ -45,13 +45,18 @@ impl Value for Distance {
     }
 }
 
-/// The UUIDs of the GPUs within a distance, unless that is all. A hidden GPU counts as farthest.
-pub(crate) struct Reach(Option<Vec<[u8; 16]>>);
+/// Which GPUs one may read from, by their UUIDs.
+pub(crate) struct Reach {
+    own: [u8; 16],
+    /// `None` stands for all. A hidden GPU counts as farthest.
+    near: Option<Vec<[u8; 16]>>,
+}
 
 impl Reach {
     pub fn new(gpu: &Gpu, most: Distance) -> Result<Self> {
+        let own = uuid_of(gpu.driver, gpu.device)?;
         if most == Distance::System {
-            return Ok(Self(None));
+            return Ok(Self { own, near: None });
         }
         let mut near = Vec::new();
         for ordinal in 0..Gpu::count()? {
@@ -60,11 +65,15 @@ impl Reach {
                 near.push(uuid_of(gpu.driver, peer)?);
             }
         }
-        Ok(Self(Some(near)))
+        Ok(Self { own, near: Some(near) })
+    }
+
+    pub fn is_own(&self, uuid: [u8; 16]) -> bool {
+        uuid == self.own
     }
 
     pub fn includes(&self, uuid: [u8; 16]) -> bool {
-        self.0.as_ref().is_none_or(|near| near.contains(&uuid))
+        self.near.as_ref().is_none_or(|near| near.contains(&uuid))
     }
 }
 

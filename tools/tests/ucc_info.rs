@@ -101,6 +101,18 @@ fn explain_counts_the_selected_plans() {
 }
 
 #[test]
+fn explain_shows_the_busiest_link_and_the_signals_of_a_gpu_call() {
+    let explain = |call: &str| output(&format!("--explain {call} --ppn 8 --memory cuda"), &[]);
+    let text = explain("alltoall --size 1000");
+    assert!(line(&text, "rounds").ends_with("busiest link bytes flag writes flag waits why"));
+    assert!(line(&text, "*").starts_with("* basic/direct 1 56 0 0 0 7000 3 14"), "{text}");
+    let text = explain("bcast --size 64M --compare");
+    assert!(line(&text, "basic/direct").contains(&format!(" {} 3 7 ", 7 * (64 << 20))), "{text}");
+    assert!(line(&explain("bcast --nodes 2"), "rounds").ends_with("busiest link bytes why"));
+    assert!(line(&explain("allreduce --size 1T --compare"), "*").contains("two_shot"));
+}
+
+#[test]
 fn explain_shows_few_rounds_for_small_calls_at_scale() {
     let text = output("--explain allreduce --nodes 512 --ppn 8", &[]);
     let rounds: usize = line(&text, "*").split(' ').nth(2).unwrap().parse().unwrap();

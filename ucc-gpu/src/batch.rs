@@ -81,7 +81,7 @@ impl Batch {
         let flow = call.flow();
         for (step, recv) in round.recvs.iter().enumerate() {
             let from = source(step);
-            if let (Some(to), Kind::Peer) = (recv.address, from.start.kind)
+            if let (Some(to), Kind::Peer { .. }) = (recv.address, from.start.kind)
                 && let Some(range) = part.of(from.ring_bytes.is_some(), recv.bytes)
             {
                 let to = call.locate(to + range.start, range.len())?;
@@ -208,6 +208,7 @@ impl Batch {
 }
 
 fn copy_op(from: Location, to: Location, bytes: usize) -> CopyOp {
-    let local = from.kind == Kind::Own && to.kind == Kind::Own;
+    let local =
+        matches!(from.kind, Kind::Own | Kind::Peer { is_local: true }) && to.kind == Kind::Own;
     CopyOp { to: to.address, from: from.address, bytes, local }
 }

@@ -76,7 +76,7 @@ pub struct CopyOp {
     pub from: usize,
     /// How many there are, at least 1.
     pub bytes: usize,
-    /// Whether both ends are this rank's own device memory.
+    /// Whether both ends are in the memory of this rank's GPU.
     pub local: bool,
 }
 
@@ -223,6 +223,9 @@ pub trait Device: Send + Sync {
         reference: Option<Box<dyn MappingRef>>,
         may_close: bool,
     ) -> Result<Option<Region>>;
+
+    /// Whether a handle names memory of the same GPU as this device's.
+    fn is_local(&self, handle: &MemoryHandle) -> bool;
 
     /// Retires the mappings of dead memory that are not in use. It does not call the driver.
     fn retire_dead(&self);

@@ -7,6 +7,7 @@
 
 mod batch;
 mod chunks;
+mod cost;
 mod device;
 mod exports;
 mod flags;
@@ -21,6 +22,7 @@ mod stream;
 mod stream_ordered;
 mod tasks;
 
+pub use cost::DeviceCost;
 pub use device::empty_cache;
 pub use runtime::GpuRuntime;
 pub use ucc_core::accelerator::Accelerator;

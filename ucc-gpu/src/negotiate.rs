@@ -167,6 +167,7 @@ pub struct Import {
     task: TaskId,
     pub rank: usize,
     is_in_process: bool,
+    is_local: bool,
     pub lease: Flags,
     region: Region,
     ring_bytes: Option<usize>,
@@ -189,7 +190,8 @@ impl Import {
         if is_in_process {
             lease.get(IMPORTERS).fetch_or(device.bit, SeqCst);
         }
-        Some(Self { task, rank, is_in_process, lease, region, ring_bytes })
+        let is_local = device.hal.is_local(&of.memory);
+        Some(Self { task, rank, is_in_process, is_local, lease, region, ring_bytes })
     }
 
     /// Leaves it to the caller to keep the mapping open.
@@ -198,7 +200,8 @@ impl Import {
     }
 
     pub fn source(&self) -> Source {
-        let start = Location { address: self.region.address, kind: Kind::Peer };
+        let start =
+            Location { address: self.region.address, kind: Kind::Peer { is_local: self.is_local } };
         Source { start, ring_bytes: self.ring_bytes }
     }
 

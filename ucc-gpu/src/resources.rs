@@ -21,8 +21,10 @@ const ALIGNMENT: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Own,
-    /// Another rank's, mapped.
-    Peer,
+    /// Another rank's, mapped. It is local if the ranks share a GPU.
+    Peer {
+        is_local: bool,
+    },
     /// This rank's, on another device.
     Foreign,
     /// The library's pinned memory.
@@ -43,7 +45,7 @@ impl Location {
     }
 
     pub fn suits_kernels(self) -> bool {
-        matches!(self.kind, Kind::Own | Kind::Peer | Kind::Staging)
+        matches!(self.kind, Kind::Own | Kind::Peer { .. } | Kind::Staging)
     }
 
     pub fn suits_host(self) -> bool {

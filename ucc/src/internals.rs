@@ -7,7 +7,7 @@ pub use ucc_core::{
     Bindings, Callback, Components, PendingTeam, Reducer, cache_slot, config, copy, host, logging,
     select, transport,
 };
-pub use ucc_gpu::hal;
+pub use ucc_gpu::{DeviceCost, hal};
 pub use ucc_plan::{Algorithm, Params, Shape, Topology};
 pub use ucc_status as status;
 pub use ucc_tl_cuda::{Cuda, Kernel, Module};

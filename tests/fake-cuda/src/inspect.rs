@@ -35,7 +35,7 @@ pub fn is_active() -> bool {
 ///
 /// There are also `"calls"`, `"submissions"` (calls that queue work on a stream), `"contexts"`
 /// (ever created), `"device bytes"` (in use now, with what peers keep alive), `"peak device
-/// bytes"`, `"imported bytes"`, `"stream writes"`, `"stream waits"`, `"peer bytes from N"` (copied
+/// bytes"`, `"imported bytes"`, `"stream writes"`, `"stream waits"`, `"hinted copies"`, `"peer bytes from N"` (copied
 /// from GPU `N` to another), and one name for each kind of object that [`leaks`] lists.
 pub fn count(name: &str) -> u64 {
     control(c"fake_cuda_count", name, 0, 0)

@@ -13,7 +13,9 @@ use crate::{GpuRanks, ranks};
 #[test]
 fn stand_in_only_copies_that_gain_by_it_ask_for_a_copy_engine() {
     // The hinted copies of an alltoall among three, with small blocks and with large ones.
-    for (setting, gpus, hinted) in [("auto", 3, [3, 2]), ("y", 3, [2, 2]), ("n", 1, [3, 3])] {
+    for (setting, gpus, hinted) in
+        [("auto", 3, [3, 2]), ("auto", 1, [3, 0]), ("y", 3, [2, 2]), ("n", 1, [3, 3])]
+    {
         let job = Ranks::new(3).on(&FakeCuda::new().devices(gpus));
         job.env("UCC_TL_CUDA_LOCAL_COPY_USE_SMS", setting).run(|context| {
             let rig = Rig::new(context)?;

@@ -7,6 +7,7 @@ mod chunks;
 mod collectives;
 mod copies;
 mod driver;
+mod explain;
 mod faults;
 mod graphs;
 mod machines;

@@ -1,6 +1,7 @@
 //! What one call would select, and what its plans add up to.
 
 use clap::{Args, ValueEnum};
+use ucc::internals::DeviceCost;
 use ucc::internals::config::{Bytes, Config, Value, core};
 use ucc::internals::scale::Job;
 use ucc::internals::select::{Candidate, Choice, Query, Selector};
@@ -12,6 +13,10 @@ use crate::table::table;
 const MAX_RANKS: usize = 16_384;
 const MAX_BYTES: usize = 1 << 40;
 
+const COUNTS: [&str; 5] =
+    ["rounds", "messages", "network messages", "network bytes", "network peers"];
+const DEVICE_COUNTS: [&str; 3] = ["busiest link bytes", "flag writes", "flag waits"];
+
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Memory {
     Host,
@@ -21,7 +26,8 @@ enum Memory {
 #[derive(Args)]
 #[command(next_help_heading = "Explaining a call")]
 pub struct Call {
-    /// Show what this collective would select, and count its rounds, messages and network bytes
+    /// Show what this collective would select, and count its rounds, messages and network bytes, and
+    /// on GPUs its signals and the bytes on its busiest link
     #[arg(long, value_name = "COLLECTIVE", value_parser = collective)]
     explain: Option<Collective>,
 
@@ -106,19 +112,20 @@ impl Call {
             ("selected", describe(&choice)),
         ];
         let facts = facts.map(|(name, value)| vec![format!("{name}:"), value]);
-        let head = [
-            "",
-            "algorithm",
-            "rounds",
-            "messages",
-            "network messages",
-            "network bytes",
-            "network peers",
-            "why",
-        ];
-        let mut rows = vec![head.map(String::from).to_vec()];
+        let head = [&["", "algorithm"], &COUNTS[..], self.device_columns(), &["why"]].concat();
+        let numeric = 2..head.len() - 1;
+        let mut rows = vec![head.into_iter().map(String::from).collect()];
         rows.extend(selector.explain(&query).into_iter().map(|each| self.row(&job, each)));
-        Ok(Some(format!("{}\n{}", table(&facts, 0..0), table(&rows, 2..7))))
+        Ok(Some(format!("{}\n{}", table(&facts, 0..0), table(&rows, numeric))))
+    }
+
+    /// Between nodes the host serves the stream, with signals that depend on its chunks.
+    fn device_columns(&self) -> &'static [&'static str] {
+        match (self.memory, self.nodes) {
+            (Memory::Host, _) => &[],
+            (Memory::Cuda, 1) => &DEVICE_COUNTS,
+            (Memory::Cuda, _) => &DEVICE_COUNTS[..1],
+        }
     }
 
     /// Those that such a team would use, whether or not this machine has them.
@@ -152,6 +159,13 @@ impl Call {
         let mark = if candidate.selected { "*" } else { "" };
         let mut row = vec![mark.into(), format!("{layer}/{}", algorithm.name)];
         row.extend(counts.unwrap_or_default());
+        let columns = self.device_columns().len();
+        let on_device = (is_counted && columns > 0).then(|| {
+            let plans = (0..job.topology.size()).map(|rank| job.plan(algorithm, &params, rank));
+            let cost = DeviceCost::of(plans, job.block_bytes);
+            [cost.busiest_link_bytes, cost.writes, cost.waits].map(|count| count.to_string())
+        });
+        row.extend(on_device.unwrap_or_default().into_iter().take(columns));
         row.push(candidate.reason);
         row
     }
