@@ -7,6 +7,7 @@ import ctypes
 import functools
 import os
 import random
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -281,6 +282,25 @@ def test_a_receive_may_stand_across_collectives_and_a_send_needs_no_wait() -> No
         assert message.values() == {7}
 
     stand_in.run(2, body, **ONE_QUEUE)
+
+
+def test_the_ends_of_a_transfer_may_be_on_either_side_of_a_repeat() -> None:
+    def body(backend: Any, rank: int, store: dist.Store) -> None:
+        message, total = filled(7 * rank), filled(1)
+        backend.allreduce([total]).wait()
+        if rank == 0:
+            works = [backend.allreduce([total]), backend.recv([message], 1, 0)]
+            store.set("posted", "")
+        else:
+            store.wait(["posted"])
+            works = [backend.send([message], 0, 0)]
+            time.sleep(0.3)  # Both ends have met by now.
+            works.append(backend.allreduce([total]))
+        for work in works:
+            work.wait()
+        assert (message.values(), total.values()) == ({7}, {4})
+
+    stand_in.run(2, body, FAKE_CUDA_MODES="one-queue")
 
 
 def test_a_receive_of_another_size_fails_the_group() -> None:

@@ -12,8 +12,8 @@ their process's lock meanwhile, and the lower global rank takes its own first:
                <- "go"
     enqueues                          enqueues
 
-If either has made a collective since, the transfer has lost its place in that order. The hosts then
-drive it, which makes no stream wait for a peer.
+Each "go" has the transfer's place among the group's collectives, or none if the process has made a
+collective since. Unless both have the same, the hosts drive it: then no stream waits for a peer.
 """
 
 import itertools
@@ -30,7 +30,7 @@ from ._tensors import overwrite
 
 # The side teams. "Here" goes on one for each direction, since both may have the same tag.
 _UPWARD, _DOWNWARD, _DATA = range(3)
-_SERIAL_LIMIT = 1 << 31
+_SERIAL_LIMIT = _NO_PLACE = 1 << 31
 
 _lock = threading.Lock()
 _collectives = 0
@@ -76,6 +76,7 @@ class StreamTransfer:
         call: _native.Call,
         stream: torch.cuda.Stream,
         is_lower: bool,
+        place: int,
     ) -> None:
         self.on_host = _OnHost()
         self._native = native
@@ -85,16 +86,17 @@ class StreamTransfer:
         self._ready = torch.cuda.current_stream(stream.device).record_event()
         with torch.cuda.device(stream.device):
             self._is_captured = torch.cuda.is_current_stream_capturing()
-        self._place = _collectives
+        self._place = place % _SERIAL_LIMIT
+        self._collectives = _collectives
         self._serial = _native.Word(next(_serials) % _SERIAL_LIMIT)
-        self._peer_is_in_place = _native.Word(0)
+        self._peers_place = _native.Word(0)
         self._end: Point | None = None
 
     def start(self, tag: int, is_send: bool) -> None:
         side = _UPWARD if is_send == self._is_lower else _DOWNWARD
         first = self._signal(not self._is_lower, self._serial, side, tag)
         if not self._is_lower:
-            first = self._signal(False, self._peer_is_in_place)
+            first = self._signal(False, self._peers_place)
         _completion.after_each([first], lambda: self._finish(first))
         if self._is_captured:
             _captured.append(self.on_host.is_enqueued)
@@ -132,11 +134,11 @@ class StreamTransfer:
         assert self._call is not None
         call, tag = self._call, self._serial.value
         with _lock:
-            is_in_place = self._place == _collectives
-            _wait(self._signal(True, _native.Word(is_in_place)))
+            place = self._place if self._collectives == _collectives else _NO_PLACE
+            _wait(self._signal(True, _native.Word(place)))
             if self._is_lower:
-                _wait(self._signal(False, self._peer_is_in_place))
-            if is_on_stream := is_in_place and self._peer_is_in_place.value:
+                _wait(self._signal(False, self._peers_place))
+            if is_on_stream := place == self._peers_place.value != _NO_PLACE:
                 self._stream.wait_event(self._ready)
                 stream = self._stream.cuda_stream
                 self.on_host.request = self._native.transfer(call, tag, stream)

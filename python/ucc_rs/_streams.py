@@ -26,6 +26,7 @@ class Streams:
         self._rank = rank
         self._global_ranks = global_ranks
         self._own: torch.cuda.Stream | None = None
+        self._collectives = 0
         self._last_repeat: Point | None = None
         # One for each peer and direction, so that a late peer delays no other.
         self._for_transfers = functools.cache(lambda device, _peer, _way: _urgent_stream(device))
@@ -46,6 +47,7 @@ class Streams:
         # A blocking call's tensors are safe once the current stream waits, and are reused sooner.
         _protect(call, [current] if is_blocking else [current, stream])
         _stream_transfers.note_collective()
+        self._collectives += 1
         with torch.cuda.device(device):
             is_captured = torch.cuda.is_current_stream_capturing()
         stream.wait_stream(current)
@@ -74,7 +76,7 @@ class Streams:
         stream = self._for_transfers(tensor.device, peer, is_send)
         _protect(call, [torch.cuda.current_stream(tensor.device), stream])
         ours, theirs = (self._global(rank) for rank in (self._rank, peer))
-        transfer = StreamTransfer(self._open, call, stream, is_lower=ours < theirs)
+        transfer = StreamTransfer(self._open, call, stream, ours < theirs, self._collectives)
         transfer.start(tag, is_send)
         source = None if is_send else peer
         return StreamWork([transfer], [tensor], on_host=[transfer.on_host], source=source)
