@@ -54,8 +54,7 @@ impl Arguments {
             return self.active_set(team);
         }
         let in_place = self.has(UCC_COLL_ARGS_FLAG_IN_PLACE);
-        if let Some(left) =
-            self.collective().ok().filter(|&it| policy.leaves_to_open_mpi(it, in_place))
+        if let Some(left) = self.collective().ok().filter(|&it| policy.leaves_to_mpi(it, in_place))
         {
             // It takes no place in the team's order, since some ranks may never bring it here.
             return Err(unsupported(format!(
@@ -63,12 +62,7 @@ impl Arguments {
             )));
         }
         let mut call = Call::new(Barrier, Buffer::NONE, Buffer::NONE);
-        call.tag = self.tag();
-        call.has_fallback = policy.serves_open_mpi;
-        if let Err(error) = self.describe(&mut call, team, policy) {
-            team.skip_call(call.tag);
-            return Err(error);
-        }
+        self.describe_or_skip(&mut call, team, policy)?;
         if self.has_signed_displacements && call.collective.is_vector() {
             // SAFETY: see the type.
             return unsafe { init_with_signed_displacements(team, &call) };
@@ -77,16 +71,31 @@ impl Arguments {
         unsafe { team.init(&call) }
     }
 
+    /// Whether it is an alltoallv whose destination displacements lie in the peers' buffers.
     #[inline(always)]
-    fn describe(&self, call: &mut Call, team: &raw::Team, policy: &Policy) -> Result<()> {
+    pub fn is_one_sided(&self, policy: &Policy) -> bool {
+        policy.has_one_sided_alltoallv
+            && self.may_be_one_sided()
+            && matches!(self.collective(), Ok(Alltoallv))
+            && !self.has(UCC_COLL_ARGS_FLAG_IN_PLACE)
+    }
+
+    /// Fills `call`. One that is refused keeps its place in the team's order.
+    #[inline(always)]
+    pub fn describe_or_skip(
+        &self,
+        call: &mut Call,
+        team: &raw::Team,
+        policy: &Policy,
+    ) -> Result<()> {
+        (call.tag, call.is_from_mpi) = (self.tag(), policy.serves_mpi);
+        self.describe(call, team).inspect_err(|_| team.skip_call(self.tag()))
+    }
+
+    #[inline(always)]
+    fn describe(&self, call: &mut Call, team: &raw::Team) -> Result<()> {
         let args = self.args;
         let collective = self.collective()?;
-        if collective == Alltoallv && policy.has_one_sided_alltoallv && self.may_be_one_sided() {
-            return Err(unsupported(
-                "the one-sided alltoallv, whose destination displacements lie in the peers' \
-                 buffers, is not supported: drop the rule @onesided, and give local displacements",
-            ));
-        }
         call.collective = collective;
         call.in_place = self.has(UCC_COLL_ARGS_FLAG_IN_PLACE);
         call.is_blocking = self.has(UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY);

@@ -1,7 +1,9 @@
 //! The client's out-of-band allgather, as an [`Oob`].
 
 use std::ffi::c_void;
+use std::ptr::NonNull;
 
+use ucc::internals::LoadedLibrary;
 use ucc::{Error, ErrorKind, Oob, Result};
 
 use crate::abi::*;
@@ -10,6 +12,7 @@ use crate::status::invalid;
 pub struct ClientOob {
     client: ucc_oob_coll_t,
     running: Option<Exchange>,
+    is_blocking: bool,
 }
 
 /// The client may use both buffers until its request is freed.
@@ -33,7 +36,21 @@ impl ClientOob {
         if oob_ep >= n_oob_eps {
             return Err(invalid(format!("oob_ep is {oob_ep}, but n_oob_eps is {n_oob_eps}")));
         }
-        Ok(Self { client, running: None })
+        Ok(Self { client, running: None, is_blocking: false })
+    }
+
+    /// Makes each poll last until its exchange has ended. An MPI's allgather takes a step for each
+    /// test, up to one for each rank, so the pauses between polls would add up.
+    pub fn blocking(mut self) -> Self {
+        self.is_blocking = true;
+        self
+    }
+
+    /// Whether the callbacks are those of the program's MPI itself.
+    pub fn is_of_mpi(&self) -> bool {
+        let code = self.client.allgather.and_then(|function| NonNull::new(function as *mut c_void));
+        let libraries = code.and_then(LoadedLibrary::around).zip(LoadedLibrary::of_mpi());
+        libraries.is_some_and(|(own, mpi)| own.path() == mpi.path())
     }
 }
 
@@ -67,11 +84,14 @@ impl Oob for ClientOob {
     fn poll(&mut self) -> Result<Option<Vec<u8>>> {
         let Some(Exchange { request, .. }) = self.running else { return Ok(None) };
         let (test, free) = self.client.req_test.zip(self.client.req_free).expect("checked in new");
-        // SAFETY: the contract of `new`; the request has not been freed.
-        let status = unsafe { test(request) };
-        if status > UCC_OK {
-            return Ok(None);
-        }
+        let status = loop {
+            // SAFETY: the contract of `new`; the request has not been freed.
+            match unsafe { test(request) } {
+                status @ ..=UCC_OK => break status,
+                _ if self.is_blocking => std::thread::yield_now(),
+                _ => return Ok(None),
+            }
+        };
         // SAFETY: as above, and the request is forgotten below.
         unsafe { free(request) };
         let all = self.running.take().map(|exchange| exchange.all);

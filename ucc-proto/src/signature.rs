@@ -23,6 +23,8 @@ const _: () = assert!(ucc_base::MAX_TEAM_SIZE <= 1 << (Signature::WHAT_BITS - RO
 const PER_MESSAGE: u64 = 1 << 27;
 const TRANSFER: u64 = 16 | PER_MESSAGE;
 const REFUSED: u64 = 17;
+/// In the place of the operation, for a call that has none.
+const LONGER_RECEIVES: u64 = 1 << 6;
 const ON_STREAM: u64 = 1 << 25;
 const CAPTURED: u64 = 1 << 26;
 
@@ -52,6 +54,20 @@ impl Signature {
     #[inline]
     pub fn with_reduction(self, op: &Op, datatype: Datatype) -> Self {
         Self { what: self.what | (op.code() as u64) << 6 | (datatype.code() as u64) << 10, ..self }
+    }
+
+    /// Lets the receives of a gatherv or scatterv be longer than their messages, or not.
+    #[inline]
+    pub fn with_longer_receives(self, are_allowed: bool) -> Self {
+        Self { what: self.what | if are_allowed { LONGER_RECEIVES } else { 0 }, ..self }
+    }
+
+    /// Whether a receive with this signature takes a message that is shorter.
+    pub fn takes_shorter(self, message: Self) -> bool {
+        matches!(self.collective(), Some(Collective::Gatherv | Collective::Scatterv))
+            && self.what & LONGER_RECEIVES != 0
+            && self.what == message.what
+            && self.bytes > message.bytes
     }
 
     /// Marks a message of a stream-ordered post.

@@ -14,6 +14,7 @@ pub use ucc_tl_cuda::{Cuda, Kernel, Module};
 
 pub use crate::components::{allows, layers, settings};
 pub use crate::launch::cores::bind_thread;
+pub use crate::loaded::LoadedLibrary;
 
 /// The library's components that `config` allows, for making a [`raw::Context`](crate::raw::Context).
 pub fn components(config: &crate::Config) -> crate::Result<Components> {

@@ -42,6 +42,7 @@ pub mod halo;
 #[doc(hidden)]
 pub mod internals;
 pub mod launch;
+mod loaded;
 mod operation;
 pub mod raw;
 mod reduction;

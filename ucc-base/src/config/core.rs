@@ -67,10 +67,13 @@ crate::settings! {
          short_send and short_recv are parts of inline.";
     ABORT_ON_ERROR: Option<bool> = "ABORT_ON_ERROR", "auto",
         "Whether a failed collective of the C interface ends the process. With auto it does under \
-         Open MPI, which would otherwise miss the error or retry on damaged buffers.";
+         Open MPI and MPICH, which would otherwise miss the error or retry on damaged buffers.";
     MPI_SERVE_ALL: bool = "MPI_SERVE_ALL", "n",
-        "Whether scatter and in-place alltoall(v) are served under Open MPI, which UCC leaves to \
-         it. They hang or fail if only some ranks pass a derived datatype.", agreed;
+        "Whether scatter and in-place alltoall(v) are served by libucc.so.1 under an MPI, which \
+         UCC leaves to it. They hang or fail if only some ranks pass a derived datatype.", agreed;
+    MPI_ROLL_CALL_TIME: Duration = "MPI_ROLL_CALL_TIME", "3s",
+        "How long libucc_mpi.so waits in MPI_Init to hear that another process has it too. With 0 on \
+         all ranks they do not ask, and hang unless every process has it.";
     TORCH_REPEAT_MAX: Bytes = "TORCH_REPEAT_MAX", "32M",
         "The largest input or output of a PyTorch collective on CUDA tensors that goes through a \
          buffer of its group, and so repeats without waiting for the other hosts. 0 allows none.", agreed;

@@ -74,6 +74,8 @@ c_enums! {
         UCC_COLL_ARGS_FLAG_CONTIG_DST_BUFFER = 1 << 5,
         /// timeout is set.
         UCC_COLL_ARGS_FLAG_TIMEOUT = 1 << 6,
+        /// With a work buffer and the rule alltoallv:@onesided, displacement i of an alltoallv's dst
+        /// is where this rank's block lands in the dst of rank i.
         UCC_COLL_ARGS_FLAG_MEM_MAPPED_BUFFERS = 1 << 7,
         UCC_COLL_ARGS_FLAG_SRC_MEMH_GLOBAL = 1 << 8,
         UCC_COLL_ARGS_FLAG_DST_MEMH_GLOBAL = 1 << 9,
@@ -84,7 +86,7 @@ c_enums! {
     enum ucc_coll_args_hints_t {
         UCC_COLL_ARGS_HINT_OPTIMIZE_OVERLAP_CPU = 1 << 24,
         UCC_COLL_ARGS_HINT_OPTIMIZE_OVERLAP_GPU = 1 << 25,
-        /// The caller only polls until the end, so progress may nap during a long wait.
+        /// The caller only polls until the end.
         UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY = 1 << 26,
         UCC_COLL_ARGS_HINT_CONTIG_SRC_BUFFER = UCC_COLL_ARGS_FLAG_CONTIG_SRC_BUFFER,
         UCC_COLL_ARGS_HINT_CONTIG_DST_BUFFER = UCC_COLL_ARGS_FLAG_CONTIG_DST_BUFFER,

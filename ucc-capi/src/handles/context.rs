@@ -16,7 +16,7 @@ use crate::library::{Library, note_sync_type};
 use crate::oob::ClientOob;
 use crate::policy::Policy;
 use crate::request_cache::RequestCache;
-use crate::status::{behind, guard, invalid, report, required, unsupported};
+use crate::status::{behind, guard, invalid, report, required};
 
 /// OpenSHMEM allocates this much, and takes an empty allocation for a failure.
 const WORK_BUFFER_SIZE: u64 = 8;
@@ -64,8 +64,8 @@ impl Context {
     #[cold]
     pub fn refuse(&self, function: &str, error: &Error) -> ucc_status_t {
         match error.kind() {
-            ErrorKind::NotSupported if self.policy.serves_open_mpi => {
-                logging::emit!(Info, "{function}: left to Open MPI: {error}");
+            ErrorKind::NotSupported if self.policy.serves_mpi => {
+                logging::emit!(Info, "{function}: left to MPI: {error}");
                 UCC_ERR_NOT_SUPPORTED
             }
             ErrorKind::NotSupported => report(function, error),
@@ -103,9 +103,11 @@ pub unsafe extern "C" fn ucc_context_create(
             )
         };
         note_sync_type(sync_type);
-        let (settings, mut oob) = (settings.unwrap_or(&library.settings), oob.transpose()?);
+        let (settings, mut oob) =
+            (settings.unwrap_or(&library.settings), oob.transpose()?.map(ClientOob::blocking));
         let config = settings.config.clone();
-        let parts = Policy::new(settings).and_then(|it| Ok((it, internals::components(&config)?)));
+        let policy = Policy::new(settings, oob.as_ref());
+        let parts = policy.and_then(|it| Ok((it, internals::components(&config)?)));
         // The other ranks would wait for this one in the OOB.
         let decline = |why: &Error| oob.iter_mut().for_each(|oob| raw::Context::decline(oob, why));
         let (policy, components) = parts.inspect_err(decline)?;
@@ -114,7 +116,7 @@ pub unsafe extern "C" fn ucc_context_create(
             None => raw::Context::new(config, components)?,
         };
         // Under MPI, the loop that polls this library may be waiting for one of MPI's own messages.
-        (!policy.serves_open_mpi).then(|| raw.set_waits_by_polling());
+        (!policy.serves_mpi).then(|| raw.set_waits_by_polling());
         let shell: &Context = Box::leak(Box::new(Context {
             raw: Some(raw).into(),
             teams: Mutex::default(),
@@ -189,27 +191,4 @@ pub unsafe extern "C" fn ucc_context_destroy(context: ucc_context_h) -> ucc_stat
         drop(unsafe { (*context.raw.get()).take() });
         Ok(UCC_OK)
     })
-}
-
-/// Returns UCC_ERR_NOT_IMPLEMENTED. Collectives take any memory without it.
-#[unsafe(no_mangle)]
-pub extern "C" fn ucc_mem_map(
-    _context: ucc_context_h,
-    _mode: ucc_mem_map_mode_t,
-    _params: *const ucc_mem_map_params_t,
-    _memh_size: *mut usize,
-    _memh: *mut ucc_mem_map_mem_h,
-) -> ucc_status_t {
-    refuse_mapping("ucc_mem_map")
-}
-
-/// Returns UCC_ERR_NOT_IMPLEMENTED.
-#[unsafe(no_mangle)]
-pub extern "C" fn ucc_mem_unmap(_memh: *mut ucc_mem_map_mem_h) -> ucc_status_t {
-    refuse_mapping("ucc_mem_unmap")
-}
-
-fn refuse_mapping(function: &str) -> ucc_status_t {
-    report(function, &unsupported("memory is never mapped: collectives take it without a handle"));
-    UCC_ERR_NOT_IMPLEMENTED
 }

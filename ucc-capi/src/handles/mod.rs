@@ -2,5 +2,6 @@
 
 mod context;
 mod events;
+mod memory;
 mod request;
 mod team;

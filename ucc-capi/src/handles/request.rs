@@ -2,20 +2,22 @@
 
 use std::cell::RefCell;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use ucc::internals::Bindings;
-use ucc::raw::RawStream;
-use ucc::{Result, raw};
+use ucc::internals::{Bindings, Callback};
+use ucc::raw::{Buffer, Call, RawStream};
+use ucc::{Collective, Result, raw};
 
 use super::context::Context;
 use super::team::Team;
 use crate::abi::*;
 use crate::arguments::Arguments;
-use crate::callbacks;
+use crate::one_sided::OneSided;
 use crate::request_cache::{CacheKey, Cached};
-use crate::status::{behind, guard, invalid, required};
+use crate::status::{behind, guard, invalid, required, unsupported};
+use crate::{callbacks, unused};
 
 /// The most finalized requests that a thread keeps for reuse.
 const SPARE_REQUESTS: usize = 1024;
@@ -39,6 +41,8 @@ pub struct Request {
     raw: Option<raw::Request>,
     /// `None` if it cannot be cached.
     key: Option<CacheKey>,
+    /// With it, `raw` is only the first half of the call.
+    one_sided: Option<Box<OneSided>>,
 }
 
 impl Request {
@@ -60,12 +64,23 @@ impl Request {
     }
 
     #[inline(never)]
-    fn new(context: &'static Context, team: &raw::Team, arguments: Arguments) -> Result<Box<Self>> {
-        let mut raw = arguments.request(team, &context.policy)?;
-        let key = key_of(context, team, &arguments).map(|(key, _)| key);
+    fn new(
+        context: &'static Context,
+        team: &Arc<ucc::Team>,
+        arguments: Arguments,
+    ) -> Result<Box<Self>> {
+        unused::note_use();
+        let (one_sided, mut raw) = if arguments.is_one_sided(&context.policy) {
+            let mut call = Call::new(Collective::Alltoallv, Buffer::NONE, Buffer::NONE);
+            arguments.describe_or_skip(&mut call, team.raw(), &context.policy)?;
+            OneSided::new(team, &call).map(|(one_sided, raw)| (Some(one_sided), raw))?
+        } else {
+            (None, arguments.request(team.raw(), &context.policy)?)
+        };
+        let key = key_of(context, team.raw(), &arguments).map(|(key, _)| key);
         let key = key.filter(|_| raw.prepare_reuse());
         let (status, callback) = (AtomicI32::new(FINALIZED), arguments.callback());
-        let fresh = Self { status, context, callback, raw: Some(raw), key };
+        let fresh = Self { status, context, callback, raw: Some(raw), key, one_sided };
         Ok(match SPARE.try_with(|spare| spare.borrow_mut().pop()) {
             Ok(Some(mut spare)) => {
                 *spare = fresh;
@@ -85,7 +100,7 @@ impl Cached for Request {
     /// Ends the call of a finalized request, and keeps its memory.
     #[inline(never)]
     fn retire(mut self: Box<Self>) {
-        self.raw = None;
+        (self.raw, self.one_sided) = (None, None);
         // A full pool, or one whose thread is ending, leaves the box to be freed.
         let _ = SPARE.try_with(|spare| {
             let mut spare = spare.borrow_mut();
@@ -159,18 +174,19 @@ impl Started {
     /// Posts the request. After `Ok` it ends through [`complete`](Self::complete), perhaps at once.
     #[inline(always)]
     fn try_post(&self, stream: Option<RawStream>) -> Result<()> {
-        unsafe fn on_end(request: *mut (), outcome: Result<()>) {
-            // SAFETY: `try_post` gave this pointer, and its right to end the request with it.
-            Started(unsafe { NonNull::new_unchecked(request.cast()) }).complete(outcome);
-        }
         let request = self.0.as_ptr();
         let context = self.context().raw()?;
         // SAFETY: a request in progress is live and not in the pool, until `on_end` has run. Its
         // context cannot be destroyed during this call, and an engine's stream is live.
         unsafe {
             let raw: *const raw::Request = (*request).raw.as_ref().unwrap_unchecked();
-            let callback = ucc::internals::Callback::new(on_end, request.cast());
+            let is_half = (*request).one_sided.is_some();
+            let callback =
+                Callback::new(if is_half { on_first_half } else { on_end }, request.cast());
             match stream {
+                Some(_) if is_half => {
+                    Err(unsupported("a one-sided alltoallv cannot go on a stream"))
+                }
                 None => raw::Request::post_with(raw, context, callback),
                 Some(stream) => {
                     (*request).key = None;
@@ -213,6 +229,33 @@ impl Started {
     }
 }
 
+/// # Safety
+/// `try_post` gave this pointer, and its right to end the request with it.
+unsafe fn on_end(request: *mut (), outcome: Result<()>) {
+    // SAFETY: the caller's contract.
+    Started(unsafe { NonNull::new_unchecked(request.cast()) }).complete(outcome);
+}
+
+/// Posts the second half of a one-sided alltoallv.
+///
+/// # Safety
+/// As for [`on_end`].
+#[cold]
+unsafe fn on_first_half(request: *mut (), outcome: Result<()>) {
+    let this = request.cast::<Request>();
+    // SAFETY: the caller's contract. Only its holder touches the request, apart from the status.
+    unsafe {
+        let post = |()| {
+            let transfers = (*this).one_sided.as_mut().unwrap_unchecked().transfers()?;
+            let context = (*this).context.raw()?;
+            raw::Request::post_with(transfers, context, Callback::new(on_end, request))
+        };
+        if let Err(error) = outcome.and_then(post) {
+            on_end(request, Err(error));
+        }
+    }
+}
+
 /// Checks a call and makes its request. All ranks of a team init their untagged calls in the same
 /// order. args and its arrays may go afterwards; the buffers are used from post to completion.
 #[unsafe(no_mangle)]
@@ -231,10 +274,9 @@ pub unsafe extern "C" fn ucc_collective_init(
             let team: &Team = unsafe { behind(team, "team") }?;
             let context = team.context;
             // SAFETY: the C contract.
-            let arguments =
-                unsafe { Arguments::new(args.as_ptr(), context.policy.serves_open_mpi) };
-            let team = team.ready()?.raw();
-            let cached = Request::from_cache(context, team, arguments);
+            let arguments = unsafe { Arguments::new(args.as_ptr(), context.policy.serves_mpi) };
+            let team = team.ready()?;
+            let cached = Request::from_cache(context, team.raw(), arguments);
             let mut request =
                 match cached.map_or_else(|| Request::new(context, team, arguments), Ok) {
                     Ok(request) => request,

@@ -154,33 +154,6 @@ BARE_SCENARIO(calls_left_to_open_mpi_take_no_place_in_the_order)
     close_world();
 }
 
-/* With the rule and a work buffer, UCC takes the destination's displacements as the peers'. */
-BARE_SCENARIO(one_sided_alltoallv_is_refused)
-{
-    const char *rules[] = {"alltoall:@onesided", "alltoallv:0-inf:@onesided", "@onesided", "alltoallv:@2"};
-    for (int rule = 0; rule < 4; rule++) {
-        setenv("UCC_TL_UCP_TUNE", rules[rule], 1);
-        open_world(NULL);
-        for (int has_work_buffer = 0; has_work_buffer < 2; has_work_buffer++) {
-            int src[] = {10 * rank, 10 * rank + 1}, dst[] = {-1, -1};
-            uint32_t ones[] = {1, 1}, starts[] = {0, 1};
-            long work_buffer = 0;
-            ucc_coll_args_t args = call_of(UCC_COLL_TYPE_ALLTOALLV);
-            set_flag(&args, UCC_COLL_ARGS_FLAG_MEM_MAPPED_BUFFERS);
-            args.mask |= has_work_buffer ? UCC_COLL_ARGS_FIELD_GLOBAL_WORK_BUFFER : 0;
-            args.global_work_buffer = &work_buffer;
-            args.src.info_v = args.dst.info_v = (ucc_coll_buffer_info_v_t){
-                src, (void *)ones, (void *)starts, UCC_DT_INT32, UCC_MEMORY_TYPE_HOST};
-            args.dst.info_v.buffer = dst;
-            bool is_one_sided = rule > 0 && has_work_buffer;
-            EXPECT(run(args, world), is_one_sided ? UCC_ERR_NOT_SUPPORTED : UCC_OK);
-            EXPECT(dst[1], is_one_sided ? -1 : 10 + rank);
-        }
-        close_world();
-    }
-    unsetenv("UCC_TL_UCP_TUNE");
-}
-
 SCENARIO(a_shorter_source_at_the_destination_is_not_in_place)
 {
     int numbers[] = {1, 1};

@@ -1,5 +1,6 @@
 #include "harness.h"
 
+#include <dlfcn.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
@@ -98,7 +99,10 @@ static ucc_status_t oob_free(void *request)
 
 ucc_oob_coll_t world_oob(void)
 {
-    return (ucc_oob_coll_t){oob_start, oob_test, oob_free, shared, size, rank};
+    ucc_oob_coll_t oob = {oob_start, oob_test, oob_free, shared, size, rank};
+    if (getenv("OOB_OF_MPI"))
+        ((void (*)(void *))dlsym(dlopen(NULL, RTLD_NOW), "mock_take_over"))(&oob.allgather);
+    return oob;
 }
 
 void open_world(const char *prefix)

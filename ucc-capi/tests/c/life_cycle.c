@@ -28,9 +28,6 @@ SCENARIO(attributes)
     EXPECT(of_team.ep, rank);
     EXPECT(of_team.size, size);
     EXPECT(of_team.eps[size - 1], size - 1);
-
-    EXPECT(ucc_mem_map(context, UCC_MEM_MAP_MODE_EXPORT, NULL, NULL, NULL), UCC_ERR_NOT_IMPLEMENTED);
-    EXPECT(ucc_mem_unmap(NULL), UCC_ERR_NOT_IMPLEMENTED);
 }
 
 BARE_SCENARIO(settings)

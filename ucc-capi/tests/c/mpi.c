@@ -10,6 +10,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include <mpi-ext.h>
 
@@ -261,6 +263,41 @@ static void check_mixed_datatypes(void)
     MPI_Type_free(&pair);
 }
 
+/* The standard forbids these, but they run on Open MPI and on UCC. */
+static void check_longer_receives(void)
+{
+    int sent[MAX_RANKS], room[MAX_RANKS], starts[MAX_RANKS];
+    for (int count = 1; count < LARGE; count *= 150) {
+        is_blocking = !is_blocking;
+        EACH(peer) sent[peer] = count, room[peer] = LARGE, starts[peer] = peer * LARGE;
+        memset(dst, -1, sizeof dst);
+        put(src, count, rank, 0);
+        SERVED(Gatherv, Igatherv, src, count, MPI_INT, dst, room, starts, MPI_INT, 0, comm);
+        EACH(peer) CHECK(rank > 0 || (holds(dst + starts[peer], count, peer, 0) && dst[starts[peer] + count] == -1));
+        EACH(peer) put(src + starts[peer], count, 0, peer);
+        SERVED(Scatterv, Iscatterv, src, sent, starts, MPI_INT, dst, LARGE, MPI_INT, 0, comm);
+        CHECK(holds(dst, count, 0, rank) && dst[count] == -1);
+    }
+}
+
+static long sleeps(void)
+{
+    struct rusage usage;
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nvcsw;
+}
+
+/* Rank 0 waits for 200 ms, in which naps would number many hundreds. */
+static void check_that_a_wait_never_sleeps(void)
+{
+    MPI_Barrier(comm);
+    long before = sleeps();
+    if (rank > 0)
+        usleep(200000);
+    MPI_Barrier(comm);
+    CHECK(sleeps() - before < 50);
+}
+
 int main(int argc, char **argv)
 {
     Dl_info origin;
@@ -274,6 +311,10 @@ int main(int argc, char **argv)
         check_everything();
     else if (!strcmp(argv[1], "mixed_datatypes"))
         check_mixed_datatypes();
+    else if (!strcmp(argv[1], "longer_receives"))
+        check_longer_receives();
+    else if (!strcmp(argv[1], "long_wait"))
+        check_that_a_wait_never_sleeps();
     else if (!strcmp(argv[1], "different_counts"))
         SERVED(Allreduce, Iallreduce, src, dst, 4 + 4 * rank, MPI_INT, MPI_SUM, comm);
     else if (!strcmp(argv[1], "different_operations"))

@@ -10,7 +10,8 @@ use crate::support::*;
 
 static CLIENT: LazyLock<PathBuf> = LazyLock::new(|| {
     let files =
-        "harness life_cycle teams collectives requests request_cache faults events cuda".split(' ');
+        "harness life_cycle teams collectives requests request_cache faults one_sided events cuda"
+            .split(' ');
     compile("client", |cc| {
         cc.arg("-I")
             .arg(source("include"))
@@ -47,7 +48,7 @@ macro_rules! scenarios {
 }
 
 scenarios! {
-    attributes [2] "ucc_mem_map: memory is never mapped";
+    attributes [2];
     settings [1] "UCC_TUEN" "did you mean UCC_TUNE" "UCC_TIMEOUT='soon'" "cannot read /";
     contexts_read_the_settings_again [1] "built for UCC 1.9";
     a_bad_setting_on_one_rank_fails_all [2] "rank 1: bad value UCC_TLS";
@@ -93,8 +94,11 @@ scenarios! {
     killed_peer [3] "rank 2 is gone";
     open_mpi_gets_refusals_back [2];
     calls_left_to_open_mpi_take_no_place_in_the_order [2];
-    one_sided_alltoallv_is_refused [2] "one-sided alltoallv";
     a_shorter_source_at_the_destination_is_not_in_place [2] "does not fit";
+
+    memory_handles [2] "a mapping has 1 segment" "is no handle" "is no mode";
+    one_sided_alltoallv [1, 3];
+    one_sided_calls_overlap_and_repeat [3];
 
     thread_engines [2] "was destroyed before the event came";
 }
@@ -137,6 +141,22 @@ fn errors_abort_under_open_mpi_unless_told_otherwise() {
     assert!(!aborts("OMPI", "n") && !aborts("TORCH", "auto"));
 }
 
+/// MPICH gives no prefix. Its OOB's callbacks lie in the library that has MPI's functions.
+#[test]
+fn mpich_is_known_by_its_callbacks() {
+    let mock = compile("libmock_mpi.so", |cc| {
+        cc.args(["-shared", "-fPIC"]).arg(source("tests/c/mock_mpi.c"))
+    });
+    let under_mock = |scenario, is_client: bool| {
+        let mut command = client(scenario, 2);
+        run(command.env("LD_PRELOAD", &mock).envs(is_client.then_some(("OOB_OF_MPI", "y"))))
+    };
+    let (is_ok, log) = under_mock("one_error", true);
+    assert!(!is_ok && log.contains("UCC_ABORT_ON_ERROR=n"), "{log}");
+    assert!(under_mock("one_error", false).0, "a program that merely has an MPI gets its errors");
+    assert_eq!(under_mock("unusual_reductions", true), (true, String::new()));
+}
+
 #[test]
 #[ignore = "needs valgrind"]
 fn valgrind_finds_nothing() {
@@ -147,7 +167,7 @@ fn valgrind_finds_nothing() {
         contexts_read_the_settings_again a_bad_setting_on_one_rank_fails_all absolute_addresses \
         unusual_reductions bad_arguments persistent_requests refusal_on_one_rank \
         like_calls_have_their_own_buffers_and_arguments like_calls_have_their_own_blocks \
-        kept_requests_go_with_their_team";
+        kept_requests_go_with_their_team memory_handles one_sided_calls_overlap_and_repeat";
     // They share one run, since valgrind takes seconds to read and translate the library.
     let mut valgrind = watched("valgrind");
     valgrind.args(["--quiet", "--error-exitcode=9", "--leak-check=full"]).arg(&*CLIENT);

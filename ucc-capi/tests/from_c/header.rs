@@ -11,11 +11,12 @@ use syn::{Attribute, Expr, Fields, FnArg, Item, Lit, Meta, ReturnType, Type};
 use crate::support::source;
 
 const TYPE_FILES: [&str; 3] = ["abi/basics", "abi/setup", "abi/collectives"];
-const FUNCTION_FILES: [&str; 8] = [
+const FUNCTION_FILES: [&str; 9] = [
     "status",
     "config",
     "library",
     "handles/context",
+    "handles/memory",
     "handles/team",
     "datatype",
     "handles/request",

@@ -114,8 +114,7 @@ impl Context {
         })
     }
 
-    /// Moves all requests on. It returns at once when there are none, and otherwise at most yields,
-    /// or naps for 200 µs when a blocking call has been idle for 10 ms.
+    /// Moves all requests on. It returns at once when there are none, and otherwise at most yields.
     #[inline]
     pub fn progress(&self) {
         if self.shared().is_busy() && !self.is_inherited() {
@@ -178,6 +177,12 @@ impl Context {
             self.shared().proxy.get_or_init(|| kept.thread().clone());
         }
         Ok(())
+    }
+
+    /// Whether this byte is in a device's memory.
+    #[doc(hidden)] // Not API.
+    pub fn is_on_device(&self, address: *mut u8) -> Result<bool> {
+        Ok(self.shared().locator.device_at(address, crate::Memory::Unknown)?.is_some())
     }
 
     /// What each open transport has carried.

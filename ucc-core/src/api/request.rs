@@ -334,16 +334,26 @@ pub(crate) fn run_to_end(
     context: &Context,
     init: impl FnOnce(&mut Engine) -> Result<TaskId>,
 ) -> Result<()> {
+    run_with_wait(context, init, |engine, id| engine.wait(id))?
+}
+
+/// As [`run_to_end`]. The outer error is that of `init`.
+#[inline]
+pub(crate) fn run_with_wait(
+    context: &Context,
+    init: impl FnOnce(&mut Engine) -> Result<TaskId>,
+    wait: impl FnOnce(&mut Locked, TaskId) -> Result<()>,
+) -> Result<Result<()>> {
     let mut engine = context.shared().lock();
     let id = init(&mut engine)?;
     let guard = CancelOnUnwind { engine: &mut engine, id };
     let outcome = match guard.engine.post(id) {
-        Ok(false) => guard.engine.wait(id),
+        Ok(false) => wait(guard.engine, id),
         posted => posted.map(drop),
     };
     std::mem::forget(guard);
     engine.release(id);
-    outcome
+    Ok(outcome)
 }
 
 /// Takes a task's borrowed buffers back from the engine if its caller unwinds, whatever

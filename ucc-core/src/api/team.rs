@@ -8,7 +8,7 @@ use std::time::Duration;
 use ucc_plan::Topology;
 
 use super::context::block_on;
-use super::request::run_to_end;
+use super::request::{run_to_end, run_with_wait};
 use super::{Context, Request};
 use crate::call::{Buffer, Call, Memory, Transfer};
 use crate::engine::TeamSlot;
@@ -103,6 +103,42 @@ impl Team {
         self.context.check_owner()?;
         let device = self.context.shared().locator.device_of_call(call, &self.members);
         run_to_end(&self.context, |engine| engine.init(self.slot, call, device))
+    }
+
+    /// As [`run`](Self::run), for a caller with work of its own to poll while it waits. The outer
+    /// error is a refusal, as from [`init`](Self::init).
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    #[inline]
+    #[doc(hidden)] // Not API.
+    pub unsafe fn run_polling(&self, call: &Call, poll: impl FnMut()) -> Result<Result<()>> {
+        self.context.check_owner()?;
+        let device = self.context.shared().locator.device_of_call(call, &self.members);
+        run_with_wait(
+            &self.context,
+            |engine| engine.init(self.slot, call, device),
+            |engine, id| engine.wait_polling(id, poll),
+        )
+    }
+
+    /// As [`run_polling`](Self::run_polling), for a group of sends and receives.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    #[doc(hidden)] // Not API.
+    pub unsafe fn run_transfers_polling(
+        &self,
+        transfers: &[Transfer],
+        poll: impl FnMut(),
+    ) -> Result<()> {
+        self.context.check_owner()?;
+        let device = self.context.shared().locator.device_of_transfers(transfers);
+        run_with_wait(
+            &self.context,
+            |engine| engine.init_transfers(self.slot, transfers, None, device),
+            |engine, id| engine.wait_polling(id, poll),
+        )?
     }
 
     /// Runs a group of sends and receives to its end, as [`run`](Self::run) does a call.

@@ -135,12 +135,12 @@ pub struct Call<'a> {
     pub timeout: Option<Duration>,
     /// Matches the call with its peers by this number, not by the order of the team's calls.
     pub tag: Option<u16>,
-    /// A hint that the caller does nothing but poll until the end, so a long wait may nap.
+    /// A hint that the caller does nothing but poll until the end.
     pub is_blocking: bool,
-    /// Says that the caller runs an unsupported call by other means, as some ranks may do without
-    /// asking. Such a call then takes no place in the team's order.
+    /// An MPI runs an unsupported call by other means, as some ranks may do without asking, so such
+    /// a call takes no place in the team's order. See also `allows_longer_receives`.
     #[doc(hidden)] // Not API.
-    pub has_fallback: bool,
+    pub is_from_mpi: bool,
 }
 
 impl<'a> Call<'a> {
@@ -157,8 +157,15 @@ impl<'a> Call<'a> {
             timeout: None,
             tag: None,
             is_blocking: false,
-            has_fallback: false,
+            is_from_mpi: false,
         }
+    }
+
+    /// MPIs run a gatherv or scatterv whose receives are longer than its messages, and programs
+    /// rely on that.
+    #[inline]
+    pub(crate) fn allows_longer_receives(&self) -> bool {
+        self.is_from_mpi && matches!(self.collective, Collective::Gatherv | Collective::Scatterv)
     }
 }
 

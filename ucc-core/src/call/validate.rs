@@ -1,9 +1,11 @@
 //! Checks a call's arguments and reduces them to a shape.
 
+use std::sync::Once;
+
 use ucc_plan::{BlockTable, Collective::*, Extent, Shape};
 
 use super::{Buffer, Call, Counts, Direction, Elements, Transfer};
-use crate::{Datatype, Error, Result};
+use crate::{Datatype, Error, Result, logging};
 
 /// A call that may run.
 pub(crate) struct Checked {
@@ -104,7 +106,7 @@ fn check_unnamed(
     let element_bytes = if collective.reduces() { datatype.bytes() } else { 1 };
     let mut shape = Shape { collective, count: 0, element_bytes, root, in_place };
     let selection_bytes = if collective.is_vector() {
-        fill_blocks(&shape, src, dst, rank, size, blocks)?
+        fill_blocks(call, &shape, src, dst, rank, size, blocks)?
     } else {
         measure_blocks(&mut shape, src, dst, size)?
     };
@@ -162,6 +164,7 @@ fn measure_blocks(
 /// Lists the blocks of a vector call, and returns its selection size. The plan's bounds check relies
 /// on their number, and on the rank's own block being equally long on both sides.
 fn fill_blocks(
+    call: &Call,
     shape: &Shape,
     src: Option<&Buffer>,
     dst: Option<&Buffer>,
@@ -207,9 +210,26 @@ fn fill_blocks(
     if let (Some(sent), Some(received)) = (own(&table.src), own(&table.dst))
         && sent != received
     {
-        return Err(format!("rank {rank} sends itself {sent} bytes but expects {received}"));
+        if sent > received || !call.allows_longer_receives() {
+            return Err(format!("rank {rank} sends itself {sent} bytes but expects {received}"));
+        }
+        table.dst[if collective == Gatherv { rank } else { 0 }].bytes = sent;
+        warn_of_longer_receive(sent, received);
     }
     Ok(if matches!(collective, Allgatherv | ReduceScatterv) { total } else { 0 })
+}
+
+/// Says once that a program has relied on what the MPI standard forbids.
+#[cold]
+pub(crate) fn warn_of_longer_receive(sent: usize, expected: usize) {
+    static WARNING: Once = Once::new();
+    WARNING.call_once(|| {
+        logging::defer!(
+            Warn,
+            "a gatherv or scatterv expects {expected} bytes, but is sent {sent}. The rest is left \
+             alone, though MPI demands equal lengths"
+        );
+    });
 }
 
 /// The elements and bytes of a side that has one count.

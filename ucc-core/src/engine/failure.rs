@@ -3,6 +3,7 @@
 use super::numbering::TRANSFER_CALL;
 use super::{Engine, TeamSlot};
 use crate::accelerator::TaskId;
+use crate::call::validate::warn_of_longer_receive;
 use crate::{Culprit, Error, ErrorKind, Result, logging};
 use ucc_proto::endpoint::{Envelope, Kind, ProtocolEvent, SELF};
 use ucc_proto::signature::Signature;
@@ -27,6 +28,7 @@ impl Engine {
                     self.fail_team(slot, self.mismatch(slot, peer, ours, theirs));
                 }
             }
+            ProtocolEvent::Shortened { sent, expected } => warn_of_longer_receive(sent, expected),
             ProtocolEvent::Failed { peer, team, error } => self.on_failed(peer, team, &error),
         }
     }

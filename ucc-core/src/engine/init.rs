@@ -24,7 +24,7 @@ impl Engine {
         if let Err(error) =
             room.and_then(|()| task.set_call((slot, team), call, device, selector, call_cache))
         {
-            if !(call.has_fallback && error.kind() == ErrorKind::NotSupported) {
+            if !(call.is_from_mpi && error.kind() == ErrorKind::NotSupported) {
                 let mut series = team.calls().add(call.tag, Signature::REFUSED);
                 team.calls().refuse(&mut series);
             }

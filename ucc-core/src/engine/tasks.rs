@@ -21,7 +21,6 @@ pub(crate) struct TaskTable {
     spare: Vec<TaskId>,
     /// By team, call and slot.
     running: KeyedQueue<(u64, u64, u32), TaskId>,
-    blocking: usize,
     receivers: usize,
     /// The running tasks on the accelerator, and the tasks of graphs.
     offloaded: usize,
@@ -107,26 +106,18 @@ impl TaskTable {
         let add = |count: &mut usize, applies: bool| {
             *count = count.wrapping_add_signed(if applies { change } else { 0 });
         };
-        add(
-            &mut self.blocking,
-            matches!(role, Role::Blocking | Role::Offloaded { is_blocking: true }),
-        );
         add(&mut self.receivers, role == Role::Receiver);
-        add(&mut self.offloaded, matches!(role, Role::Offloaded { .. }));
+        add(&mut self.offloaded, role == Role::Offloaded);
     }
 
     /// Counts the task of a graph, which the accelerator polls also while it is not running.
     pub(super) fn count_graphs(&mut self, change: isize) {
-        self.count(Role::Offloaded { is_blocking: false }, change);
+        self.count(Role::Offloaded, change);
     }
 
     #[inline(always)]
     pub fn running_count(&self) -> usize {
         self.running.len()
-    }
-
-    pub fn has_blocking(&self) -> bool {
-        self.blocking > 0
     }
 
     /// Whether the accelerator has running tasks or graphs to poll.

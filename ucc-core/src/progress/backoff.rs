@@ -9,6 +9,9 @@ use ucc_proto::transport::Doorbell;
 
 /// Idle polls before the first yield: some tens of microseconds.
 const SPINS: u32 = 2048;
+/// A yield costs the caller's other work as much as many polls do, so with enough cores it is rare.
+/// It divides `u32::MAX`, at which the count of idle polls stops.
+const POLLS_PER_YIELD: u32 = 51;
 /// Idle time before the first sleep.
 const PATIENCE: Duration = Duration::from_millis(10);
 const NAP: Duration = Duration::from_micros(200);
@@ -19,16 +22,6 @@ const LONG_NAP: Duration = Duration::from_millis(1);
 /// waking would leave no time to those that work.
 const NAPS_PER_CORE: u32 = 16;
 const LONGEST_NAP: Duration = Duration::from_millis(32);
-
-/// The most that an idle thread may do.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum MaxBackoff {
-    /// Its caller may have other things to poll.
-    Yield,
-    /// Its caller has marked a call as blocking, but may be polling for another library too.
-    Nap,
-    Sleep,
-}
 
 #[derive(Default)]
 pub(crate) struct Backoff {
@@ -57,22 +50,28 @@ impl Backoff {
         if self.ranks_per_core.load(Relaxed) > 1 { 1 } else { SPINS }
     }
 
+    /// Whether to yield after so many idle polls, for a thread that has other work and never sleeps.
+    #[inline]
+    pub fn is_yield_due(&self, idle_polls: u32) -> bool {
+        let spins = self.spins();
+        idle_polls >= spins && (spins == 1 || idle_polls.is_multiple_of(POLLS_PER_YIELD))
+    }
+
     /// Pauses a thread whose last `idle_polls` polls, at least [`spins`](Self::spins), found nothing.
     #[cold]
-    pub fn pause(&self, idle_polls: u32, most: impl FnOnce() -> MaxBackoff) {
+    pub fn pause(&self, idle_polls: u32) {
         let now = host::coarse_clock().as_millis() as u64;
         if idle_polls <= self.spins() + 1 {
             self.idle_since.store(now, Relaxed);
         }
         let idle = Duration::from_millis(now.saturating_sub(self.idle_since.load(Relaxed)));
-        let rest = if idle < PATIENCE { MaxBackoff::Yield } else { most() };
-        let nap = if rest == MaxBackoff::Sleep && idle >= LONG_WAIT {
+        let nap = if idle >= LONG_WAIT {
             (LONG_NAP * (self.ranks_per_core.load(Relaxed) / NAPS_PER_CORE))
                 .clamp(LONG_NAP, LONGEST_NAP)
         } else {
             NAP
         };
-        if rest == MaxBackoff::Yield { std::thread::yield_now() } else { self.sleep(nap) }
+        if idle < PATIENCE { std::thread::yield_now() } else { self.sleep(nap) }
     }
 
     /// As [`pause`](Self::pause), for a thread that will wait thousands of times. On a loaded machine
@@ -83,7 +82,7 @@ impl Backoff {
         if now < self.slow_yields_until.load(Relaxed) {
             return self.sleep(NAP);
         }
-        self.pause(idle_polls, || MaxBackoff::Sleep);
+        self.pause(idle_polls);
         if start.elapsed() > LONG_NAP
             && now < self.idle_since.load(Relaxed) + PATIENCE.as_millis() as u64
         {

@@ -1,4 +1,4 @@
-//! The engine's lock, and the one wait loop.
+//! The engine's lock, and the wait loops.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -8,12 +8,14 @@ use ucc_base::lock::{ENGINE, Guard};
 use ucc_base::{Result, logging};
 use ucc_proto::transport::Caller;
 
-use super::{MaxBackoff, Shared};
+use super::Shared;
 use crate::accelerator::{DeviceId, TaskId};
 use crate::engine::Engine;
 
 /// Polls between two chances for other threads to take the lock.
 const POLLS_PER_UNLOCK: u32 = 64;
+/// A call between ranks that are in step ends within this many polls.
+const POLLS_IN_STEP: u32 = 32;
 /// With more tasks than this running, a rank waits again each time that its queues are full.
 const MANY_TASKS: usize = 4096;
 
@@ -97,6 +99,24 @@ impl Locked<'_> {
         outcome
     }
 
+    /// As [`wait`](Self::wait), but never sleeps, and calls `poll_other` between its own polls.
+    #[inline]
+    pub fn wait_polling(&mut self, id: TaskId, mut poll_other: impl FnMut()) -> Result<()> {
+        let (mut polls, mut idle_polls) = (0u32, 0);
+        loop {
+            if let Some(outcome) = self.tasks[id].outcome() {
+                return outcome;
+            }
+            if self.shared.backoff.is_yield_due(idle_polls) {
+                self.unlocked(std::thread::yield_now);
+            }
+            if polls > POLLS_IN_STEP {
+                self.unlocked(&mut poll_other);
+            }
+            (polls, idle_polls) = (polls.saturating_add(1), self.poll());
+        }
+    }
+
     /// Polls until `outcome` gives a value: it spins, then yields, then sleeps.
     #[inline]
     pub fn wait_until<T>(&mut self, mut outcome: impl FnMut(&Engine) -> Option<T>) -> T {
@@ -114,7 +134,7 @@ impl Locked<'_> {
             if idle_polls >= spins && self.tasks.running_count() > MANY_TASKS {
                 self.unlocked(|| backoff.pause_often(idle_polls));
             } else if idle_polls >= spins {
-                self.unlocked(|| backoff.pause(idle_polls, || MaxBackoff::Sleep));
+                self.unlocked(|| backoff.pause(idle_polls));
             } else if polls.is_multiple_of(POLLS_PER_UNLOCK) {
                 self.unlocked(std::hint::spin_loop);
             }

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use backoff::{Backoff, MaxBackoff};
+use backoff::Backoff;
 pub(crate) use lock::Locked;
 pub(crate) use thread::ProgressThread;
 use ucc_base::config::{AnySetting, Config, core};
@@ -85,21 +85,26 @@ impl Shared {
         self.is_busy.load(Relaxed)
     }
 
-    /// One poll for a caller that may have other things to poll.
+    /// One poll for a caller that may have other things to poll, which a nap would starve.
     #[inline]
     pub fn progress(&self) {
-        let has_blocking = || self.lock().tasks.has_blocking();
-        self.poll_or_pause(|| if has_blocking() { MaxBackoff::Nap } else { MaxBackoff::Yield });
+        self.poll_or(|polls| self.backoff.is_yield_due(polls), |_| std::thread::yield_now());
     }
 
     #[inline]
-    fn poll_or_pause(&self, most: impl FnOnce() -> MaxBackoff) {
+    fn poll_or_pause(&self) {
+        self.poll_or(|polls| polls >= self.backoff.spins(), |polls| self.backoff.pause(polls));
+    }
+
+    /// Polls, and pauses if that is due. Both functions take the number of idle polls.
+    #[inline]
+    fn poll_or(&self, is_due: impl FnOnce(u32) -> bool, pause: impl FnOnce(u32)) {
         let mut engine = self.lock();
         let idle_polls = engine.poll();
-        if idle_polls >= self.backoff.spins() {
+        if is_due(idle_polls) {
             let start = engine.times_pauses().then(Instant::now);
             drop(engine);
-            self.backoff.pause(idle_polls, most);
+            pause(idle_polls);
             start.inspect(|start| self.lock_quietly().pace.note_pause(start.elapsed()));
         }
     }

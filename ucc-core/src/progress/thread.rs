@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{JoinHandle, Thread};
 use std::time::Duration;
 
-use super::{MaxBackoff, Shared};
+use super::Shared;
 use crate::{Error, ErrorKind, Result, logging};
 
 /// How long the thread stands back when a waiting caller is doing its work.
@@ -26,7 +26,7 @@ impl ProgressThread {
             } else if shared.lock().poll() > 0 {
                 // It may share a core with the program, so it never spins.
                 std::thread::yield_now();
-                shared.poll_or_pause(|| MaxBackoff::Sleep);
+                shared.poll_or_pause();
             }
         })
     }

@@ -34,7 +34,8 @@ impl Layer {
         self.name == "basic"
     }
 
-    fn usual_score(&self) -> u32 {
+    /// The score at which it offers a call, unless a rule gives another.
+    pub fn usual_score(&self) -> u32 {
         if self.is_flat() { 10 } else { 50 }
     }
 }

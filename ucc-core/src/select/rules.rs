@@ -153,6 +153,8 @@ impl Rules {
                     None | Some(Found::Default) => None,
                     Some(Found::At(position)) => Some(position),
                     Some(Found::Unknown) => continue,
+                    // The C interface gives its results by the default algorithm.
+                    Some(Found::Lacking("onesided")) => continue,
                     Some(Found::Lacking(name)) => {
                         let variable = &entry.variable;
                         warn_once(format!(

@@ -44,6 +44,8 @@ pub(super) type Done = (Token, Completion);
 pub enum ProtocolEvent {
     /// A message matched a receive whose signature differs.
     Mismatch { peer: PeerId, ours: Envelope, theirs: Signature },
+    /// A receive has taken a shorter message, as its signature allows.
+    Shortened { sent: usize, expected: usize },
     /// A message or probe came for which no receive is posted.
     Unexpected { peer: PeerId, envelope: Envelope, is_probe: bool },
     /// A peer says that the team has failed.

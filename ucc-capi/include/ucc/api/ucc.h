@@ -511,6 +511,8 @@ typedef enum ucc_coll_args_flags {
     UCC_COLL_ARGS_FLAG_CONTIG_DST_BUFFER = 1 << 5,
     /* timeout is set. */
     UCC_COLL_ARGS_FLAG_TIMEOUT = 1 << 6,
+    /* With a work buffer and the rule alltoallv:@onesided, displacement i of an alltoallv's dst
+     * is where this rank's block lands in the dst of rank i. */
     UCC_COLL_ARGS_FLAG_MEM_MAPPED_BUFFERS = 1 << 7,
     UCC_COLL_ARGS_FLAG_SRC_MEMH_GLOBAL = 1 << 8,
     UCC_COLL_ARGS_FLAG_DST_MEMH_GLOBAL = 1 << 9,
@@ -520,7 +522,7 @@ typedef enum ucc_coll_args_flags {
 typedef enum ucc_coll_args_hints {
     UCC_COLL_ARGS_HINT_OPTIMIZE_OVERLAP_CPU = 1 << 24,
     UCC_COLL_ARGS_HINT_OPTIMIZE_OVERLAP_GPU = 1 << 25,
-    /* The caller only polls until the end, so progress may nap during a long wait. */
+    /* The caller only polls until the end. */
     UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY = 1 << 26,
     UCC_COLL_ARGS_HINT_CONTIG_SRC_BUFFER = UCC_COLL_ARGS_FLAG_CONTIG_SRC_BUFFER,
     UCC_COLL_ARGS_HINT_CONTIG_DST_BUFFER = UCC_COLL_ARGS_FLAG_CONTIG_DST_BUFFER,
@@ -729,11 +731,12 @@ ucc_status_t ucc_context_get_attr(ucc_context_h context, ucc_context_attr_t *att
  * and then fail. Its remaining teams and requests can only be freed. A callback may not call it. */
 ucc_status_t ucc_context_destroy(ucc_context_h context);
 
-/* Returns UCC_ERR_NOT_IMPLEMENTED. Collectives take any memory without it. */
+/* Exports one segment as a handle of memh_size bytes, or imports a copy of such bytes at *memh.
+ * Collectives accept the handles, and are as fast without them. */
 ucc_status_t ucc_mem_map(ucc_context_h context, ucc_mem_map_mode_t mode,
         const ucc_mem_map_params_t *params, size_t *memh_size, ucc_mem_map_mem_h *memh);
 
-/* Returns UCC_ERR_NOT_IMPLEMENTED. */
+/* Frees an exported handle, and sets *memh to NULL. The memory of an imported one stays the caller's. */
 ucc_status_t ucc_mem_unmap(ucc_mem_map_mem_h *memh);
 
 /* Starts to make a team on one context; num_contexts must be 1. Without an OOB in params, it

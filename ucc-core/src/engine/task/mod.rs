@@ -38,7 +38,7 @@ pub(super) enum Role {
     /// It only receives, perhaps for hours.
     Receiver,
     /// The accelerator runs it.
-    Offloaded { is_blocking: bool },
+    Offloaded,
 }
 
 #[derive(Clone, Copy)]
@@ -100,7 +100,7 @@ impl Task {
 
     #[inline(always)]
     pub(super) fn is_offloaded(&self) -> bool {
-        matches!(self.state, State::Running(Role::Offloaded { .. }))
+        matches!(self.state, State::Running(Role::Offloaded))
     }
 
     #[inline(always)]
@@ -178,8 +178,7 @@ impl Task {
     pub(super) fn begin(&mut self, teams: &TeamTable, is_offloaded: bool) -> Result<Role> {
         self.check_idle()?;
         teams[self.team].check().inspect_err(|error| self.state = State::Failed(error.clone()))?;
-        let is_blocking = self.role == Role::Blocking;
-        let role = if is_offloaded { Role::Offloaded { is_blocking } } else { self.role };
+        let role = if is_offloaded { Role::Offloaded } else { self.role };
         self.state = State::Running(role);
         self.timer.restart(Instant::now);
         Ok(role)

@@ -109,7 +109,7 @@ impl Task {
             };
             CompiledPlan::new(key, op, sides, members, selector)
         })?;
-        let plain = compiled.signature;
+        let plain = compiled.signature.with_longer_receives(call.allows_longer_receives());
         job.load(
             compiled,
             op.map_or(plain, |op| plain.with_reduction(op, checked.datatype)),

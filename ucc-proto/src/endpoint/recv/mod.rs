@@ -150,7 +150,9 @@ impl Peer {
             return NextAction::Nothing;
         };
         let recv = &mut self.posted[index];
-        if head.envelope.signature != recv.envelope.signature || !head.has_length(recv.bytes) {
+        let fits =
+            head.envelope.signature == recv.envelope.signature && head.has_length(recv.bytes);
+        if !fits && !recv.shorten_to(head, shared) {
             let (ours, theirs) = (self.posted.remove(index).envelope, head.envelope.signature);
             shared.completions.report(ProtocolEvent::Mismatch { peer: id, ours, theirs });
             return NextAction::Nothing;
@@ -184,6 +186,21 @@ impl PostedRecv {
     fn new(envelope: Envelope, token: Token, sink: Option<Sink>, bytes: usize) -> Self {
         let (received, message_id, kept, keeps_rts) = Default::default();
         Self { envelope, token, sink, bytes, received, message_id, kept, keeps_rts }
+    }
+
+    /// Makes a receive into host memory as short as its message, if its call allows that.
+    #[cold]
+    fn shorten_to(&mut self, head: &Head, shared: &mut Shared) -> bool {
+        let (theirs, expected) = (head.envelope.signature, self.bytes);
+        let sent = theirs.bytes as usize;
+        let is_new = self.sink.is_some() && self.message_id.is_none();
+        let is_allowed = self.envelope.signature.takes_shorter(theirs) && sent < expected;
+        let may_shorten = is_new && is_allowed && head.has_length(sent);
+        if may_shorten {
+            (self.envelope.signature, self.bytes) = (theirs, sent);
+            shared.completions.report(ProtocolEvent::Shortened { sent, expected });
+        }
+        may_shorten
     }
 
     /// Takes the payload of a packet, and says whether it was the last.

@@ -218,6 +218,7 @@ impl World {
                 }
                 return self.net().note("unexpected");
             }
+            ProtocolEvent::Shortened { .. } => unreachable!("no call here allows that"),
             ProtocolEvent::Mismatch { ours, .. } => ("mismatch", ours.key.team),
             ProtocolEvent::Aborted { team, .. } => ("aborted", team),
             ProtocolEvent::Failed { team, .. } if self.net().dead.is_some() => ("lost", team),
