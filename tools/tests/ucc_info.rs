@@ -34,6 +34,15 @@ fn the_version_shows_whatever_the_settings() {
 }
 
 #[test]
+fn scores_and_the_build_have_the_forms_of_ucc() {
+    assert_eq!(line(&output("-s", &[]), "CLs"), "Default CLs scores: basic=10 hier=50");
+    let build = output("-b", &[]);
+    assert!(build.lines().all(|line| line.starts_with("#define ")), "{build}");
+    assert!(line(&build, "COMPILER").contains("rustc 1."));
+    assert!(line(&build, "TARGET").contains(std::env::consts::ARCH));
+}
+
+#[test]
 fn components_say_why_they_are_not_usable() {
     let text = output("", &[("UCC_TLS", "^cuda,ucp"), ("UCC_CLS", "basic")]);
     assert_eq!(line(&text, "tl/cuda"), "tl/cuda not usable UCC_TLS leaves it out");

@@ -95,9 +95,10 @@ pub struct Sweep {
     #[arg(short = 'N', value_name = "N", value_parser = cli::at_least::<1>)]
     inputs: Option<usize>,
 
-    /// Memory registration. There is only `none`
-    #[arg(short = 'M', value_name = "KIND", default_value = "none", hide_default_value = true)]
-    registration: String,
+    /// UCC's memory mapping. All run alike, since the library takes any memory without a handle
+    #[arg(short = 'M', value_name = "KIND", default_value = "none", ignore_case = true)]
+    #[arg(value_parser = ["none", "local", "global"])]
+    _mapping: String,
 
     /// Also print the bus bandwidth
     #[arg(short = 'F')]
@@ -178,9 +179,6 @@ impl Sweep {
     /// Refuses flags that cannot go together, however many ranks there are.
     pub(super) fn validate(&self) -> Result {
         let (name, collective) = (self.operation.name(), self.operation.collective());
-        if !self.registration.eq_ignore_ascii_case("none") {
-            refuse!("-M {} is not supported: buffers need no registration", self.registration);
-        }
         let is_uneven = !matches!(self.generator()?, Generator::Exponential { .. });
         if is_uneven && collective != Some(Collective::Alltoallv) {
             refuse!("--gen file and --gen matrix need -c alltoallv, not {name}");

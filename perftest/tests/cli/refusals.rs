@@ -16,7 +16,7 @@ fn bad_flags_are_named() {
         ("-f 1", "at least 2"),
         ("-n 0", "at least 1"),
         ("--np 0", "1 to 4096 ranks"),
-        ("-M local", "-M local is not supported"),
+        ("-M remote", "none, local, global"),
         ("-o band", "float32"),
         ("-c reducedt -N 1", "-N must be from 2"),
         ("--gen exp:min=4@max=2", "min (4) is above max (2)"),

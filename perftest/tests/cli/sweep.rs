@@ -52,8 +52,12 @@ fn the_table_has_the_lines_and_columns_of_ucc() {
 
 #[test]
 fn every_collective_passes_its_check_in_every_mode() {
-    let modes =
-        ["--np 1", "--np 3 -r 2", "--np 3 -i -S 1 --threads", "-p -S 1 -r 1 --buffers shared"];
+    let modes = [
+        "--np 1 -M local",
+        "--np 3 -r 2 -M global",
+        "--np 3 -i -S 1 --threads",
+        "-p -S 1 -r 1 --buffers shared",
+    ];
     for collective in Collective::ALL {
         for mode in modes.into_iter().chain(["-i -p --iteration-mode streaming -d int16 -o max"]) {
             let report =

@@ -21,6 +21,32 @@ Set these in the environment, in a [`ucc.conf`](tuning.md#the-configuration-file
   are read from the environment alone: see [Launching](launching.md#what-is-detected).
 ";
 
+/// In the form of UCC's, which prints its `config.h`.
+pub fn build() -> String {
+    let facts = [
+        ("PACKAGE_NAME", "ucc-rs"),
+        ("PACKAGE_VERSION", env!("CARGO_PKG_VERSION")),
+        ("COMPILER", env!("BUILD_COMPILER")),
+        ("OPT_LEVEL", env!("BUILD_OPT_LEVEL")),
+        ("TARGET", env!("BUILD_TARGET")),
+        ("TARGET_FEATURES", env!("BUILD_CARGO_CFG_TARGET_FEATURE")),
+    ];
+    let facts = facts.map(|(name, value)| (name, format!("{value:?}")));
+    // Every build has both, and loads their libraries when it runs.
+    let parts = ["HAVE_CUDA", "HAVE_UCX"].map(|name| (name, "1".into()));
+    let line = |(name, value)| format!("#define {name:<25} {value}\n");
+    facts.into_iter().chain(parts).map(line).collect()
+}
+
+pub fn scores() -> String {
+    let layers = internals::layers();
+    let scores = layers.iter().map(|layer| format!(" {}={}", layer.name, layer.usual_score()));
+    format!(
+        "Default CLs scores:{}\nDefault TLs scores: none, since where two ranks are decides their transport\n",
+        scores.collect::<String>()
+    )
+}
+
 pub fn components(config: &Config) -> Result<String> {
     let row = |component: Component| {
         let (state, detail) = match component.status {

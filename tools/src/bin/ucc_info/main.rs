@@ -22,6 +22,14 @@ struct Arguments {
     #[arg(short, long, visible_short_alias = 'V')]
     version: bool,
 
+    /// Show how this program was built
+    #[arg(short, long)]
+    build: bool,
+
+    /// Show the layers' default scores, which those of TUNE rules compete with
+    #[arg(short, long)]
+    scores: bool,
+
     /// Show which components are usable here, and why others are not
     #[arg(short = 't', long)]
     components: bool,
@@ -49,15 +57,19 @@ struct Arguments {
 }
 
 fn report(arguments: &Arguments) -> Result<String> {
-    let Arguments { version, components, config, algorithms, markdown, ref call, .. } = *arguments;
-    if markdown {
+    let Arguments { version, build, scores, components, config, algorithms, ref call, .. } =
+        *arguments;
+    if arguments.markdown {
         return Ok(listing::settings_page());
     }
-    let is_bare = !(version || components || config || algorithms || call.is_given());
+    let is_bare =
+        !(version || build || scores || components || config || algorithms || call.is_given());
     let mut parts = Vec::new();
     if version || is_bare {
         parts.push(format!("# ucc-rs version={}\n", env!("CARGO_PKG_VERSION")));
     }
+    parts.extend(build.then(listing::build));
+    parts.extend(scores.then(listing::scores));
     if components || is_bare || config || call.is_given() {
         let settings = Config::from_env()?;
         settings.init_logging()?;
