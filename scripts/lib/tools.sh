@@ -3,7 +3,7 @@
 tools=$(readlink -m "${UCC_TEST_TOOLS:-target/test-tools}")
 export UCC_TEST_TOOLS=$tools
 
-debian_packages=(g++ iproute2 libclang-dev libopenmpi-dev libucx-dev openmpi-bin pkg-config python3-venv valgrind)
+debian_packages=(g++ gfortran iproute2 libclang-dev libopenmpi-dev libucx-dev openmpi-bin pkg-config python3-venv valgrind)
 # UCC's headers, a newer UCX, and an Open MPI that was built with coll/ucc.
 conda_packages=(ucc=1.8 openmpi=5 ucx=1.22)
 
@@ -23,15 +23,38 @@ install_debian_packages() {
     "${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-install_open_mpi_with_ucc() {
-    export UCC_TEST_OPENMPI_PREFIX=$tools/openmpi
-    local stamp=$UCC_TEST_OPENMPI_PREFIX/installed
-    [ "$(cat "$stamp" 2>/dev/null)" != "${conda_packages[*]}" ] || return 0
+# Takes a prefix, and the packages that it is to hold.
+install_from_conda() {
+    local prefix=$1
+    shift
+    [ "$(cat "$prefix/installed" 2>/dev/null)" != "$*" ] || return 0
     if ! command -v micromamba >/dev/null; then
-        echo "$0: micromamba is needed to install ${conda_packages[*]}" >&2
+        echo "$0: micromamba is needed to install $*" >&2
         exit 2
     fi
-    rm -rf "$UCC_TEST_OPENMPI_PREFIX"
-    micromamba create --yes --quiet --prefix "$UCC_TEST_OPENMPI_PREFIX" --channel conda-forge "${conda_packages[@]}"
-    echo "${conda_packages[*]}" >"$stamp"
+    rm -rf "$prefix"
+    micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "$@"
+    echo "$*" >"$prefix/installed"
+}
+
+install_open_mpi_with_ucc() {
+    export UCC_TEST_OPENMPI_PREFIX=$tools/openmpi
+    install_from_conda "$UCC_TEST_OPENMPI_PREFIX" "${conda_packages[@]}"
+}
+
+install_mpich() {
+    export UCC_TEST_MPICH_PREFIX=$tools/mpich
+    install_from_conda "$UCC_TEST_MPICH_PREFIX" mpich=5
+}
+
+# Its wheel runs on both families of MPI, and its source has its tests.
+install_mpi4py() {
+    export UCC_TEST_MPI4PY=$tools/mpi4py
+    local release=mpi4py==4.1.2 pip=$UCC_TEST_MPI4PY/bin/pip
+    [ "$(cat "$UCC_TEST_MPI4PY/installed" 2>/dev/null)" != $release ] || return 0
+    python3 -m venv --clear "$UCC_TEST_MPI4PY"
+    "$pip" install --quiet --only-binary mpi4py $release
+    "$pip" download --quiet --no-deps --no-binary mpi4py --dest "$UCC_TEST_MPI4PY" $release
+    tar -xzf "$UCC_TEST_MPI4PY"/mpi4py-*.tar.gz -C "$UCC_TEST_MPI4PY" --strip-components=1 --wildcards '*/test'
+    echo $release >"$UCC_TEST_MPI4PY/installed"
 }
