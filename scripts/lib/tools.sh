@@ -58,3 +58,18 @@ install_mpi4py() {
     tar -xzf "$UCC_TEST_MPI4PY"/mpi4py-*.tar.gz -C "$UCC_TEST_MPI4PY" --strip-components=1 --wildcards '*/test'
     echo $release >"$UCC_TEST_MPI4PY/installed"
 }
+
+# Debian's Slurm is only unpacked, since installing it would start its services.
+install_slurm() {
+    export UCC_TEST_SLURM_PREFIX=$tools/slurm
+    local package packages=(slurm-client slurm-wlm-basic-plugins slurmctld slurmd)
+    [ ! -e "$UCC_TEST_SLURM_PREFIX/installed" ] && [ "$(id -u)" = 0 ] || return 0
+    rm -rf "$UCC_TEST_SLURM_PREFIX"
+    mkdir -p "$UCC_TEST_SLURM_PREFIX"
+    apt-get update -qq
+    (cd "$UCC_TEST_SLURM_PREFIX" && apt-get download -qq "${packages[@]}")
+    for package in "$UCC_TEST_SLURM_PREFIX"/*.deb; do
+        dpkg-deb --extract "$package" "$UCC_TEST_SLURM_PREFIX"
+    done
+    touch "$UCC_TEST_SLURM_PREFIX/installed"
+}

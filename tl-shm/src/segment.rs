@@ -86,7 +86,7 @@ impl Segment {
         if let Some(mapping) = OWN_SEGMENTS.read().get(&token).and_then(Weak::upgrade) {
             return Ok(Self::new(mapping));
         }
-        let file = memfd::open(pid, fd, c"ucc-shm")?;
+        let file = memfd::open_or_ask(pid, fd, c"ucc-shm")?;
         let segment = Self::new(Arc::new(Mapping::new(&file)?));
         segment.mapping.prefault(0, offset_of!(Layout, readers) + 1);
         if segment.mapping.bytes() != SEGMENT_BYTES || segment.header().token.load(Acquire) != token

@@ -106,7 +106,7 @@ impl Imports {
         match self.0.iter().rposition(|(inode, _)| *inode == location.inode) {
             Some(index) => self.0[index..].rotate_left(1),
             None => {
-                let file = memfd::open(pid, location.fd, c"ucc-buffer").ok()?;
+                let file = memfd::open_or_ask(pid, location.fd, c"ucc-buffer").ok()?;
                 file.metadata().ok().filter(|metadata| metadata.ino() == location.inode)?;
                 if self.0.len() == IMPORTS_PER_PEER {
                     self.0.remove(0);

@@ -113,7 +113,8 @@ pub(crate) fn open_worker(context: Context, keepalive: Keepalive) -> Result<(Wor
 fn load(config: &Config) -> Result<&'static Library> {
     let given = config.get(&LIBRARY)?;
     let path = (!given.is_empty()).then(|| library_at(Path::new(&given)));
-    let library = ucc_ucx_sys::load(path.as_deref()).map_err(|cause| {
+    let chosen = path.clone().or_else(|| ucc_base::host::launchers_library("libucp.so.0"));
+    let library = ucc_ucx_sys::load(chosen.as_deref()).map_err(|cause| {
         let cure = "install it, or set UCC_TL_UCP_LIBRARY to the path of libucp.so.0";
         Error::new(ErrorKind::NotSupported, format!("cannot load UCX ({cause}): {cure}"))
     })?;

@@ -12,6 +12,7 @@ pub mod lock;
 pub mod logging;
 pub mod memfd;
 pub mod process;
+pub mod ptracer;
 mod reduce;
 pub mod unwind;
 

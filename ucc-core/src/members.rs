@@ -22,6 +22,8 @@ pub struct TeamMembers {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Routes {
     pub within_node: Option<&'static str>,
+    /// For the pairs on a node that the first has failed.
+    pub within_node_otherwise: Option<&'static str>,
     pub between_nodes: Option<&'static str>,
     pub device: Option<&'static str>,
 }
@@ -72,9 +74,10 @@ impl TeamMembers {
     /// The transports that carry this team's packets.
     pub fn packet_transports(&self) -> Vec<&'static str> {
         let nodes = self.topology.nodes().len();
-        let within = self.routes.within_node.filter(|_| nodes < self.peers.len());
+        let within = [self.routes.within_node, self.routes.within_node_otherwise];
+        let within = within.into_iter().flatten().filter(|_| nodes < self.peers.len());
         let between = self.routes.between_nodes.filter(|_| nodes > 1);
-        let mut names: Vec<_> = within.into_iter().chain(between).collect();
+        let mut names: Vec<_> = within.chain(between).collect();
         names.dedup();
         if self.peers.len() == 1 {
             names.push("self");

@@ -46,6 +46,11 @@ impl<'a> CheckedOob<'a> {
 
     /// Gives every rank all ranks' bytes, of any lengths, or else the first rank's error.
     pub async fn share(&mut self, mine: Result<Vec<u8>>) -> Result<Result<Vec<Vec<u8>>>> {
+        Ok(self.share_each(mine).await?.into_iter().collect())
+    }
+
+    /// Gives every rank each rank's bytes or its error.
+    pub async fn share_each(&mut self, mine: Result<Vec<u8>>) -> Result<Vec<Result<Vec<u8>>>> {
         // 0, or 1 more than the kind of error.
         let (status, mut bytes) = match mine {
             Ok(bytes) => (0, bytes),
@@ -74,14 +79,14 @@ impl<'a> CheckedOob<'a> {
                 _ => Err(wrong_data(rank)),
             }
         };
-        Ok(match summaries.iter().position(|[status, _]| *status != 0) {
-            None => Ok((0..self.size).map(of_rank).collect::<Result<_>>()?),
-            Some(rank) => {
-                let kind = ErrorKind::from_number((summaries[rank][0] - 1) as u8);
-                let message = format!("rank {rank}: {}", String::from_utf8_lossy(&of_rank(rank)?));
-                Err(Error::at_rank(kind, rank, message))
+        let outcome = |rank: usize| match (summaries[rank][0], of_rank(rank)?) {
+            (0, bytes) => Ok(Ok(bytes)),
+            (status, text) => {
+                let message = format!("rank {rank}: {}", String::from_utf8_lossy(&text));
+                Ok(Err(Error::at_rank(ErrorKind::from_number((status - 1) as u8), rank, message)))
             }
-        })
+        };
+        (0..self.size).map(outcome).collect()
     }
 
     async fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>> {

@@ -92,7 +92,7 @@ impl Segment {
 }
 
 fn open_file(&FlagsHandle { token, pid, fd, .. }: &FlagsHandle) -> io::Result<File> {
-    memfd::open(pid, fd, &label(token))
+    memfd::open_or_ask(pid, fd, &label(token))
 }
 
 fn label(token: u64) -> CString {

@@ -118,9 +118,10 @@ impl ContextBuilder {
 
     /// Joins the job that started this process.
     pub fn build(&self) -> Result<Context> {
+        let config = self.settings().ok();
+        config.as_ref().map(Config::init_logging).transpose()?;
         let mut job = Job::from_env()?;
-        if let Ok(config) = self.settings() {
-            config.init_logging()?;
+        if let Some(config) = config {
             job = job.with_timeout(config.get(&bootstrap::TIMEOUT)?);
         }
         // A rank with a broken file meets the others first, so that they learn of its failure.

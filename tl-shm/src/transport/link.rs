@@ -2,6 +2,7 @@
 
 use ucc_base::Result;
 use ucc_base::copy::{Method, PAGE};
+use ucc_base::memfd::FileServer;
 use ucc_proto::transport::{
     Access, Choice, Header, Link, MemoryRange, PeerId, Protocol, RemoteKey, Role, SendPattern, Sent,
 };
@@ -247,6 +248,10 @@ unsafe impl Link for Shm {
             peer.note_read(&self.own, rndv.label(), bytes);
         }
         peer.segment.header().leases.is_revoked(rndv.lease, rndv.lease_number)
+    }
+
+    fn prepare_second_try(&mut self) {
+        self.server = self.server.take().or_else(|| FileServer::start().ok());
     }
 
     fn take_warning(&mut self) -> Option<String> {

@@ -11,8 +11,9 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use ucc_base::config::{self, Config};
 use ucc_base::copy::Method;
+use ucc_base::memfd::{FileServer, FileSource, ServerKey};
 use ucc_base::process::Process;
-use ucc_base::{Error, ErrorKind, Result, host};
+use ucc_base::{Error, ErrorKind, Result, host, ptracer};
 use ucc_proto::transport::{
     Doorbell, Event, Header, Link, Packet, PeerId, SHORT_BYTES, SendPattern, Sent, Transport,
 };
@@ -36,6 +37,7 @@ struct Address {
     fd: u32,
     /// The bits of its [`WaySet`].
     ways: u64,
+    server: ServerKey,
 }
 
 pub struct Shm {
@@ -51,6 +53,9 @@ pub struct Shm {
     ways: WaySet,
     arrivals: Arrivals,
     refused_read: Option<String>,
+    /// Only where some rank of the job could not open a peer's file by itself.
+    server: Option<FileServer>,
+    sources: Vec<FileSource>,
 }
 
 #[inline(always)]
@@ -81,6 +86,10 @@ impl Shm {
         let (own, file) = Segment::create(token).map_err(|error| {
             Error::new(ErrorKind::NoResource, format!("cannot create shared memory: {error}"))
         })?;
+        let ways = allowed_ways(config)?;
+        if ways.contains(Way::SINGLE_COPY) && config.get(&settings::ALLOW_PTRACE)? {
+            ptracer::admit_launcher();
+        }
         Ok(Self {
             own: Arc::new(own),
             file,
@@ -90,9 +99,11 @@ impl Shm {
             cells: Cells::new(),
             free_leases: (0..LEASES as u16).rev().collect(),
             eager_max: config.get(&settings::EAGER_MAX)?.map(|bytes| bytes.0),
-            ways: allowed_ways(config)?,
+            ways,
             arrivals: Arrivals::new(config.get(&config::core::COLL_TRACE)?.0),
             refused_read: None,
+            server: None,
+            sources: Vec::new(),
         })
     }
 
@@ -131,6 +142,7 @@ impl Transport for Shm {
             pid: std::process::id(),
             fd: self.file.as_raw_fd() as u32,
             ways: self.ways.0.into(),
+            server: self.server.as_ref().map(FileServer::key).unwrap_or_default(),
         };
         bytemuck::bytes_of(&address).to_vec()
     }
@@ -146,6 +158,7 @@ impl Transport for Shm {
             let message = format!("a context can talk to at most {MAX_PEERS} others on its node");
             return Err(Error::new(ErrorKind::NoResource, message));
         }
+        self.sources.extend(FileSource::new(address.pid, address.server));
         let segment = Segment::attach(address.pid, address.fd, address.token).map_err(|error| {
             let message =
                 format!("cannot map the shared memory of process {}: {error}", address.pid);

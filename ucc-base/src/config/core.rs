@@ -61,7 +61,7 @@ crate::settings! {
          method as the job runs.";
     OVERSUBSCRIBED: Option<bool> = "OVERSUBSCRIBED", "auto",
         "Whether ranks outnumber their cores. They then yield at once, and prefer fewer rounds. With \
-         auto the cores that they may run on are counted, which misses a container's CPU quota.", agreed;
+         auto the cores that they may run on are counted, and the CPU quotas of their control groups.", agreed;
     FAST_PATHS: FastPathList = "FAST_PATHS", "all",
         "The fast paths that may run, for finding a fault. request_cache needs call_cache, and \
          short_send and short_recv are parts of inline.";

@@ -1,6 +1,6 @@
 //! How a thread with nothing to do waits: it spins, then yields, then sleeps.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,8 @@ const SPINS: u32 = 2048;
 const POLLS_PER_YIELD: u32 = 51;
 /// Idle time before the first sleep.
 const PATIENCE: Duration = Duration::from_millis(10);
+/// Under a CPU quota, idle polls before the first sleep: about a tenth of a millisecond.
+const POLLS_UNDER_QUOTA: u32 = 256;
 const NAP: Duration = Duration::from_micros(200);
 /// After this much idle time, naps get longer.
 const LONG_WAIT: Duration = Duration::from_millis(100);
@@ -27,6 +29,8 @@ const LONGEST_NAP: Duration = Duration::from_millis(32);
 pub(crate) struct Backoff {
     /// The most on any machine, rounded up.
     ranks_per_core: AtomicU32,
+    /// Whether a quota is scarcer than cores. A yield then returns at once, and spends the others' time.
+    is_under_quota: AtomicBool,
     /// The coarse clock, in milliseconds, when the present idle spell stopped spinning.
     idle_since: AtomicU64,
     /// Until then a yield is known to give the core to another program for long.
@@ -37,6 +41,10 @@ pub(crate) struct Backoff {
 impl Backoff {
     pub fn note_ranks_per_core(&self, ranks_per_core: u32) {
         self.ranks_per_core.fetch_max(ranks_per_core, Relaxed);
+    }
+
+    pub fn note_quota(&self) {
+        self.is_under_quota.store(true, Relaxed);
     }
 
     pub fn set_doorbell(&self, doorbell: Arc<dyn Doorbell>) {
@@ -71,7 +79,8 @@ impl Backoff {
         } else {
             NAP
         };
-        if idle < PATIENCE { std::thread::yield_now() } else { self.sleep(nap) }
+        let spares_quota = idle_polls > POLLS_UNDER_QUOTA && self.is_under_quota.load(Relaxed);
+        if idle < PATIENCE && !spares_quota { std::thread::yield_now() } else { self.sleep(nap) }
     }
 
     /// As [`pause`](Self::pause), for a thread that will wait thousands of times. On a loaded machine

@@ -226,6 +226,10 @@ pub unsafe trait Link: Transport {
     /// Ends all gets of a key. Once this returns, nothing writes to their pieces.
     fn cancel_get(&mut self, peer: PeerId, key: &RemoteKey) {}
 
+    /// Some pair of ranks could not connect within a node, and all will try once more with new
+    /// addresses. A link that has a costlier way to be reached opens it now.
+    fn prepare_second_try(&mut self) {}
+
     /// Something that the user should know after connecting. One rank logs it for all.
     fn take_warning(&mut self) -> Option<String> {
         None

@@ -1,41 +1,78 @@
-//! The side of the rendezvous taken by every rank but 0.
+//! The side of the rendezvous taken by every rank but the one that listens.
 
+use std::io;
 use std::time::{Duration, Instant};
 
 use super::link::{Broken, Link};
 use super::message::{HANDSHAKE_LIMIT, Handshake, Message, RANK_LIMIT, Side};
 use super::socket::{self, Socket};
-use super::{Job, left_early};
+use super::{Job, Place, Server, TIME_TO_DOUBT, config, left_early, warn};
 use crate::{Error, ErrorKind, Result};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+/// How often a server that is known to listen is tried at least, since a crowd can fill its queue.
+const ATTEMPTS: usize = 3;
 
-pub(super) struct Client(Link);
+pub(super) struct Client {
+    link: Link,
+    /// The rank at the other end.
+    server: usize,
+}
 
 enum Rejection {
-    /// Rank 0 may not be listening yet.
-    Retry(String),
+    /// The server may not be listening yet.
+    Unreachable(io::Error),
+    /// Something answered, and was another program or had no room.
+    Dropped,
     Final(Error),
 }
 
 impl Client {
-    pub(super) fn join(job: &Job) -> Result<Self> {
-        let deadline = Instant::now() + job.timeout;
-        let mut pause = Duration::from_micros(200);
+    /// If the meeting `is_open`, a server that cannot be reached is an error at once.
+    pub(super) fn join(job: &Job, is_open: bool) -> Result<Self> {
+        let Job { place, timeout, .. } = job;
+        let who = if job.server == Server::RankZero { "rank 0" } else { "first task" };
+        let (start, mut pause) = (Instant::now(), Duration::from_micros(200));
+        let (mut failures, mut has_warned) = (0, false);
         let mut client = loop {
-            match knock(job, deadline) {
-                Ok(link) => break Self(link),
+            let cause = match knock_everywhere(job, start + *timeout) {
+                Ok(client) => break client,
                 Err(Rejection::Final(error)) => return Err(error),
-                Err(Rejection::Retry(_)) if Instant::now() < deadline => std::thread::sleep(pause),
-                Err(Rejection::Retry(cause)) => {
-                    let Job { place, timeout, .. } = job;
-                    let problem = format!(
-                        "rank 0 was not found {place} within {timeout:?} \
-                         (UCC_BOOTSTRAP_TIMEOUT): {cause}"
-                    );
-                    return Err(Error::at_rank(ErrorKind::TimedOut, 0, problem));
+                Err(Rejection::Unreachable(error)) => (failures += 1, error).1,
+                Err(Rejection::Dropped) => {
+                    io::Error::other(format!("what listens there is not this job's {who}"))
+                }
+            };
+            if start.elapsed() >= *timeout {
+                let problem = format!(
+                    "{who} was not found {place} within {timeout:?} (UCC_BOOTSTRAP_TIMEOUT): {cause}"
+                );
+                return Err(match job.server {
+                    Server::RankZero => Error::at_rank(ErrorKind::TimedOut, 0, problem),
+                    _ => Error::new(ErrorKind::TimedOut, format!("the {problem}")),
+                });
+            }
+            if start.elapsed() > TIME_TO_DOUBT {
+                if is_open && failures >= ATTEMPTS {
+                    return Err(config(format!(
+                        "rank 0 listens, but rank {} cannot reach it {place}: {cause}. Set \
+                         UCC_MASTER_ADDR and UCC_MASTER_PORT to a way that is open",
+                        job.rank
+                    )));
+                }
+                // These stay as they are, unless a host has yet to come up.
+                use io::ErrorKind::{HostUnreachable, NetworkUnreachable, NotFound, TimedOut};
+                if !has_warned
+                    && matches!(
+                        cause.kind(),
+                        NotFound | HostUnreachable | NetworkUnreachable | TimedOut
+                    )
+                {
+                    warn(&format!("rank {} is still trying to meet {place}: {cause}", job.rank));
+                    has_warned = true;
                 }
             }
+            std::thread::sleep(pause);
             pause = LONGEST_PAUSE.min(pause + pause / 4);
         };
         client.answer(job)?;
@@ -43,54 +80,70 @@ impl Client {
     }
 
     pub(super) fn allgather(&mut self, job: &Job, mine: &[u8]) -> Result<Vec<u8>> {
-        // If rank 0 has hung up, what it said last tells more than the failed write.
-        let _ = self.0.send(&Message::Data(mine.to_vec()).encode(), Instant::now() + job.timeout);
+        // If the server has hung up, what it said last tells more than the failed write.
+        let _ =
+            self.link.send(&Message::Data(mine.to_vec()).encode(), Instant::now() + job.timeout);
         self.answer(job)
     }
 
-    /// Outwaits rank 0, which knows who is missing.
+    /// Outwaits the server, which knows who is missing.
     fn answer(&mut self, job: &Job) -> Result<Vec<u8>> {
-        let patience = 2 * job.timeout + Duration::from_secs(1);
-        match self.0.receive(RANK_LIMIT, Instant::now() + patience) {
+        let (server, patience) = (self.server, 2 * job.timeout + Duration::from_secs(1));
+        match self.link.receive(RANK_LIMIT, Instant::now() + patience) {
             Ok(Message::Data(bytes)) => Ok(bytes),
             Ok(Message::Failed { kind, rank: Some(rank), text }) => {
                 Err(Error::at_rank(kind, rank as usize, text))
             }
             Ok(Message::Failed { kind, rank: None, text }) => Err(Error::new(kind, text)),
             Err(Broken::Silent) => {
-                let problem = format!("rank 0 did not answer during set-up within {patience:?}");
-                Err(Error::at_rank(ErrorKind::TimedOut, 0, problem))
+                let problem =
+                    format!("rank {server} did not answer during set-up within {patience:?}");
+                Err(Error::at_rank(ErrorKind::TimedOut, server, problem))
             }
-            _ => Err(left_early(0)),
+            _ => Err(left_early(server)),
         }
     }
 }
 
+/// Tries each of the server's hosts once. If all fail, the first says most.
+fn knock_everywhere(job: &Job, deadline: Instant) -> Result<Client, Rejection> {
+    let Place::Network { hosts, .. } = &job.place else { return knock(job, None, deadline) };
+    let mut first = None;
+    for host in hosts {
+        match knock(job, Some(host), deadline) {
+            done @ (Ok(_) | Err(Rejection::Final(_))) => return done,
+            Err(rejection) => first = first.or(Some(rejection)),
+        }
+    }
+    Err(first.unwrap_or(Rejection::Dropped))
+}
+
 /// Makes one attempt to connect and be admitted.
-fn knock(job: &Job, deadline: Instant) -> Result<Link, Rejection> {
-    let retry = |error: std::io::Error| match error.raw_os_error() {
+fn knock(job: &Job, host: Option<&str>, deadline: Instant) -> Result<Client, Rejection> {
+    let retry = |error: io::Error| match error.raw_os_error() {
         Some(libc::EMFILE) => {
-            let problem = format!("rank {} cannot reach rank 0: {error}", job.rank);
+            let problem = format!("rank {} cannot reach the others: {error}", job.rank);
             Rejection::Final(Error::new(ErrorKind::NoResource, problem))
         }
-        _ => Rejection::Retry(error.to_string()),
+        _ => Rejection::Unreachable(error),
     };
-    let wrong_server = || Rejection::Retry("what listens there is not this job's rank 0".into());
-    let mut link = Link::new(Socket::connect(job).map_err(retry)?);
+    let mut link = Link::new(Socket::connect(job, host).map_err(retry)?);
     let Ok(Message::Challenge(challenge)) = link.receive(HANDSHAKE_LIMIT, deadline) else {
-        return Err(wrong_server());
+        return Err(Rejection::Dropped);
     };
     let (rank, size, nonce) = (job.rank as u32, job.size as u32, socket::random().map_err(retry)?);
     let handshake = Handshake { challenge, nonce, rank, size };
     link.tell(&Message::Join { rank, size, nonce, proof: handshake.proof(Side::Client, &job.key) });
     match link.receive(HANDSHAKE_LIMIT, deadline) {
-        Ok(Message::Welcome(proof)) if handshake.accepts(Side::Server, &job.key, &proof) => {
-            Ok(link)
+        Ok(Message::Welcome(server, proof))
+            if server < size && handshake.accepts(Side::Server, &job.key, &proof) =>
+        {
+            Ok(Client { link, server: server as usize })
         }
         Ok(Message::Failed { kind, text, .. }) => {
             // The sender has proved nothing, so its text may not steer a terminal.
             Err(Rejection::Final(Error::new(kind, text.replace(char::is_control, " "))))
         }
-        _ => Err(wrong_server()),
+        _ => Err(Rejection::Dropped),
     }
 }

@@ -1,12 +1,12 @@
 //! The rendezvous messages and their encoding.
 //!
-//! A frame is a type byte, a 32-bit length and a body; numbers are little-endian. Rank 0 sends a
-//! challenge, the client joins with a proof of the key, and rank 0 answers with its own proof.
+//! A frame is a type byte, a 32-bit length and a body; numbers are little-endian. The server sends a
+//! challenge, the client joins with a proof of the key, and the server answers with its own proof.
 
 use crate::{Error, ErrorKind};
 
 /// The last byte is the protocol's version.
-const MAGIC: &[u8; 8] = b"ucc-rs\0\x01";
+const MAGIC: &[u8; 8] = b"ucc-rs\0\x02";
 const HEADER_BYTES: usize = 5;
 const NO_RANK: u32 = u32::MAX;
 
@@ -27,8 +27,9 @@ pub(super) enum Message {
         nonce: Nonce,
         proof: Proof,
     },
-    Welcome(Proof),
-    /// A client's contribution, or all of them from rank 0.
+    /// With the rank that sends it.
+    Welcome(u32, Proof),
+    /// A client's contribution, or all of them from the server.
     Data(Vec<u8>),
     Failed {
         kind: ErrorKind,
@@ -57,7 +58,7 @@ impl Message {
             Self::Join { rank, size, nonce, proof } => {
                 frame(2, &[&rank.to_le_bytes(), &size.to_le_bytes(), nonce, proof])
             }
-            Self::Welcome(proof) => frame(3, &[proof]),
+            Self::Welcome(rank, proof) => frame(3, &[&rank.to_le_bytes(), proof]),
             Self::Data(bytes) => frame(4, &[bytes]),
             Self::Failed { kind, rank, text } => frame(
                 5,
@@ -85,7 +86,7 @@ impl Message {
                 nonce: take(body)?,
                 proof: take(body)?,
             },
-            3 => Self::Welcome(take(body)?),
+            3 => Self::Welcome(u32::from_le_bytes(take(body)?), take(body)?),
             4 => Self::Data(std::mem::take(body).to_vec()),
             5 => Self::Failed {
                 kind: error_kind(take(body)?)?,
@@ -150,7 +151,7 @@ mod tests {
             any::<Nonce>().prop_map(Message::Challenge),
             any::<(u32, u32, Nonce, Proof)>()
                 .prop_map(|(rank, size, nonce, proof)| Message::Join { rank, size, nonce, proof }),
-            any::<Proof>().prop_map(Message::Welcome),
+            any::<(u32, Proof)>().prop_map(|(rank, proof)| Message::Welcome(rank, proof)),
             vec(any::<u8>(), 0..300).prop_map(Message::Data),
             (kinds, proptest::option::of(0..NO_RANK), ".{0,40}")
                 .prop_map(|(kind, rank, text)| Message::Failed { kind, rank, text }),

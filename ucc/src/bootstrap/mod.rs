@@ -6,17 +6,21 @@
 
 mod client;
 mod detect;
+mod launcher;
 mod link;
 mod message;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod rendezvous;
 mod server;
+mod service;
+mod slurm;
 mod socket;
 #[cfg(test)]
 mod tests;
 mod threads;
 
+use std::ffi::OsString;
 use std::fmt;
 use std::time::Duration;
 
@@ -27,10 +31,10 @@ pub(crate) use socket::make_room_for;
 pub use threads::ThreadOob;
 
 use crate::config::Setting;
-use crate::{Error, ErrorKind, Result};
+use crate::{Config, Error, ErrorKind, Result};
 
-pub(crate) use detect::{ADDRESS, JOB_KEY, RANK, WORLD_SIZE};
-pub(crate) use socket::{hex, random};
+pub(crate) use launcher::{ADDRESS, JOB_KEY, RANK, RUN_PID, WORLD_SIZE};
+pub(crate) use socket::random_key;
 
 /// The setting for [`Job::with_timeout`].
 pub static TIMEOUT: Setting<Duration> =
@@ -39,6 +43,8 @@ pub static TIMEOUT: Setting<Duration> =
 /// The most ranks that can meet. It bounds what a wrong size makes rank 0 allocate.
 const MAX_RANKS: usize = 1 << 20;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+/// How long a set-up that looks wrong goes on before that is said.
+const TIME_TO_DOUBT: Duration = Duration::from_secs(2);
 /// Any longer wait counts as this long, so that deadlines do not overflow.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -52,27 +58,57 @@ pub struct Job {
     /// What a rank must know to be admitted. It never travels.
     key: String,
     timeout: Duration,
+    server: Server,
+    /// What knows the place and the key better. Without it, they may be incomplete.
+    service: Option<service::Service>,
+    /// Whether all hosts were up before any rank started, so that a name will not appear later.
+    has_all_hosts: bool,
+    /// Why ranks on other nodes cannot join, in case that there are any.
+    doubt: Option<&'static str>,
+}
+
+/// Which rank listens for the others, and relays their exchanges.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Server {
+    RankZero,
+    This,
+    Another,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Place {
     /// An abstract Unix socket, named by a hash of the key.
     ThisNode,
-    /// A TCP port of rank 0's.
-    Network { host: String, port: u16 },
+    /// A TCP port of the server's, and the names or addresses to try for it.
+    Network { hosts: Vec<String>, port: u16 },
 }
 
 impl Job {
     /// The job that `ucc_run`, mpirun, srun, torchrun or variables such as `UCC_RANK` describe,
-    /// or else a job of one.
+    /// or else a job of one. It waits for no other rank.
+    ///
+    /// It fails under a launcher that does not say enough.
     pub fn from_env() -> Result<Self> {
-        detect::job(&|name| std::env::var(name).ok())
+        let text = |(name, value): (OsString, OsString)| {
+            name.into_string().ok().zip(value.into_string().ok())
+        };
+        detect::job(&launcher::Variables::new(std::env::vars_os().filter_map(text)))
     }
 
     /// A job of one rank.
     pub fn alone() -> Self {
-        let (place, key) = (Place::ThisNode, String::new());
-        Self { rank: 0, size: 1, launcher: None, place, key, timeout: DEFAULT_TIMEOUT }
+        Self {
+            rank: 0,
+            size: 1,
+            launcher: None,
+            place: Place::ThisNode,
+            key: String::new(),
+            timeout: DEFAULT_TIMEOUT,
+            server: Server::RankZero,
+            service: None,
+            has_all_hosts: false,
+            doubt: None,
+        }
     }
 
     /// A job of one user's processes on this node, told apart from others by `name`. It opens no
@@ -83,7 +119,8 @@ impl Job {
         } else if rank >= size {
             format!("rank {rank} is outside a job of {size} ranks")
         } else {
-            return Ok(Self { rank, size, key: name.to_owned(), ..Self::alone() });
+            let key = format!("{} {name}", rustix::process::geteuid().as_raw());
+            return Ok(Self { rank, size, key, ..Self::alone() });
         };
         Err(Error::invalid(problem))
     }
@@ -99,11 +136,13 @@ impl Job {
         }
         match key.filter(|key| !key.is_empty()) {
             Some(key) => {
-                let place = Place::Network { host: host.to_owned(), port };
-                Ok(Self { place, ..Self::local(rank, size, key)? })
+                let place = Place::Network { hosts: vec![host.to_owned()], port };
+                Ok(Self { place, key: key.to_owned(), ..Self::local(rank, size, key)? })
             }
             None if size == 1 || socket::is_this_node(host) => {
-                Self::local(rank, size, &format!("port {port}"))
+                let doubt = "ranks on other nodes cannot join without UCC_JOB_KEY";
+                let doubt = (!socket::is_loopback(host)).then_some(doubt);
+                Ok(Self { doubt, ..Self::local(rank, size, &format!("port {port}"))? })
             }
             None => Err(detect::needs_key()),
         }
@@ -132,7 +171,9 @@ impl Job {
 
     /// Waits until every rank has come, in any order. A job may meet any number of times in turn.
     pub fn connect(&self) -> Result<Rendezvous> {
-        Rendezvous::meet(self)
+        let meeting = Rendezvous::meet(self);
+        service::farewell::note_meeting(meeting.is_err());
+        meeting
     }
 }
 
@@ -149,9 +190,26 @@ impl fmt::Display for Place {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::ThisNode => formatter.write_str("on this node"),
-            Self::Network { host, port } => write!(formatter, "at {host} port {port}"),
+            Self::Network { hosts, port } if hosts.is_empty() => {
+                write!(formatter, "at port {port}")
+            }
+            Self::Network { hosts, port } => {
+                write!(formatter, "at {} port {port}", hosts.join(" or "))
+            }
         }
     }
+}
+
+fn config(problem: String) -> Error {
+    Error::new(ErrorKind::Config, problem)
+}
+
+/// Logs a warning, also before any context has set up the logger.
+fn warn(text: &str) {
+    if log::max_level() == log::LevelFilter::Off {
+        let _ = Config::from_env().and_then(|config| config.init_logging());
+    }
+    ucc_core::logging::emit!(Warn, "{text}");
 }
 
 fn left_early(rank: usize) -> Error {

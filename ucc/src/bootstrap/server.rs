@@ -1,4 +1,4 @@
-//! Rank 0's side of the rendezvous: it admits the other ranks and relays their exchanges.
+//! The listening side of the rendezvous, usually rank 0's: it admits the other ranks and relays their exchanges.
 
 use std::collections::VecDeque;
 use std::io;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::link::{Broken, Link};
 use super::message::{HANDSHAKE_LIMIT, Handshake, Message, Nonce, RANK_LIMIT, Side};
 use super::socket::{self, Listener};
-use super::{Job, concatenate, left_early};
+use super::{Job, Place, Server, TIME_TO_DOUBT, concatenate, left_early, warn};
 use crate::{Error, ErrorKind, Result};
 use ucc_core::logging;
 
@@ -16,8 +16,8 @@ const SPARE_CONNECTIONS: usize = 64;
 /// A child between `fork` and `exec` holds the previous meeting's socket for a moment.
 const BIND_PATIENCE: Duration = Duration::from_secs(1);
 
-pub(super) struct Server {
-    /// By rank, so the first is always empty.
+pub(super) struct Relay {
+    /// By rank, so this rank's own is always empty.
     clients: Vec<Option<Link>>,
 }
 
@@ -27,11 +27,11 @@ struct PendingConnection {
     challenge: Nonce,
 }
 
-impl Server {
-    pub(super) fn admit_all(job: &Job) -> Result<Self> {
+impl Relay {
+    pub(super) fn admit_all(job: &Job, listener: Listener) -> Result<Self> {
         let mut server = Self { clients: (0..job.size).map(|_| None).collect() };
         // The listener is closed before any client is let go, so none can take it for the next one.
-        server.admit(job).inspect_err(|error| server.fail(error))?;
+        server.admit(job, listener).inspect_err(|error| server.fail(error))?;
         server.broadcast(job, Vec::new()).inspect_err(|error| server.fail(error))?;
         Ok(server)
     }
@@ -42,20 +42,27 @@ impl Server {
         Ok(all)
     }
 
-    fn admit(&mut self, job: &Job) -> Result<()> {
+    fn admit(&mut self, job: &Job, listener: Listener) -> Result<()> {
         let deadline = Instant::now() + job.timeout;
         socket::make_room_for(job.size + SPARE_CONNECTIONS);
-        let listener = listen(job)?;
+        let mut time_to_doubt = Some(Instant::now() + TIME_TO_DOUBT).filter(|&it| it < deadline);
         let mut pending = VecDeque::new();
         let mut last_refusal = String::new();
         loop {
-            let missing: Vec<_> = (1..job.size).filter(|&n| self.clients[n].is_none()).collect();
+            let missing: Vec<_> = others(job).filter(|&n| self.clients[n].is_none()).collect();
             if missing.is_empty() {
                 return Ok(());
             }
             let links = pending.iter().map(|connection: &PendingConnection| &connection.link);
             let sockets = links.chain(self.clients.iter().flatten()).map(Link::readable);
-            if !socket::wait(sockets.chain([(listener.fd(), libc::POLLIN)]), deadline) {
+            let sockets = sockets.chain([(listener.fd(), libc::POLLIN)]);
+            if !socket::wait(sockets, time_to_doubt.unwrap_or(deadline)) {
+                if time_to_doubt.take().is_some() {
+                    if let Some(doubt) = doubt(job, missing.len()) {
+                        warn(&format!("rank {} is still waiting {}; {doubt}", job.rank, job.place));
+                    }
+                    continue;
+                }
                 let what = format!("did not join the job {}", job.place);
                 return Err(late(job, &missing, &what, &last_refusal));
             }
@@ -92,13 +99,13 @@ impl Server {
         let handshake = Handshake { challenge, nonce, rank, size };
         let (rank, size) = (rank as usize, size as usize);
         let reason = if !handshake.accepts(Side::Client, &job.key, &proof) {
-            "its job key (UCC_JOB_KEY) differs from rank 0's".to_owned()
+            format!("its job key (UCC_JOB_KEY) differs from rank {}'s", job.rank)
         } else if size != job.size || rank >= size {
-            format!("it expects {size} ranks, and rank 0 expects {}", job.size)
-        } else if rank == 0 || self.clients[rank].is_some() {
+            format!("it expects {size} ranks, and rank {} expects {}", job.rank, job.size)
+        } else if rank == job.rank || self.clients[rank].is_some() {
             "another process already has that rank".to_owned()
         } else {
-            link.tell(&Message::Welcome(handshake.proof(Side::Server, &job.key)));
+            link.tell(&Message::Welcome(job.rank as u32, handshake.proof(Side::Server, &job.key)));
             self.clients[rank] = Some(link);
             return Ok(());
         };
@@ -111,7 +118,7 @@ impl Server {
     fn gather(&mut self, job: &Job, mine: &[u8]) -> Result<Vec<u8>> {
         let deadline = Instant::now() + job.timeout;
         let mut parts = vec![mine.to_vec(); job.size];
-        let mut missing: Vec<_> = (1..job.size).collect();
+        let mut missing: Vec<_> = others(job).collect();
         loop {
             for rank in std::mem::take(&mut missing) {
                 match self.clients[rank].as_mut().map(|link| link.try_receive(RANK_LIMIT)) {
@@ -148,7 +155,22 @@ impl Server {
     }
 }
 
-fn listen(job: &Job) -> Result<Listener> {
+fn others(job: &Job) -> impl Iterator<Item = usize> {
+    (0..job.size).filter(|&rank| rank != job.rank)
+}
+
+/// What may keep the missing ranks away. It is no error, since they may only be late.
+fn doubt(job: &Job, missing: usize) -> Option<&'static str> {
+    let Place::Network { hosts, .. } = &job.place else { return job.doubt };
+    let is_elsewhere = job.server == Server::RankZero
+        && missing == job.size - 1
+        && !hosts.iter().any(|host| socket::is_this_node(host));
+    is_elsewhere.then_some(
+        "that is not its own address: unless it is forwarded, set UCC_MASTER_ADDR to rank 0's host",
+    )
+}
+
+pub(super) fn listen(job: &Job) -> Result<Listener> {
     let give_up = Instant::now() + BIND_PATIENCE.min(job.timeout);
     loop {
         let error = match Listener::bind(job) {
@@ -163,10 +185,9 @@ fn listen(job: &Job) -> Result<Listener> {
             io::ErrorKind::AddrInUse => {
                 "; is there a second rank 0? If not, set another UCC_MASTER_PORT"
             }
-            io::ErrorKind::AddrNotAvailable => "; set UCC_MASTER_ADDR to rank 0's host",
             _ => "",
         };
-        let problem = format!("rank 0 cannot listen {}: {error}{hint}", job.place);
+        let problem = format!("rank {} cannot listen {}: {error}{hint}", job.rank, job.place);
         return Err(Error::new(ErrorKind::NoResource, problem));
     }
 }
@@ -186,7 +207,8 @@ fn accept(
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
             Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
-                let problem = format!("rank 0 needs a descriptor for each rank: {error}");
+                let problem =
+                    format!("the listening rank needs a descriptor for each other: {error}");
                 let oldest =
                     pending.front().ok_or_else(|| Error::new(ErrorKind::NoResource, problem))?;
                 // A rank answers at once. Dropping it would only make it come again, for ever.

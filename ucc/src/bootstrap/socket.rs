@@ -1,17 +1,21 @@
 //! The rendezvous sockets, Unix or TCP, and the system calls that `std` lacks for them.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
+use std::net::{
+    IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV6, TcpListener, TcpStream, ToSocketAddrs, UdpSocket,
+};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
-use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use rustix::process::{Resource, geteuid, getrlimit, setrlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
+use ucc_core::host::socket_peer;
 
 use super::{Job, Place};
+use crate::{Error, ErrorKind, Result};
 
 /// The longest wait for one of a host's addresses before the next is tried.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -20,25 +24,18 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 pub(super) struct Socket(OwnedFd);
 
 impl Socket {
-    /// Makes one attempt to reach rank 0.
-    pub(super) fn connect(job: &Job) -> io::Result<Self> {
-        let Place::Network { host, port } = &job.place else {
-            return Self::of_own_user(UnixStream::connect_addr(&local_address(job)?)?);
-        };
-        let mut failure = io::Error::other("the name has no address");
-        for address in (host.as_str(), *port).to_socket_addrs()? {
-            match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT.min(job.timeout)) {
-                // TCP lets a socket that retries an idle local port end up connected to itself.
-                Ok(stream) if stream.local_addr()? == address => {}
-                Ok(stream) => return Self::of_tcp(stream),
-                Err(error) => failure = error,
+    /// Makes one attempt to reach the server: at `host`, or else on this node.
+    pub(super) fn connect(job: &Job, host: Option<&str>) -> io::Result<Self> {
+        match (&job.place, host) {
+            (Place::Network { port, .. }, Some(host)) => {
+                Self::of_tcp(connect_tcp(host, *port, CONNECT_TIMEOUT.min(job.timeout))?)
             }
+            _ => Self::of_own_user(UnixStream::connect_addr(&local_address(job)?)?),
         }
-        Err(failure)
     }
 
     fn of_own_user(stream: UnixStream) -> io::Result<Self> {
-        match peer(stream.as_raw_fd()) {
+        match socket_peer(stream.as_raw_fd()) {
             Some(peer) if peer.uid == geteuid().as_raw() => Ok(Self(stream.into())),
             _ => Err(io::Error::new(io::ErrorKind::PermissionDenied, "it is another user's")),
         }
@@ -62,7 +59,7 @@ impl Socket {
     }
 }
 
-/// Rank 0's listening socket.
+/// The server's listening socket.
 pub(super) struct Listener {
     socket: OwnedFd,
     is_unix: bool,
@@ -72,11 +69,11 @@ impl Listener {
     pub(super) fn bind(job: &Job) -> io::Result<Self> {
         let socket: OwnedFd = match &job.place {
             Place::ThisNode => UnixListener::bind_addr(&local_address(job)?)?.into(),
-            Place::Network { host, port } => bind_tcp(host, *port)?.into(),
+            Place::Network { hosts, port } => bind_tcp(hosts, *port)?,
         };
         rustix::io::ioctl_fionbio(&socket, true)?;
-        // This lengthens the queue, since all ranks may come at once.
-        let _ = net::listen(&socket, i32::MAX);
+        // All ranks may come at once.
+        net::listen(&socket, i32::MAX)?;
         Ok(Self { socket, is_unix: job.place == Place::ThisNode })
     }
 
@@ -90,36 +87,74 @@ impl Listener {
     }
 }
 
-fn bind_tcp(host: &str, port: u16) -> io::Result<TcpListener> {
-    if host == "localhost" || host.parse::<IpAddr>().is_ok() {
-        return TcpListener::bind((host, port));
+/// The addresses of a host. If it has none, the error is of the kind `NotFound`.
+pub(super) fn resolve(host: &str, port: u16) -> io::Result<Vec<std::net::SocketAddr>> {
+    (host, port).to_socket_addrs().map(Vec::from_iter).map_err(|error| match error.raw_os_error() {
+        Some(libc::EMFILE) => error,
+        _ => io::Error::new(io::ErrorKind::NotFound, format!("{host} does not resolve ({error})")),
+    })
+}
+
+pub(super) fn connect_tcp(host: &str, port: u16, timeout: Duration) -> io::Result<TcpStream> {
+    let mut failure = io::ErrorKind::ConnectionRefused.into();
+    for address in resolve(host, port)? {
+        match TcpStream::connect_timeout(&address, timeout) {
+            // TCP lets a socket that retries an idle local port end up connected to itself.
+            Ok(stream) if stream.local_addr()? == address => {}
+            Ok(stream) => return Ok(stream),
+            Err(error) => failure = error,
+        }
     }
-    // A node often resolves its own name to loopback, so a name means every interface.
-    TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))
-        .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)))
+    Err(failure)
+}
+
+/// A node often resolves its own name to loopback, and the address of a service or of a NAT is not
+/// its own. So only one address that is this node's keeps it from listening on every interface.
+fn bind_tcp(hosts: &[String], port: u16) -> io::Result<OwnedFd> {
+    if let [host] = hosts
+        && (host == "localhost" || host.parse::<IpAddr>().is_ok())
+        && is_this_node(host)
+    {
+        return TcpListener::bind((host.as_str(), port)).map(Into::into);
+    }
+    let Ok(socket) =
+        net::socket_with(AddressFamily::INET6, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+    else {
+        return TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).map(Into::into);
+    };
+    // The system's default may be to take no IPv4 connections.
+    sockopt::set_ipv6_v6only(&socket, false)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    net::bind(&socket, &SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, port, 0, 0))?;
+    Ok(socket)
+}
+
+/// A port below torchrun's usual ones, and below those that connections take between two meetings.
+pub(super) fn port_from(bits: [u8; 2]) -> u16 {
+    20_000 + u16::from_le_bytes(bits) % 9_000
+}
+
+/// Such a port, and one that nothing listens on if a few tries find it.
+pub(super) fn free_port() -> Result<u16> {
+    let bits = random().map_err(no_randomness)?;
+    let ports = Vec::from_iter(bits.as_chunks().0.iter().copied().map(port_from));
+    Ok(ports.iter().copied().find(|&port| bind_tcp(&[], port).is_ok()).unwrap_or(ports[0]))
 }
 
 /// Every user can list abstract names, so this one shows only a hash of the key.
 fn local_address(job: &Job) -> io::Result<SocketAddr> {
     let hash = hmac_sha256::HMAC::mac("socket name", &job.key);
-    let user = geteuid().as_raw();
-    SocketAddr::from_abstract_name(format!("ucc-rs/{user}/{}", hex(&hash[..16])))
+    SocketAddr::from_abstract_name(format!("ucc-rs/{}", hex(&hash[..16])))
+}
+
+/// Whether `host` means the local node wherever it is read.
+pub(super) fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
 /// Whether `host` has an address of this machine's. It sends nothing.
 pub(super) fn is_this_node(host: &str) -> bool {
     UdpSocket::bind((host, 0)).is_ok()
-}
-
-/// Who holds the other end of a Unix socket.
-pub(super) fn peer(socket: RawFd) -> Option<libc::ucred> {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let (value, mut length) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
-    // SAFETY: `value` has room for `length` bytes, and a wrong descriptor only fails the call.
-    let status = unsafe {
-        libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut length)
-    };
-    (status == 0 && peer.pid >= 0).then_some(peer)
 }
 
 /// Raises the soft limit on descriptors, where it must and may, to leave room for `count` more.
@@ -145,13 +180,21 @@ pub(super) fn wait(sockets: impl Iterator<Item = (RawFd, i16)>, deadline: Instan
     true
 }
 
-pub(crate) fn random() -> io::Result<[u8; 16]> {
+pub(super) fn random() -> io::Result<[u8; 16]> {
     let mut bytes = [0; 16];
     // So few come whole or not at all.
     getrandom(&mut bytes, GetRandomFlags::empty())?;
     Ok(bytes)
 }
 
-pub(crate) fn hex(bytes: &[u8]) -> String {
+pub(crate) fn random_key() -> Result<String> {
+    Ok(hex(&random().map_err(no_randomness)?))
+}
+
+fn no_randomness(error: io::Error) -> Error {
+    Error::new(ErrorKind::NoResource, format!("cannot make a job key: {error}"))
+}
+
+fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

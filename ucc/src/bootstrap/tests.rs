@@ -20,7 +20,7 @@ fn tcp(rank: usize, size: usize, port: u16, key: &str) -> Job {
 
 /// Runs `body` as `ranks` of a job of `size`, over a Unix socket and then over TCP.
 fn on_both_sockets(size: usize, ranks: &[usize], body: impl Fn(Job) + Sync) {
-    let (name, port) = (hex(&random().unwrap()), free_port());
+    let (name, port) = (random_key().unwrap(), free_port());
     let local = |rank| Job::local(rank, size, &name).unwrap().with_timeout(TIMEOUT);
     for job in [&local as &dyn Fn(usize) -> Job, &|rank| tcp(rank, size, port, &name)] {
         scope(|threads| {
@@ -103,6 +103,18 @@ fn strays_and_wrong_ranks_do_not_disturb_a_job() {
         assert!(outcomes.recv().unwrap().unwrap_err().to_string().contains("already has"));
         exchange(&tcp(2, 3, port, "key"), 4);
         assert_eq!(outcomes.recv().unwrap().unwrap().len(), 12);
+    });
+}
+
+#[test]
+fn any_rank_can_be_the_server_and_is_named_when_it_leaves() {
+    on_both_sockets(3, &[0, 2, 1], |job| {
+        let job = Job { server: if job.rank == 2 { Server::This } else { Server::Another }, ..job };
+        exchange(&job, 5);
+        let mut meeting = job.connect().unwrap();
+        if job.rank != 2 {
+            assert_eq!(meeting.allgather(b"x").unwrap_err().rank(), Some(2));
+        }
     });
 }
 

@@ -81,7 +81,7 @@ impl Launcher {
             let problem = format!("a launch has 1 to {MAX_RANKS} ranks, not {}", self.ranks);
             return Err(Error::invalid(problem));
         }
-        let key = bootstrap::hex(&bootstrap::random().map_err(cannot("make a job key"))?);
+        let key = bootstrap::random_key()?;
         let shares = if self.bind { cores::shares(self.ranks) } else { None };
         let signals = Signals::catch().map_err(cannot("handle signals"))?;
         // A group of its own lets a rank's children be ended with it, but costs it the terminal.
@@ -90,6 +90,7 @@ impl Launcher {
             let mut command = command(rank);
             command.env(bootstrap::RANK, rank.to_string()).env(bootstrap::JOB_KEY, &key);
             command.env(bootstrap::WORLD_SIZE, self.ranks.to_string());
+            command.env(bootstrap::RUN_PID, std::process::id().to_string());
             command.env_remove(bootstrap::ADDRESS);
             if rank > 0 {
                 command.stdin(Stdio::null());

@@ -1,4 +1,4 @@
-//! Transports and resources that fail on one rank: all fall back together, or all get the cause.
+//! Transports and resources that fail on one rank: its pairs fall back, or all get the cause.
 
 use ucc::bootstrap::Job;
 use ucc::transport::{Reach, TransportEntry};
@@ -26,13 +26,21 @@ const BREAKAGES: [(fn(), &str); 3] = [
 ];
 
 #[test]
-fn all_fall_back_with_one_warning_when_one_rank_has_no_shared_memory() {
+fn the_others_keep_shared_memory_when_one_rank_has_none() {
     for (break_it, cause) in BREAKAGES {
         let job = Ranks::new(3).run_bare(|me| {
             (me == 1).then(break_it);
-            sum_all(&Context::builder().transport(datagram_transport()).build()?)
+            let context = Context::builder().transport(datagram_transport()).build()?;
+            sum_all(&context)?;
+            context.world().run(Alltoall::new([0; 3], [0; 3]))?;
+            let mut used = context.counters();
+            used.retain(|(name, counters)| *name != "self" && *counters != Default::default());
+            let names = Vec::from_iter(used.iter().map(|(name, _)| *name));
+            assert_eq!(names, if me == 1 { &["datagram"][..] } else { &["shm", "datagram"] });
+            Ok(())
         });
-        let warning = ["all ranks fall back to datagram", "rank 1: ", cause];
+        let warning =
+            ["some ranks fall back to datagram, and the rest keep shm", "rank 1: ", cause];
         job.inspect(|outputs| assert_one_warning(outputs, &warning));
     }
 }

@@ -3,19 +3,19 @@
 //! Every decision here is made from what all ranks have exchanged, so they all make the same one.
 //! It is `async` only so that it can be polled: no executor is involved.
 
+mod route;
+
 use std::collections::HashMap;
 
 use ucc_plan::Topology;
 use ucc_status::{Card, system};
 
 use crate::accelerator::Presence;
-use crate::host::{self, CoreSet};
+use crate::host::{self, CoreSet, CpuQuotas};
 use crate::members::{Routes, TeamMembers};
 use crate::oob::CheckedOob;
 use crate::progress::Shared;
 use crate::{Error, ErrorKind, Oob, Result, config, logging};
-use ucc_proto::endpoint::SELF;
-use ucc_proto::transport::{PeerId, Reach, TransportEntry};
 
 /// What a rank first tells the others. The digests of its agreed settings follow it.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -39,6 +39,7 @@ struct Hello {
     /// A digest of the names of the rank's transports.
     transports: u64,
     cores: CoreSet,
+    quotas: CpuQuotas,
 }
 
 /// Returns an id for a team of these ranks, and its members.
@@ -47,9 +48,10 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     let (rank, size) = (oob.rank, oob.size);
     let hellos = greet(shared, oob).await?;
     let mut topology = Topology::new(hellos.iter().map(|hello| hello.node));
+    let (per_core, per_quota) = (ranks_per_core(&hellos), ranks_per_quota(&hellos));
     let ranks_per_core = match shared.config.get(&config::core::OVERSUBSCRIBED)? {
-        None => ranks_per_core(&hellos),
-        Some(true) => ranks_per_core(&hellos).max(2),
+        None => per_core.max(per_quota),
+        Some(true) => per_core.max(per_quota).max(2),
         Some(false) => 1,
     };
     topology.oversubscribed = ranks_per_core > 1;
@@ -57,6 +59,10 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     topology.cache_bytes = hellos.iter().map(|hello| hello.cache_bytes).min().unwrap_or(0) as usize;
     shared.backoff.note_ranks_per_core(ranks_per_core);
     (ranks_per_core > 1).then(|| shared.lock().expect_yields());
+    if ranks_per_core > 1 && per_quota > per_core {
+        shared.backoff.note_quota();
+        logging::emit!(Debug, "a CPU quota leaves one core for {per_quota} ranks");
+    }
 
     let peers = Vec::from_iter(hellos.iter().map(|hello| shared.lock().peer(hello.token)));
     let processes = hellos.iter().map(|hello| hello.process).collect();
@@ -64,7 +70,7 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     let all_share = hellos.iter().all(|hello| hello.shares_device != 0);
     let accelerator = shared.components.accelerator.as_ref().filter(|_| all_share);
     members.routes.device = accelerator.and_then(|it| it.transport_name());
-    route(shared, oob, &mut members).await?;
+    route::route(shared, oob, &mut members).await?;
     swap_cards(shared, oob, &hellos, &members).await?;
     if rank == 0 {
         logging::emit!(
@@ -97,6 +103,7 @@ async fn greet(shared: &Shared, oob: &mut CheckedOob<'_>) -> Result<Vec<Hello>> 
             components.transports.iter().map(|entry| entry.name()).collect::<Vec<_>>(),
         ),
         cores: host::allowed_cores(),
+        quotas: host::cpu_quotas(),
     };
     logging::emit!(Debug, "rank {} has node id {:016x}", oob.rank, shared.node);
     let settings = shared.config.agreement(&components.settings);
@@ -181,107 +188,27 @@ fn ranks_per_core(hellos: &[Hello]) -> u32 {
     machines.values().map(|(ranks, cores)| ranks.div_ceil(count(cores))).max().unwrap_or(1)
 }
 
-/// Tries the transports in order until every pair of ranks has one. A transport that fails on any
-/// rank is dropped by all, and one that no pair needs is never opened.
-async fn route(shared: &Shared, oob: &mut CheckedOob<'_>, members: &mut TeamMembers) -> Result<()> {
-    let nodes = members.topology.nodes().len();
-    let (mut lacks_near, mut lacks_far) = (nodes < members.peers.len(), nodes > 1);
-    let mut failures = Vec::new();
-    for entry in &shared.components.transports {
-        let (near, far) = (lacks_near, lacks_far && entry.reach() == Reach::Network);
-        if !near && !far {
-            continue;
-        }
-        let own_node = members.topology.node_of(members.rank);
-        let is_served = |&(rank, &peer): &(usize, &PeerId)| {
-            peer != SELF && if members.topology.node_of(rank) == own_node { near } else { far }
-        };
-        let served: Vec<_> =
-            members.peers.iter().enumerate().filter(is_served).map(|(r, &p)| (r, p)).collect();
-        match connect(shared, oob, entry, &served).await? {
-            Ok(()) => {
-                members.routes.within_node =
-                    members.routes.within_node.or(near.then_some(entry.name()));
-                members.routes.between_nodes =
-                    members.routes.between_nodes.or(far.then_some(entry.name()));
-                // Ranks that share device memory send each other addresses, which a transport of
-                // the user's could change.
-                members.routes.device =
-                    members.routes.device.filter(|_| !near || entry.is_built_in());
-                members.topology.oversubscribed |= near && entry.reach() == Reach::Network;
-                (lacks_near, lacks_far) = (false, lacks_far && !far);
-            }
-            Err(error) => failures.push(format!("{} failed: {error}", entry.name())),
+/// The most ranks that any CPU quota has for each core's worth of time, rounded up.
+fn ranks_per_quota(hellos: &[Hello]) -> u32 {
+    let mut groups: HashMap<(u64, u64, u64), u64> = HashMap::new();
+    for hello in hellos {
+        for quota in hello.quotas.iter().filter(|quota| quota.millicores > 0) {
+            *groups.entry((hello.machine, quota.group, quota.millicores)).or_default() += 1000;
         }
     }
-    let failures = failures.join("; ");
-    if lacks_near || lacks_far {
-        let between =
-            if lacks_far { format!("the {nodes} nodes") } else { "ranks on one node".to_owned() };
-        let cause = if failures.is_empty() { "UCC_TLS allows none that can" } else { &failures };
-        return Err(Error::new(
-            ErrorKind::Transport,
-            format!("no transport connects {between}: {cause}"),
-        ));
-    }
-    if members.rank == 0 && !failures.is_empty() {
-        logging::emit!(
-            Warn,
-            "all ranks fall back to {}: {failures}",
-            members.packet_transports().join(", ")
-        );
-    }
-    Ok(())
+    let ratios = groups.iter().map(|(&(.., granted), wanted)| wanted.div_ceil(granted) as u32);
+    ratios.max().unwrap_or(1)
 }
 
-/// The outer error is the bootstrap's. The inner one is the transport's, and the same on all ranks.
-async fn connect(
-    shared: &Shared,
-    oob: &mut CheckedOob<'_>,
-    entry: &TransportEntry,
-    served: &[(usize, PeerId)],
-) -> Result<Result<()>> {
-    let link = open(shared, entry);
-    let address = link.clone().map(|link| shared.lock().endpoint.link(link).address());
-    let (addresses, link) = match (oob.share(address).await?, link) {
-        (Ok(addresses), Ok(link)) => (addresses, link),
-        (Err(error), _) | (_, Err(error)) => return Ok(Err(error)),
+#[test]
+fn ranks_share_a_quota_only_within_one_group_of_one_machine() {
+    let rank = |machine, own, shared| {
+        let quota = |group, millicores| host::CpuQuota { group, millicores };
+        let quotas = [quota(own, 1000), quota(0, shared), quota(0, 0)];
+        Hello { machine, quotas, ..bytemuck::Zeroable::zeroed() }
     };
-    let connected = served.iter().try_for_each(|&(rank, peer)| {
-        let endpoint = &mut shared.lock().endpoint;
-        if endpoint.route(peer).is_some() {
-            return Ok(());
-        }
-        let outcome = endpoint.link(link).connect(peer, &addresses[rank]);
-        outcome
-            .map_err(|error| Error::new(error.kind(), format!("cannot reach rank {rank}: {error}")))
-    });
-    let warning = shared.lock().endpoint.link(link).take_warning().unwrap_or_default();
-    let verdict = oob.share(connected.map(|()| warning.into_bytes())).await?;
-    if let Ok(warnings) = &verdict {
-        if let (0, Some(warning)) = (oob.rank, warnings.iter().find(|text| !text.is_empty())) {
-            logging::emit!(Warn, "{}: {}", entry.name(), String::from_utf8_lossy(warning));
-        }
-        let endpoint = &mut shared.lock().endpoint;
-        for &(_, peer) in served {
-            endpoint.set_route(peer, endpoint.route(peer).unwrap_or(link));
-        }
-    }
-    Ok(verdict.map(drop))
-}
-
-/// The index of the transport's link, which is opened if it is not yet.
-fn open(shared: &Shared, entry: &TransportEntry) -> Result<usize> {
-    if let Some(index) = shared.lock().endpoint.find_link(entry.name()) {
-        return Ok(index);
-    }
-    // Opening may take long, so other teams are left to run meanwhile.
-    let link = entry.open(&shared.config)?;
-    let endpoint = &mut shared.lock().endpoint;
-    Ok(endpoint.find_link(entry.name()).unwrap_or_else(|| {
-        if let Some(doorbell) = link.doorbell() {
-            shared.backoff.set_doorbell(doorbell);
-        }
-        endpoint.add_link(entry, link)
-    }))
+    assert_eq!(ranks_per_quota(&[rank(0, 1, 0), rank(0, 2, 0), rank(1, 1, 0)]), 1);
+    assert_eq!(ranks_per_quota(&[rank(0, 1, 2000), rank(0, 2, 2000)]), 1);
+    assert_eq!(ranks_per_quota(&[rank(0, 1, 2500), rank(0, 2, 2500), rank(0, 3, 2500)]), 2);
+    assert_eq!(ranks_per_quota(&[rank(0, 1, 0); 3]), 3);
 }

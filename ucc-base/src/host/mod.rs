@@ -1,10 +1,16 @@
 //! Facts about the machine and process that a rank runs in.
 
+mod launcher;
+mod quota;
+
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Once, OnceLock};
 use std::time::Duration;
+
+pub use launcher::{launcher_pid, launchers_library};
+pub use quota::{CpuQuota, CpuQuotas, cpu_quotas};
 
 /// A set of up to 1,024 cores.
 pub type CoreSet = [u64; 16];
@@ -71,6 +77,17 @@ pub fn allowed_cores() -> CoreSet {
     let failed =
         unsafe { libc::sched_getaffinity(0, size_of::<CoreSet>(), cores.as_mut_ptr().cast()) };
     if failed == 0 { cores } else { [u64::MAX; 16] }
+}
+
+/// Who holds the other end of a Unix socket.
+pub fn socket_peer(socket: std::os::fd::RawFd) -> Option<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (value, mut length) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: `value` has room for `length` bytes, and a wrong descriptor only fails the call.
+    let status = unsafe {
+        libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut length)
+    };
+    (status == 0 && peer.pid >= 0).then_some(peer)
 }
 
 /// The limit on a file's size (`ulimit -f`). Growing one past it kills the process with a signal.

@@ -1,11 +1,16 @@
 //! Anonymous memory files, which the processes of a node share.
 
+mod passing;
+
 use std::ffi::CStr;
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 
 use memmap2::{Advice, MmapRaw};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
+
+pub use passing::{FileServer, FileSource, ServerKey};
 
 /// Makes a file of zeros that takes memory only where it is touched. `label` starts with `ucc-`.
 pub fn create(label: &CStr, bytes: usize) -> io::Result<File> {
@@ -29,9 +34,22 @@ pub fn allocate(file: &File) -> io::Result<()> {
 
 /// Opens a memory file that another process of this user has open, if its label starts with `label`.
 pub fn open(pid: u32, fd: u32, label: &CStr) -> io::Result<File> {
-    let path = format!("/proc/{pid}/fd/{fd}");
+    open_path(&format!("/proc/{pid}/fd/{fd}"), label)
+}
+
+/// Where the kernel refuses [`open`], asks that process's [`FileServer`]. If the process has been
+/// stopped, that takes seconds and fails.
+pub fn open_or_ask(pid: u32, fd: u32, label: &CStr) -> io::Result<File> {
+    open(pid, fd, label).or_else(|error| {
+        let is_refusal = error.kind() == io::ErrorKind::PermissionDenied;
+        let file = is_refusal.then(|| passing::ask(pid, fd)).flatten().unwrap_or(Err(error))?;
+        open_path(&format!("/proc/self/fd/{}", file.as_raw_fd()), label)
+    })
+}
+
+fn open_path(path: &str, label: &CStr) -> io::Result<File> {
     // The pid or descriptor may have been reused, and opening some other file can have side effects.
-    let target = std::fs::read_link(&path)?;
+    let target = std::fs::read_link(path)?;
     let name = target.as_os_str().as_encoded_bytes().strip_prefix(b"/memfd:");
     if !name.is_some_and(|name| name.starts_with(label.to_bytes())) {
         return Err(io::Error::other("it is not a memory file of this library"));
