@@ -39,21 +39,17 @@ impl RoundTraffic {
         before: Option<&Round>,
         mut sources: Vec<usize>,
     ) -> Self {
-        let inputs = || round.reduces.iter().flat_map(|reduce| &reduce.inputs);
+        let mut inputs = round.reduces.iter().flat_map(|reduce| &reduce.inputs);
         sources.clear();
         if !round.sends.is_empty() {
-            sources.extend(round.recvs.iter().map(|recv| recv.peer));
-            sources.extend(inputs().filter_map(|input| match *input {
-                Input::Peer { peer, .. } => Some(peer),
-                Input::Local(_) => None,
-            }));
+            sources.extend(round.arrivals().map(|arrival| arrival.peer));
             sources.sort_unstable();
         }
         let is_shared = round.sends.windows(2).all(|pair| pair[0].span == pair[1].span);
         let is_reused = round.sends.first().is_some_and(|send| {
             is_shared && round.sends.len() > 1
                 || round.copies.iter().any(|copy| copy.from == send.span)
-                || inputs().any(|input| *input == Input::Local(send.span))
+                || inputs.any(|input| *input == Input::Local(send.span))
         });
         let sends_results = before.is_some_and(|round| !round.reduces.is_empty())
             && round.sends.iter().all(|send| send.span.area != Area::Src);
