@@ -33,7 +33,7 @@ fn rab(plan: &mut Builder, call: &Call) {
     let pipeline = call.pipeline_or(call.working_set(), 2);
     allreduce::in_fragments(plan, call, pipeline, |plan, mut input, output| {
         if !alone {
-            plan.partially(|plan| leaders.node_tree.reduce(plan, input, Some(output)));
+            leaders.node_tree.reduce(plan, input, Some(output));
             input = output;
         }
         if let Some(group) = leaders.group() {
@@ -50,7 +50,7 @@ fn split_rail(plan: &mut Builder, call: &Call) {
         let [input, output] =
             [input, output].map(|vector| Blocks::split(vector, rails.count, plan.element_bytes()));
         let own = output.of(rails.node.me());
-        plan.partially(|plan| reduce_scatter::direct(plan, rails.node, &input, &own));
+        reduce_scatter::direct(plan, rails.node, &input, &own);
         if let Some(rail) = rails.group() {
             across_nodes(plan, call, rail, own[0], own[0]);
         }

@@ -44,7 +44,8 @@ pub fn in_block_fragments(
 }
 
 /// One rank for each node, and this rank's way to its own.
-pub struct Leaders {
+pub struct Leaders<'a> {
+    topology: &'a Topology,
     ranks: Vec<usize>,
     rank: usize,
     root_node: usize,
@@ -52,8 +53,8 @@ pub struct Leaders {
     pub node_tree: Tree,
 }
 
-impl Leaders {
-    pub fn new(call: &Call) -> Self {
+impl<'a> Leaders<'a> {
+    pub fn new(call: &Call<'a>) -> Self {
         let (topology, root) = (call.topology, call.shape.root);
         let root_node = topology.node_of(root);
         let mut ranks: Vec<_> = topology.nodes().iter().map(|node| node[0]).collect();
@@ -61,12 +62,12 @@ impl Leaders {
         let own_node = topology.node_of(call.rank);
         let leader = topology.nodes()[own_node].partition_point(|&rank| rank < ranks[own_node]);
         let node_tree = Tree::knomial(node(call).rooted_at(leader), call.radix_or(NODE_RADIX));
-        Self { ranks, rank: call.rank, root_node, node_tree }
+        Self { topology, ranks, rank: call.rank, root_node, node_tree }
     }
 
     /// The leaders, counted from the root, if this rank is one.
     pub fn group(&self) -> Option<Group<'_>> {
-        Some(Group::of(&self.ranks, self.rank)?.rooted_at(self.root_node))
+        Some(Group::of(&self.ranks, self.rank)?.rooted_at(self.root_node).for_nodes(self.topology))
     }
 
     /// Trees over the whole team: the `network`'s over the leaders, with each node's hung below.
@@ -98,7 +99,7 @@ impl<'a> Rails<'a> {
 
     /// The drivers of this rank's rail, by node, if it is one of them.
     pub fn group(&self) -> Option<Group<'_>> {
-        Group::of(&self.drivers, self.rank)
+        Some(Group::of(&self.drivers, self.rank)?.for_nodes(self.topology))
     }
 
     /// The rank that carries this one's data over the network.

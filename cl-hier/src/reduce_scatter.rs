@@ -35,7 +35,7 @@ fn reduce_part(plan: &mut Builder, call: &Call, rails: &Rails, part: Extent) {
     let mut node_sums = by_rail.of(rails.node.me());
     if rails.node.size() > 1 {
         node_sums.iter_mut().for_each(|block| *block = plan.scratch_for(*block));
-        plan.partially(|plan| reduce_scatter::direct(plan, rails.node, &by_rail, &node_sums));
+        reduce_scatter::direct(plan, rails.node, &by_rail, &node_sums);
     }
     let Some(rail) = rails.group() else {
         plan.round().recv(rails.driver(), [output]);

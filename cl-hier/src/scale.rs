@@ -59,7 +59,7 @@ impl Job {
     ) -> Self {
         let block_bytes = if collective.moves_data() { block_bytes } else { 0 };
         let count = if collective.is_vector() { 0 } else { block_bytes };
-        let shape = Shape { collective, count, element_bytes: 1, root: 0, in_place: false };
+        let shape = Shape::new(collective, count, 1);
         Self { shape, topology: cluster(nodes, ranks_per_node), block_bytes }
     }
 

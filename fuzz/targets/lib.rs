@@ -18,7 +18,7 @@ pub fn apply(config: &Config) {
     let topology = &Topology::new([0, 0, 1, 1, 2]);
     for collective in Collective::ALL {
         let count = if collective.moves_data() && !collective.is_vector() { 5000 } else { 0 };
-        let shape = &Shape { collective, count, element_bytes: 1, root: 0, in_place: false };
+        let shape = &Shape::new(collective, count, 1);
         let transports = &["shm", "ucp"];
         let query = Query { shape, bytes: count, on_device: false, topology, transports };
         if let Ok(choice) = selector.select(&query) {

@@ -7,6 +7,7 @@ mod forcing;
 pub mod in_flight;
 mod ranks;
 mod remote_get;
+pub mod sums;
 pub mod usage;
 
 pub use case::{Case, Prepared, Side, mix};

@@ -142,7 +142,8 @@ extern "C" __global__ void __launch_bounds__(1024) ucc_copy_many(const __grid_co
     copy_segments(p.segments, p.count, p.waves);
 }
 
-// ---- Element types: each turns bits into a value to compute with, and rounds it back.
+// ---- Element types: each turns bits into a value to compute with, and rounds it back. A NaN gets
+// every bit but the sign, as on the host.
 
 static __device__ __forceinline__ float float_from(u32 bits) {
 #ifdef __CUDA_ARCH__
@@ -169,6 +170,7 @@ template <class Stored, class Wide, class Unsigned> struct Integer {
     typedef Wide Value;
     typedef Unsigned Wrapping;
     static const int BYTES = sizeof(Stored);
+    static const bool FLOATING = false;
     static __device__ __forceinline__ Value decode(u64 bits) { return (Stored)bits; }
     static __device__ __forceinline__ u64 encode(Value value) { return (u64)value; }
 };
@@ -177,9 +179,11 @@ template <class Wide, int Bytes> struct Floating {
     typedef Wide Value;
     typedef Wide Wrapping;
     static const int BYTES = Bytes;
+    static const bool FLOATING = true;
 };
 
 struct Float16 : Floating<float, 2> {
+    static constexpr float MAX = 65504;
 #ifdef __CUDA_ARCH__
     static __device__ __forceinline__ float decode(u64 bits) {
         float value;
@@ -189,7 +193,7 @@ struct Float16 : Floating<float, 2> {
     static __device__ __forceinline__ u64 encode(float value) {
         u16 bits;
         asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-        return bits;
+        return value != value ? 0x7fff : bits;
     }
 #else
     static float decode(u64 bits) {
@@ -199,7 +203,7 @@ struct Float16 : Floating<float, 2> {
     }
     static u64 encode(float value) {
         const u32 sign = bits_of(value) >> 16 & 0x8000, rest = bits_of(value) & 0x7fffffff;
-        if (rest >= 143 << 23) return sign | (rest > 0x7f800000 ? 0x7e00 : 0x7c00);
+        if (rest >= 143 << 23) return rest > 0x7f800000 ? 0x7fff : sign | 0x7c00;
         // Adding 0.5 leaves a subnormal's rounded bits at the bottom of the sum.
         if (rest < 113 << 23) return sign | (bits_of(float_from(rest) + 0.5f) - bits_of(0.5f));
         return sign | (rest - (112 << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
@@ -208,22 +212,27 @@ struct Float16 : Floating<float, 2> {
 };
 
 struct Bfloat16 : Floating<float, 2> {
+    static constexpr float MAX = 0x1.fep127f;
     static __device__ __forceinline__ float decode(u64 bits) { return float_from((u32)bits << 16); }
     static __device__ __forceinline__ u64 encode(float value) {
         const u32 bits = bits_of(value);
-        return (value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     }
 };
 
 struct Float32 : Floating<float, 4> {
+    static constexpr float MAX = 0x1.fffffep127f;
     static __device__ __forceinline__ float decode(u64 bits) { return float_from((u32)bits); }
-    static __device__ __forceinline__ u64 encode(float value) { return bits_of(value); }
+    static __device__ __forceinline__ u64 encode(float value) { return value != value ? 0x7fffffff : bits_of(value); }
 };
 
 struct Float64 : Floating<double, 8> {
+    static constexpr double MAX = 0x1.fffffffffffffp1023;
 #ifdef __CUDA_ARCH__
     static __device__ __forceinline__ double decode(u64 bits) { return __longlong_as_double(bits); }
-    static __device__ __forceinline__ u64 encode(double value) { return __double_as_longlong(value); }
+    static __device__ __forceinline__ u64 encode(double value) {
+        return value != value ? ~0ull >> 1 : __double_as_longlong(value);
+    }
 #else
     static double decode(u64 bits) {
         double value;
@@ -233,7 +242,7 @@ struct Float64 : Floating<double, 8> {
     static u64 encode(double value) {
         u64 bits;
         __builtin_memcpy(&bits, &value, 8);
-        return bits;
+        return value != value ? ~0ull >> 1 : bits;
     }
 #endif
 };
@@ -276,6 +285,10 @@ template <class Type, Op op> static __device__ __forceinline__ Vector each_lane(
 }
 
 template <class Type> static __device__ __forceinline__ Vector combine(u32 op, Vector a, Vector b) {
+    if constexpr (Type::FLOATING) {
+        if (op == PROD) return each_lane<Type, PROD>(a, b);
+        return op == MAX ? each_lane<Type, MAX>(a, b) : each_lane<Type, MIN>(a, b);
+    }
     if (op == SUM) return each_lane<Type, SUM>(a, b);
     switch (op) {
     case PROD: return each_lane<Type, PROD>(a, b);
@@ -290,58 +303,184 @@ template <class Type> static __device__ __forceinline__ Vector combine(u32 op, V
     }
 }
 
+static const int MOST_INPUTS = 72;
+
 struct Reduction {
     u8* output;
     u64 bytes;
     u32 op;
-    u32 divisor; // The result is divided by it if it is above 1.
+    u32 divisor; // Above 1 for an average.
     u32 count;
     u32 skewed; // Whether some input lies differently from the output within 16 bytes.
-    const u8* inputs[60];
+    const u8* inputs[MOST_INPUTS];
+    // The logarithms of the scales in a floating-point average: see `Weights` in ucc-base.
+    u8 shifts[MOST_INPUTS];
 };
 
-// A whole vector at any address, or one element in the lowest lane.
-template <int Bytes> static __device__ __forceinline__ Vector load_unit(const u8* from, bool whole) {
-    if (whole) {
-        const u32 skew = skew_of(from);
-        const Vector first = load_aligned(from - skew);
-        return skew == 0 ? first : join(first, load_aligned(from - skew + 16), skew);
+// Each of the three accumulators below takes a vector of every input in turn.
+
+// Rounds after each input, so it holds just a vector.
+template <class Type> struct Stepwise {
+    // Its code has every operation, so it is compiled once and not for each load in flight.
+    static const bool UNROLLS = false;
+    Vector so_far = {};
+
+    __device__ __forceinline__ void add(const Reduction& p, u32 input, Vector next) {
+        so_far = input == 0 ? next : combine<Type>(p.op, so_far, next);
     }
-    u64 bits = 0;
+
+    __device__ __forceinline__ Vector result(const Reduction& p) const {
+        if (Type::FLOATING || p.divisor == 1) return so_far;
+        return each_lane<Type, DIVIDE>(so_far, Vector{p.divisor, p.divisor});
+    }
+};
+
+// A vector's elements as values to compute with.
+template <class Type> struct Lanes {
+    typedef typename Type::Value Value;
+    static const int COUNT = 16 / Type::BYTES, BITS = Type::BYTES * 8;
+    Value values[COUNT];
+
+    // Adding a negative zero changes no number.
+    __device__ __forceinline__ Lanes() {
 #pragma unroll
-    for (int byte = 0; byte < Bytes; byte++) bits |= (u64)from[byte] << byte * 8;
-    return Vector{bits, 0};
+        for (int lane = 0; lane < COUNT; lane++) values[lane] = -0.0f;
+    }
+
+    __device__ __forceinline__ void add(Vector vector, Value factor) {
+#pragma unroll
+        for (int lane = 0; lane < COUNT; lane++) {
+            values[lane] += Type::decode((lane < COUNT / 2 ? vector.low : vector.high) >> lane * BITS % 64) * factor;
+        }
+    }
+
+    __device__ __forceinline__ Vector rounded() const {
+        Vector vector = {};
+#pragma unroll
+        for (int lane = 0; lane < COUNT; lane++) {
+            (lane < COUNT / 2 ? vector.low : vector.high) |= Type::encode(values[lane]) << lane * BITS % 64;
+        }
+        return vector;
+    }
+};
+
+// A floating-point sum, rounded once.
+template <class Type> struct WideSum {
+    static const bool UNROLLS = true;
+    Lanes<Type> sums;
+
+    __device__ __forceinline__ void add(const Reduction&, u32, Vector next) { sums.add(next, 1); }
+    __device__ __forceinline__ Vector result(const Reduction&) const { return sums.rounded(); }
+};
+
+static __device__ __forceinline__ float power_of_two(int exponent) { return float_from((127 + exponent) << 23); }
+
+// A floating-point average. A second sum, scaled down, serves the elements whose first overflows.
+template <class Type> struct WideAverage {
+    typedef typename Type::Value Value;
+    static const bool UNROLLS = true;
+    static const int HEADROOM_BITS = 32;
+    Lanes<Type> sums, scaled;
+
+    __device__ __forceinline__ void add(const Reduction& p, u32 input, Vector next) {
+        sums.add(next, power_of_two(p.shifts[input]));
+        scaled.add(next, power_of_two(p.shifts[input] - HEADROOM_BITS));
+    }
+
+    static __device__ __forceinline__ bool fits(Value value) { return value >= -Type::MAX && value <= Type::MAX; }
+
+    __device__ __forceinline__ Vector result(const Reduction& p) const {
+        Lanes<Type> means;
+#pragma unroll
+        for (int lane = 0; lane < Lanes<Type>::COUNT; lane++) {
+            Value mean = sums.values[lane] / (Value)p.divisor;
+            if (!fits(mean)) {
+                const Value sum = scaled.values[lane];
+                mean = sum / ((Value)p.divisor * power_of_two(-HEADROOM_BITS));
+                if (sum - sum == 0 && !fits(mean)) mean = sum < 0 ? -Type::MAX : Type::MAX;
+            }
+            means.values[lane] = mean;
+        }
+        return means.rounded();
+    }
+};
+
+// Each thread asks for this many inputs before it uses the first, so their round trips overlap.
+static const int INPUTS_IN_FLIGHT = 4;
+
+// Reduces the whole vector at `at`.
+template <class Accumulator> static __device__ __forceinline__ Vector reduce_vector(const Reduction& p, u64 at) {
+    Accumulator accumulator;
+#pragma unroll 1
+    for (u32 first = 0; first < p.count; first += INPUTS_IN_FLIGHT) {
+        Vector next[INPUTS_IN_FLIGHT] = {}, after[INPUTS_IN_FLIGHT] = {};
+#pragma unroll
+        for (int step = 0; step < INPUTS_IN_FLIGHT; step++) {
+            const u8* from = p.inputs[first + step] + at;
+            const bool exists = first + step < p.count;
+            if (exists) next[step] = load_aligned(from - skew_of(from));
+            if (exists && skew_of(from) != 0) after[step] = load_aligned(from - skew_of(from) + 16);
+        }
+        if (p.skewed) {
+#pragma unroll
+            for (int step = 0; step < INPUTS_IN_FLIGHT; step++) {
+                next[step] = join(next[step], after[step], skew_of(p.inputs[first + step] + at));
+            }
+        }
+        if (Accumulator::UNROLLS) {
+#pragma unroll
+            for (int step = 0; step < INPUTS_IN_FLIGHT; step++) {
+                if (first + step < p.count) accumulator.add(p, first + step, next[step]);
+            }
+        } else {
+#pragma unroll 1
+            for (u32 input = first; input < first + INPUTS_IN_FLIGHT && input < p.count; input++) {
+                accumulator.add(p, input, next[0]);
+#pragma unroll
+                for (int step = 1; step < INPUTS_IN_FLIGHT; step++) next[step - 1] = next[step];
+            }
+        }
+    }
+    return accumulator.result(p);
+}
+
+// Reduces the one element at `at`, in the lowest lane.
+template <class Accumulator, int Bytes> static __device__ __forceinline__ void reduce_element(const Reduction& p, u64 at) {
+    Accumulator accumulator;
+#pragma unroll 1
+    for (u32 input = 0; input < p.count; input++) {
+        u64 bits = 0;
+#pragma unroll
+        for (int byte = 0; byte < Bytes; byte++) bits |= (u64)p.inputs[input][at + byte] << byte * 8;
+        accumulator.add(p, input, Vector{bits, 0});
+    }
+    const u64 bits = accumulator.result(p).low;
+#pragma unroll
+    for (int byte = 0; byte < Bytes; byte++) p.output[at + byte] = (u8)(bits >> byte * 8);
+}
+
+template <class Accumulator, int Bytes> static __device__ __forceinline__ void reduce_with(const Reduction& p) {
+    // No aligned vector holds whole elements of an output that is itself unaligned.
+    const Split body = skew_of(p.output) % Bytes ? Split{p.bytes, 0} : split(p.output, p.bytes, p.skewed);
+    const u64 units = body.vectors + (p.bytes - body.vectors * 16) / Bytes;
+    const u64 threads = (u64)gridDim.x * blockDim.x;
+    for (u64 unit = (u64)blockIdx.x * blockDim.x + threadIdx.x; unit < units; unit += threads) {
+        if (unit < body.vectors) {
+            const u64 at = body.head + unit * 16;
+            store_aligned(p.output + at, reduce_vector<Accumulator>(p, at));
+        } else {
+            const u64 edge = (unit - body.vectors) * Bytes;
+            reduce_element<Accumulator, Bytes>(p, edge < body.head ? edge : edge + body.vectors * 16);
+        }
+    }
 }
 
 template <class Type> static __device__ __forceinline__ void reduce(const Reduction& p) {
-    const int size = Type::BYTES;
-    // No aligned vector holds whole elements of an output that is itself unaligned.
-    const Split body = skew_of(p.output) % size ? Split{p.bytes, 0} : split(p.output, p.bytes, p.skewed);
-    const u64 units = body.vectors + (p.bytes - body.vectors * 16) / size;
-    const u64 threads = (u64)gridDim.x * blockDim.x;
-    for (u64 unit = (u64)blockIdx.x * blockDim.x + threadIdx.x; unit < units; unit += threads) {
-        const bool whole = unit < body.vectors;
-        const u64 edge = (unit - body.vectors) * size;
-        const u64 at = whole ? body.head + unit * 16 : edge < body.head ? edge : edge + body.vectors * 16;
-
-        // Each input is asked for before the one ahead of it is used, so two loads are in flight.
-        Vector result = load_unit<size>(p.inputs[0] + at, whole), next = {};
-        if (p.count > 1) next = load_unit<size>(p.inputs[1] + at, whole);
-#pragma unroll 1
-        for (u32 input = 2; input <= p.count; input++) {
-            const Vector current = next;
-            if (input < p.count) next = load_unit<size>(p.inputs[input] + at, whole);
-            result = combine<Type>(p.op, result, current);
-        }
-        if (p.divisor > 1) result = each_lane<Type, DIVIDE>(result, Vector{p.divisor, p.divisor});
-
-        if (whole) {
-            store_aligned(p.output + at, result);
-        } else {
-#pragma unroll
-            for (int byte = 0; byte < size; byte++) p.output[at + byte] = (u8)(result.low >> byte * 8);
-        }
+    if constexpr (Type::FLOATING) {
+        if (p.divisor > 1) return reduce_with<WideAverage<Type>, Type::BYTES>(p);
+        if (p.op == SUM) return reduce_with<WideSum<Type>, Type::BYTES>(p);
     }
+    reduce_with<Stepwise<Type>, Type::BYTES>(p);
 }
 
 extern "C" __global__ void __launch_bounds__(1024) ucc_reduce_int8(const __grid_constant__ Reduction p) {

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use ucc_base::{Datatype, Error, ErrorKind, Op, Result};
+use ucc_base::{Datatype, Error, ErrorKind, Op, Result, Weights};
 use ucc_gpu::hal::{CopyOp, RawStream, ReduceOp};
 
 use crate::{Gpu, Kernel, Module};
@@ -23,7 +23,7 @@ const WAVE: usize = 64;
 const FEW_SEGMENTS: usize = 16;
 /// As many as fit the 4 KiB that a launch may carry.
 const MANY_SEGMENTS: usize = 127;
-const INPUTS: usize = 60;
+const INPUTS: usize = ReduceOp::MOST_INPUTS;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -50,6 +50,7 @@ struct Reduction {
     count: u32,
     skewed: u32,
     inputs: [usize; INPUTS],
+    shifts: [u8; INPUTS],
 }
 
 /// The largest launch allowed.
@@ -125,33 +126,30 @@ impl Kernels {
 
     /// As for `copy`.
     pub unsafe fn reduce(&self, stream: RawStream, grid: Grid, reduce: &ReduceOp) -> Result<()> {
-        let ReduceOp { output, bytes, datatype, .. } = *reduce;
-        let (kernel, op) = self.reducer(datatype, reduce.op).ok_or_else(|| {
-            let message = format!("no kernel for {:?} of {datatype}", reduce.op);
+        let ReduceOp { output, inputs, bytes, datatype, op, weights } = *reduce;
+        let found = self.reducer(datatype, op).filter(|_| inputs.len() <= INPUTS);
+        let (kernel, code) = found.ok_or_else(|| {
+            let message = format!("no kernel for {op:?} of {} inputs of {datatype}", inputs.len());
             Error::new(ErrorKind::NotSupported, message)
         })?;
-        let blocks = bytes.div_ceil(grid.threads * VECTOR_BYTES).clamp(1, grid.blocks) as u32;
-        // Inputs beyond one launch's are reduced into the output by further launches.
-        let (mut carried, mut rest) = (None, reduce.inputs);
-        while !rest.is_empty() {
-            let first = usize::from(carried.is_some());
-            let (now, later) = rest.split_at(rest.len().min(INPUTS - first));
-            let mut inputs = [output; INPUTS];
-            inputs[first..][..now.len()].copy_from_slice(now);
-            let reduction = Reduction {
-                output,
-                bytes,
-                op,
-                divisor: if later.is_empty() { reduce.divisor as u32 } else { 1 },
-                count: (first + now.len()) as u32,
-                skewed: now.iter().any(|input| (input ^ output) % VECTOR_BYTES != 0).into(),
-                inputs,
-            };
-            // SAFETY: the parameter mirrors the kernel's, and the caller vouches for the memory.
-            unsafe { kernel.launch(stream, blocks, grid.threads as u32, &reduction) }?;
-            (carried, rest) = (Some(output), later);
+        let divides = matches!(op, Op::Avg) && (datatype.is_floating() || weights.completes());
+        let mut reduction = Reduction {
+            output,
+            bytes,
+            op: code,
+            divisor: if divides { weights.divisor() as u32 } else { 1 },
+            count: inputs.len() as u32,
+            skewed: inputs.iter().any(|input| (input ^ output) % VECTOR_BYTES != 0).into(),
+            inputs: [0; INPUTS],
+            shifts: [0; INPUTS],
+        };
+        for (index, (&input, &weight)) in inputs.iter().zip(weights.inputs()).enumerate() {
+            reduction.inputs[index] = input;
+            reduction.shifts[index] = Weights::scale(weight).ilog2() as u8;
         }
-        Ok(())
+        let blocks = bytes.div_ceil(grid.threads * VECTOR_BYTES).clamp(1, grid.blocks) as u32;
+        // SAFETY: the parameter mirrors the kernel's, and the caller vouches for the memory.
+        unsafe { kernel.launch(stream, blocks, grid.threads as u32, &reduction) }
     }
 }
 

@@ -10,7 +10,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use half::{bf16, f16};
 use ucc_base::Datatype::*;
-use ucc_base::{Op, Reducer};
+use ucc_base::{Fold, Op, Reducer, Weights};
 
 /// Sums the vectors' bytes as `T`s. Volatile reads keep the compiler from vectorising it.
 fn scalar_sum<T: Pod + Add<Output = T>>(output: &mut [u64], left: &[u64], right: &[u64]) {
@@ -56,6 +56,17 @@ fn reductions(criterion: &mut Criterion) {
                     reducer.divide(output.cast(), bytes, 3);
                 };
                 group.bench_function(format!("{datatype}/{}", op.name()), |b| b.iter(run));
+            }
+        }
+        let more = [left.clone(), right.clone()];
+        let inputs = &[&left, &right, &more[0], &more[1]].map(|input| input.as_ptr().cast());
+        let (output, weights) = (output.as_mut_ptr().cast(), Weights::new(&[1; 4], 4));
+        for datatype in [Float16, Bfloat16, Float32] {
+            for op in [Op::Sum, Op::Avg] {
+                let reducer = Reducer::new(datatype, &op).unwrap();
+                // SAFETY: the five vectors are apart, and each has `bytes`.
+                let run = || unsafe { reducer.fold(&Fold { output, inputs, bytes, weights }) };
+                group.bench_function(format!("{datatype}/{} of 4", op.name()), |b| b.iter(run));
             }
         }
         group.finish();

@@ -72,6 +72,13 @@ impl Datatype {
         }
     }
 
+    /// Whether it is a floating-point type, real or complex.
+    #[inline]
+    #[doc(hidden)] // Not API.
+    pub const fn is_floating(self) -> bool {
+        self.code() >= Float16.code() && !matches!(self, Opaque(_))
+    }
+
     /// The name used in flags and messages.
     pub const fn name(self) -> &'static str {
         match self {

@@ -18,7 +18,7 @@ pub mod unwind;
 
 pub use datatype::{CustomOp, Datatype, Op};
 pub use error::{Culprit, Error, ErrorKind, Result};
-pub use reduce::Reducer;
+pub use reduce::{Fold, Reducer, Weights};
 
 /// The most ranks in a team.
 pub const MAX_TEAM_SIZE: usize = 1 << 20;

@@ -26,8 +26,8 @@ pub use oob::Oob;
 pub use progress::Components;
 pub use route::{Route, Staging};
 pub use ucc_base::{
-    Culprit, CustomOp, Datatype, Error, ErrorKind, MAX_TEAM_SIZE, Op, Reducer, Result, chooser,
-    config, copy, host, logging,
+    Culprit, CustomOp, Datatype, Error, ErrorKind, Fold, MAX_TEAM_SIZE, Op, Reducer, Result,
+    Weights, chooser, config, copy, host, logging,
 };
 pub use ucc_plan::{Collective, Topology};
 pub use ucc_proto::transport;

@@ -55,7 +55,7 @@ fn config(settings: &str) -> Config {
 impl Call {
     fn ask<T>(self, ask: impl FnOnce(&Query) -> T) -> T {
         let Self { collective, bytes, on_device, transports, .. } = self;
-        let shape = Shape { collective, count: bytes, element_bytes: 1, root: 0, in_place: false };
+        let shape = Shape::new(collective, bytes, 1);
         let topology = Topology::new((0..self.nodes * self.ppn).map(|rank| rank / self.ppn));
         ask(&Query { shape: &shape, bytes, on_device, topology: &topology, transports })
     }

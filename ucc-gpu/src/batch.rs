@@ -5,8 +5,7 @@
 
 use std::ops::Range;
 
-use ucc_base::Result;
-use ucc_base::copy::{Method, copy};
+use ucc_base::{Fold, Result, Weights};
 
 use crate::chunks::Part;
 use crate::hal::{CopyOp, Flow, ReduceOp, Space, StreamInfo};
@@ -33,7 +32,6 @@ pub type Sources<'a> = &'a dyn Fn(usize) -> Source;
 struct Reduction {
     output: usize,
     bytes: usize,
-    divisor: usize,
     inputs: Range<usize>,
 }
 
@@ -43,6 +41,8 @@ pub struct Batch {
     by_driver: Vec<CopyOp>,
     reductions: Vec<Reduction>,
     inputs: Vec<usize>,
+    /// One for each input.
+    weights: Vec<usize>,
     reduces_on_host: bool,
     results: Vec<CopyOp>,
 }
@@ -53,6 +53,7 @@ impl Batch {
         self.by_driver.clear();
         self.reductions.clear();
         self.inputs.clear();
+        self.weights.clear();
         self.results.clear();
     }
 
@@ -111,8 +112,8 @@ impl Batch {
         call: &mut CallResources,
     ) -> Result<()> {
         let Some(reducer) = &call.job.reducer else { return Ok(()) };
-        let on_host = !call.device.hal.can_reduce(reducer.datatype(), reducer.op());
-        let last_divisor = if reducer.averages() { call.job.members.peers.len() } else { 1 };
+        let on_host = !call.device.hal.can_reduce(reducer.datatype(), reducer.op())
+            || round.reduces.iter().any(|reduce| reduce.operands.len() > ReduceOp::MOST_INPUTS);
         self.reduces_on_host = on_host;
         let space = if on_host { Space::Pinned } else { Space::Device };
         let suits = |at: Location| if on_host { at.suits_host() } else { at.suits_kernels() };
@@ -142,9 +143,9 @@ impl Batch {
                 self.results.push(copy_op(staged, output, bytes));
                 output = staged;
             }
-            let divisor = if reduce.completes { last_divisor } else { 1 };
+            self.weights.extend(&round.weights[reduce.operands.clone()]);
             let inputs = first..self.inputs.len();
-            self.reductions.push(Reduction { output: output.address, bytes, divisor, inputs });
+            self.reductions.push(Reduction { output: output.address, bytes, inputs });
         }
         Ok(())
     }
@@ -164,10 +165,10 @@ impl Batch {
             return Ok(());
         }
         for (reduction, reducer) in self.reductions.iter().zip(call.job.reducer.iter().cycle()) {
-            let Reduction { output, bytes, divisor, .. } = *reduction;
-            let inputs = &self.inputs[reduction.inputs.clone()];
+            let Reduction { output, bytes, .. } = *reduction;
+            let (inputs, weights) = self.inputs_of(reduction, call);
             let (datatype, op) = (reducer.datatype(), reducer.op());
-            let reduce = ReduceOp { output, inputs, bytes, datatype, op, divisor };
+            let reduce = ReduceOp { output, inputs, bytes, datatype, op, weights };
             // SAFETY: the caller's contract.
             unsafe { device.reduce(on, &reduce) }?;
         }
@@ -181,20 +182,19 @@ impl Batch {
     /// What `submit` enqueued is done, and the memory is valid.
     pub unsafe fn reduce_on_host(&self, call: &CallResources) -> Result<()> {
         let reducer = call.job.reducer.as_ref().expect("only a reducing call has reductions");
-        for Reduction { output, bytes, divisor, inputs } in &self.reductions {
-            let (output, inputs) = (*output as *mut u8, &self.inputs[inputs.clone()]);
-            let mut so_far = inputs[0] as *const u8;
+        for reduction in &self.reductions {
+            let (inputs, weights) = self.inputs_of(reduction, call);
+            let inputs = &Vec::from_iter(inputs.iter().map(|&input| input as *const u8));
+            let (output, bytes) = (reduction.output as *mut u8, reduction.bytes);
             // SAFETY: `add_reductions` has put every operand in host memory.
-            unsafe {
-                for &input in &inputs[1..] {
-                    reducer.combine(output, so_far, input as *const u8, *bytes)?;
-                    so_far = output;
-                }
-                copy(so_far, output, *bytes, Method::Vector);
-                reducer.divide(output, *bytes, *divisor);
-            }
+            unsafe { reducer.fold(&Fold { output, inputs, bytes, weights }) }?;
         }
         Ok(())
+    }
+
+    fn inputs_of(&self, reduction: &Reduction, call: &CallResources) -> (&[usize], Weights<'_>) {
+        let (range, team) = (reduction.inputs.clone(), call.job.members.peers.len());
+        (&self.inputs[range.clone()], Weights::new(&self.weights[range], team))
     }
 
     /// Enqueues what follows the host's part.

@@ -6,7 +6,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use ucc_base::{Datatype, Op, Result};
+use ucc_base::{Datatype, Op, Result, Weights};
 pub use ucc_core::accelerator::{DeviceId, Flow, Presence, RawStream};
 use ucc_plan::Collective;
 
@@ -80,21 +80,26 @@ pub struct CopyOp {
     pub local: bool,
 }
 
-/// `output = ((inputs[0] op inputs[1]) op inputs[2]) ... / divisor`, rounded at each step.
+/// A reduction that gives the bits of [`Reducer::fold`](ucc_base::Reducer::fold).
 #[derive(Clone, Copy, Debug)]
 pub struct ReduceOp<'a> {
-    /// Where the result goes. It may be the first or second input.
+    /// Where the result goes. It may be any of the inputs.
     pub output: usize,
-    /// At least one input.
+    /// From one to [`MOST_INPUTS`](Self::MOST_INPUTS).
     pub inputs: &'a [usize],
     /// The size of each.
     pub bytes: usize,
     /// The type of their elements.
     pub datatype: Datatype,
-    /// The operation. An average adds.
+    /// The operation.
     pub op: &'a Op,
-    /// The team's size if this completes an average, else 1.
-    pub divisor: usize,
+    /// How many ranks' contributions each input holds.
+    pub weights: Weights<'a>,
+}
+
+impl ReduceOp<'_> {
+    /// As many as the largest NVLink domain has GPUs. The host takes longer reductions.
+    pub const MOST_INPUTS: usize = 72;
 }
 
 /// What a stream does to a flag: 32 bits of registered host memory.

@@ -43,8 +43,7 @@ pub struct CopyStep {
 pub struct ReduceStep {
     pub output: usize,
     pub bytes: usize,
-    pub completes: bool,
-    /// A part of [`ResolvedRound::operands`].
+    /// A part of [`ResolvedRound::operands`], and of their weights.
     pub operands: Range<usize>,
 }
 
@@ -63,6 +62,7 @@ pub struct ResolvedRound {
     pub copies: Vec<CopyStep>,
     pub reduces: Vec<ReduceStep>,
     pub operands: Vec<Operand>,
+    pub weights: Vec<usize>,
 }
 
 impl ResolvedRound {
@@ -77,12 +77,13 @@ impl ResolvedRound {
             let (address, bytes) = locate(&it.span)?;
             Some(Message { address: Some(address), bytes, ..message(it.peer, it.tag, &it.span) })
         };
-        let Self { sends, recvs, copies, reduces, operands } = self;
+        let Self { sends, recvs, copies, reduces, operands, weights } = self;
         sends.clear();
         recvs.clear();
         copies.clear();
         reduces.clear();
         operands.clear();
+        weights.clear();
 
         sends.extend(round.sends.iter().filter_map(in_buffer));
         recvs.extend(round.recvs.iter().filter_map(in_buffer));
@@ -100,9 +101,10 @@ impl ResolvedRound {
                     Some(Operand::Received(recvs.len() - 1))
                 }
             }));
+            weights.extend(&reduce.weights);
             if bytes > 0 {
                 let operands = first..operands.len();
-                reduces.push(ReduceStep { output, bytes, completes: reduce.completes, operands });
+                reduces.push(ReduceStep { output, bytes, operands });
             }
         }
     }

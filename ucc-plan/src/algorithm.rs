@@ -1,7 +1,7 @@
 //! An entry of the registry.
 
 use crate::compose::{Builder, Call, Case};
-use crate::{Collective, Params, Plan, Shape, Topology};
+use crate::{Accumulation, Collective, Params, Plan, Shape, Topology};
 
 /// One way to do one collective.
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +16,9 @@ pub struct Algorithm {
     pub alias: Option<&'static str>,
     /// Its `@N` in UCC's tl/ucp or cl/hier.
     pub ucc_number: Option<u32>,
+    /// Whether one step reduces each element from all ranks' inputs, in rank order, in any call
+    /// whose accumulation is not pairwise.
+    pub keeps_rank_order: bool,
     requirement: fn(&Shape, &Topology) -> bool,
     score: fn(&Case) -> u32,
     generate: fn(&mut Builder, &Call),
@@ -35,6 +38,7 @@ impl Algorithm {
             summary,
             alias: None,
             ucc_number: None,
+            keeps_rank_order: false,
             requirement: |_, _| true,
             score: |_| 0,
             generate,
@@ -49,6 +53,11 @@ impl Algorithm {
     /// Gives it the number that it has in UCC.
     pub const fn numbered(self, number: u32) -> Self {
         Self { ucc_number: Some(number), ..self }
+    }
+
+    /// Claims that it [keeps the rank order](Self::keeps_rank_order). The verifier checks that.
+    pub const fn in_rank_order(self) -> Self {
+        Self { keeps_rank_order: true, ..self }
     }
 
     /// Restricts the calls that it takes.
@@ -73,7 +82,9 @@ impl Algorithm {
 
     /// Whether it can plan this call. All ranks get the same answer.
     pub fn supports(&self, shape: &Shape, topology: &Topology) -> bool {
-        shape.collective == self.collective && (self.requirement)(shape, topology)
+        shape.collective == self.collective
+            && (self.keeps_rank_order || shape.accumulation < Accumulation::Reproducible)
+            && (self.requirement)(shape, topology)
     }
 
     /// How well it suits a call: the highest score wins, and 0 means only when asked for. All
@@ -87,15 +98,17 @@ impl Algorithm {
         shape: &Shape,
         topology: &Topology,
     ) -> u32 {
-        if !self.supports(shape, topology) {
+        let in_rank_order = shape.accumulation >= Accumulation::RoundOnce;
+        if !self.supports(shape, topology) || in_rank_order && !self.keeps_rank_order {
             return 0;
         }
-        (self.score)(&Case { bytes: collective_bytes, topology })
+        (self.score)(&Case { bytes: collective_bytes, topology, in_rank_order })
     }
 
     /// Writes the plan of `rank` for a call that it [supports](Self::supports).
     pub fn plan(&self, shape: &Shape, topology: &Topology, rank: usize, params: &Params) -> Plan {
         let mut plan = Builder::new(topology.size(), shape.element_bytes);
+        plan.accumulation = shape.accumulation;
         (self.generate)(&mut plan, &Call { shape, topology, rank, params });
         plan.finish()
     }

@@ -28,4 +28,4 @@ pub use plan::{
     Area, BlockTable, Extent, Input, Lane, Length, LocalCopy, Message, Plan, Reduce, Repeat, Round,
     Span, Stage, Start,
 };
-pub use shape::{Params, Shape, Topology};
+pub use shape::{Accumulation, Params, Shape, Topology};

@@ -83,17 +83,19 @@ pub struct LocalCopy {
     pub to: Span,
 }
 
-/// `output = ((inputs[0] op inputs[1]) op inputs[2]) ...`, rounded at each step.
+/// `output = ((inputs[0] op inputs[1]) op inputs[2]) ...`. An average is divided where the
+/// weights add up to the team's size.
 ///
-/// The output may be the very span of the first or second input, and overlaps no other.
+/// The output may be the very span of an input, and overlaps no other. If the call's accumulation is
+/// [pairwise](crate::Accumulation::Pairwise), that is the first or the second.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reduce {
     /// At least one input, each as long as the output.
     pub inputs: Vec<Input>,
+    /// For each input, how many ranks' contributions it holds.
+    pub weights: Vec<usize>,
     /// Where the result goes.
     pub output: Span,
-    /// Whether the output holds every rank's contribution, so that an average is divided here.
-    pub completes: bool,
 }
 
 /// An input of a reduction.
@@ -185,6 +187,15 @@ impl Span {
         match self.length {
             Length::Bytes(bytes) => bytes,
             Length::Block(area, index) => blocks.block(area, index).bytes,
+        }
+    }
+
+    /// The most bytes that it covers in one pass of any call, if the plan bounds that.
+    pub fn longest_pass(&self, repeat: Repeat) -> Option<usize> {
+        match (repeat, self.length) {
+            (Repeat::Windowed { bytes: window }, Length::Bytes(bytes)) => Some(bytes.min(window)),
+            (Repeat::Windowed { bytes }, _) | (_, Length::Bytes(bytes)) => Some(bytes),
+            (_, Length::Block(..)) => None,
         }
     }
 

@@ -34,6 +34,33 @@ pub struct Shape {
     /// travel, except in alltoall(v) and allreduce, where all ranks must agree on it. For rooted
     /// collectives it is set at the root alone.
     pub in_place: bool,
+    /// What its reductions need.
+    pub accumulation: Accumulation,
+}
+
+impl Shape {
+    /// An out-of-place call from root 0, whose reductions are pairwise.
+    #[inline]
+    pub const fn new(collective: Collective, count: usize, element_bytes: usize) -> Self {
+        let accumulation = Accumulation::Pairwise;
+        Self { collective, count, element_bytes, root: 0, in_place: false, accumulation }
+    }
+}
+
+/// What a call's datatype and operation, and the user's settings, need of its reductions.
+/// Each kind needs all that those before it do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Accumulation {
+    /// Nothing: the host combines each input with the result so far as it arrives.
+    #[default]
+    Pairwise,
+    /// A step takes all its inputs at once, to keep its sums in registers. The host may stage
+    /// them in scratch, so a plan must know a bound on their length.
+    AtOnce,
+    /// By default, one step reduces all ranks' inputs in rank order, so that it rounds once.
+    RoundOnce,
+    /// No algorithm may do otherwise.
+    Reproducible,
 }
 
 /// What a user may tune. `None`, or a value too small to mean anything, leaves the choice to the

@@ -9,7 +9,7 @@ const WORD: Span = Span::fixed(Area::Dst, 0, 4);
 fn tags_count_by_lane_direction_and_peer_and_outlive_empty_lanes() {
     let mut plan = Builder::new(3, 4);
     plan.round().round().lane().lane();
-    plan.send(1, [WORD, WORD]).send(2, [WORD]).recv(1, [WORD]).reduce([Term::Peer(1)], WORD, true);
+    plan.send(1, [WORD, WORD]).send(2, [WORD]).recv(1, [WORD]).reduce([(Term::Peer(1), 1)], WORD);
     plan.round().windowed(8, |_| {});
     let plan = plan.finish();
 
@@ -23,7 +23,7 @@ fn tags_count_by_lane_direction_and_peer_and_outlive_empty_lanes() {
 #[test]
 fn a_copy_onto_itself_leaves_no_plan() {
     let mut plan = Builder::new(1, 4);
-    plan.copy(WORD, WORD).partially(|plan| _ = plan.accumulate(WORD, [], WORD, true));
+    plan.copy(WORD, WORD).accumulate((WORD, 1), [], WORD);
     assert_eq!(plan.finish(), Plan::default());
 }
 

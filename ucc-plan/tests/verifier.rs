@@ -5,8 +5,8 @@ use ucc_plan::Collective::{self, *};
 use ucc_plan::verify::FaultKind::{self, *};
 use ucc_plan::verify::Scenario;
 use ucc_plan::{
-    Builder, Input, Length, LocalCopy, Params, Plan, Repeat, Round, Span, Start, Topology,
-    algorithms,
+    Accumulation, Builder, Input, Length, LocalCopy, Params, Plan, Repeat, Round, Span, Start,
+    Topology, algorithms,
 };
 
 /// Four ranks with blocks of eight elements.
@@ -182,26 +182,48 @@ fn finds_wrong_reductions() {
         |round: &mut Round| round.reduces[0].inputs[0] = Input::Local(round.sends[0].span);
     assert_eq!(broken(other_block), WrongOperands);
     let own_twice = |round: &mut Round| {
-        let inputs = &mut round.reduces[0].inputs;
-        inputs.push(inputs[0]);
+        let reduce = &mut round.reduces[0];
+        reduce.inputs.push(reduce.inputs[0]);
+        reduce.weights.push(1);
     };
     assert_eq!(broken(own_twice), WrongOperands);
-    assert_eq!(broken(|round| _ = round.reduces[0].inputs.remove(0)), Completion);
+    let without_own = |round: &mut Round| {
+        round.reduces[0].inputs.remove(0);
+        round.reduces[0].weights.remove(0);
+    };
+    assert_eq!(broken(without_own), WrongResult);
     let commute = |round: &mut Round| round.reduces[0].inputs.swap(0, 1);
     assert_eq!(round_fault(call(Allreduce), "direct", commute), OrderDiffers);
 }
 
 #[test]
-fn finds_averages_divided_early_twice_or_never() {
-    let flip = |round: &mut Round| round.reduces[0].completes ^= true;
-    assert_eq!(round_fault(call(Allreduce), "knomial", flip), Completion);
-    assert_eq!(round_fault(call(Allreduce), "direct", flip), Completion);
-    let again = |plans: &mut [Plan]| {
-        let mut reduces = rounds(&mut plans[2])[0].reduces.clone();
-        reduces[0].inputs = vec![Input::Local(reduces[0].output)];
-        rounds(&mut plans[2]).push(Round { reduces, ..Round::default() });
+fn finds_averages_divided_early_or_never() {
+    let early = |round: &mut Round| round.reduces[0].weights = vec![2, 2];
+    assert_eq!(round_fault(call(Allreduce), "knomial", early), Weight);
+    let never = |plans: &mut [Plan]| rounds(&mut plans[2])[1].reduces[0].weights = vec![1, 1];
+    assert_eq!(fault(call(Allreduce), "knomial", never), Weight);
+    let none = |round: &mut Round| round.reduces[0].weights.clear();
+    assert_eq!(round_fault(call(Allreduce), "direct", none), Malformed);
+}
+
+#[test]
+fn finds_sums_that_are_not_reproducible() {
+    let reproducible = |collective| call(collective).accumulation(Accumulation::Reproducible);
+    let swap = |round: &mut Round| round.reduces[0].inputs.swap(2, 3);
+    assert_eq!(round_fault(reproducible(ReduceScatter), "direct", swap), NotInRankOrder);
+
+    // The order is right, but the sum of the first three is rounded on its way.
+    let in_two_steps = |plans: &mut [Plan]| {
+        let first = &mut rounds(&mut plans[3])[0].reduces[0];
+        let mut second = first.clone();
+        second.inputs = vec![Input::Local(first.output), first.inputs.pop().unwrap()];
+        (first.weights, second.weights) = (vec![1; 3], vec![3, 1]);
+        rounds(&mut plans[3]).push(Round { reduces: vec![second], ..Round::default() });
     };
-    assert_eq!(fault(call(Allreduce), "direct", again), Completion);
+    assert_eq!(fault(reproducible(ReduceScatter), "direct", in_two_steps), NotInRankOrder);
+
+    let no_window = |plans: &mut [Plan]| plans[0].lanes[0].stages[0].repeat = Repeat::Once;
+    assert_eq!(fault(reproducible(ReduceScatterv), "direct", no_window), Malformed);
 }
 
 #[test]

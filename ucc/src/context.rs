@@ -95,6 +95,7 @@ pub struct ContextBuilder {
     config: Option<Config>,
     transports: Vec<TransportEntry>,
     progress_thread: bool,
+    reproducible: Option<bool>,
 }
 
 impl ContextBuilder {
@@ -114,6 +115,24 @@ impl ContextBuilder {
     /// Has a thread move posted operations on while the program computes.
     pub fn progress_thread(self, progress_thread: bool) -> Self {
         Self { progress_thread, ..self }
+    }
+
+    /// Has floating-point reductions add in rank order, so that each element of a result depends
+    /// only on the inputs. It overrides `UCC_REPRODUCIBLE`, and all ranks must agree on it.
+    ///
+    /// ```
+    /// use ucc::{Allreduce, Context, Op};
+    ///
+    /// let sums = Context::builder().reproducible(true).run_threads(3, |context| {
+    ///     let mut data = vec![[1e8_f32, 1.0, -1e8][context.world().rank()]; 100_000];
+    ///     context.world().run(Allreduce::in_place(&mut data[..], Op::Sum))?;
+    ///     Ok(data.iter().all(|&sum| sum == (1e8 + 1.0) - 1e8))
+    /// })?;
+    /// assert_eq!(sums, [true; 3]);
+    /// # Ok::<(), ucc::Error>(())
+    /// ```
+    pub fn reproducible(self, reproducible: bool) -> Self {
+        Self { reproducible: Some(reproducible), ..self }
     }
 
     /// Joins the job that started this process.
@@ -203,7 +222,11 @@ impl ContextBuilder {
     }
 
     fn settings(&self) -> Result<Config> {
-        self.config.clone().map_or_else(Config::from_env, Ok)
+        let mut config = self.config.clone().map_or_else(Config::from_env, Ok)?;
+        if let Some(reproducible) = self.reproducible {
+            config.set("REPRODUCIBLE", &reproducible.to_string());
+        }
+        Ok(config)
     }
 }
 

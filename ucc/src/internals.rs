@@ -4,8 +4,8 @@
 
 pub use ucc_cl_hier::scale;
 pub use ucc_core::{
-    Bindings, Callback, Components, PendingTeam, Reducer, cache_slot, config, copy, host, logging,
-    select, transport,
+    Bindings, Callback, Components, Fold, PendingTeam, Reducer, Weights, cache_slot, config, copy,
+    host, logging, select, transport,
 };
 pub use ucc_gpu::{DeviceCost, hal};
 pub use ucc_plan::{Algorithm, Params, Shape, Topology};

@@ -2,25 +2,23 @@
 
 use std::sync::Arc;
 
-use ucc::Op;
 use ucc::cuda::Stream;
-use ucc::internals::Reducer;
 use ucc::internals::copy::{Method, copy};
 use ucc::internals::hal::{CopyOp, Device, DeviceDriver, Flow, ReduceOp, StreamInfo};
+use ucc::internals::{Fold, Reducer, Weights};
 
 use super::{Contender, Route, open_device};
 use crate::error::{Result, refuse};
 use crate::layout::Calls;
 
-/// So much of a result stays in the first cache while all operands are added to it.
-const STRIPE_BYTES: usize = 16 << 10;
-
 /// Copies each of the source's blocks, or reduces them to one.
 pub struct Local {
-    blocks: Vec<*mut u8>,
+    blocks: Vec<*const u8>,
     dst: *mut u8,
     block_bytes: usize,
     reducer: Option<Reducer>,
+    /// The weight of each block in a reduction.
+    ones: Vec<usize>,
     gpu: Option<OnGpu>,
 }
 
@@ -41,9 +39,11 @@ impl Local {
     pub unsafe fn new(calls: Calls, context: &ucc::Context, count: usize) -> Result<Self> {
         let Calls { rank, case, addresses: [src, dst], .. } = calls;
         let (datatype, op, bytes) = (case.datatype, &case.op, count * case.datatype.bytes());
-        let blocks = Vec::from_iter((0..case.inputs).map(|index| src.wrapping_add(index * bytes)));
+        let block = |index| src.cast_const().wrapping_add(index * bytes);
+        let blocks = Vec::from_iter((0..case.inputs).map(block));
         let reducer = case.operation.reduces().then(|| Reducer::new(datatype, op)).transpose()?;
-        let mut local = Self { blocks, dst, block_bytes: bytes, reducer, gpu: None };
+        let ones = vec![1; blocks.len()];
+        let mut local = Self { blocks, ones, dst, block_bytes: bytes, reducer, gpu: None };
         if let Some(gpu) = &rank.gpu {
             let (driver, device, _) = open_device(context.raw().config(), dst)?;
             if local.reducer.is_some() && !device.can_reduce(datatype, op) {
@@ -73,19 +73,13 @@ impl Local {
             }
             return Ok(());
         };
-        for at in (0..bytes).step_by(STRIPE_BYTES) {
-            let bytes = STRIPE_BYTES.min(bytes - at);
-            // SAFETY: the contract of `new`, and a stripe holds whole elements.
-            unsafe {
-                let (output, mut left) = (self.dst.add(at), self.blocks[0].add(at));
-                for block in &self.blocks[1..] {
-                    reducer.combine(output, left, block.add(at), bytes)?;
-                    left = output;
-                }
-                reducer.divide(output, bytes, self.blocks.len());
-            }
-        }
-        Ok(())
+        let (output, inputs) = (self.dst, &self.blocks);
+        // SAFETY: the contract of `new`.
+        Ok(unsafe { reducer.fold(&Fold { output, inputs, bytes, weights: self.weights() }) }?)
+    }
+
+    fn weights(&self) -> Weights<'_> {
+        Weights::new(&self.ones, self.ones.len())
     }
 
     fn enqueue(&self, gpu: &OnGpu) -> ucc::Result<()> {
@@ -99,7 +93,7 @@ impl Local {
             bytes: self.block_bytes,
             datatype: reducer.datatype(),
             op: reducer.op(),
-            divisor: if matches!(reducer.op(), Op::Avg) { gpu.inputs.len() } else { 1 },
+            weights: self.weights(),
         };
         // SAFETY: as above.
         unsafe { gpu.device.reduce(&gpu.target, &fold) }

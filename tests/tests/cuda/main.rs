@@ -15,6 +15,7 @@ mod memory;
 mod reductions;
 mod rig;
 mod streams;
+mod sums;
 mod training;
 
 use ucc_fake_cuda::FakeCuda;

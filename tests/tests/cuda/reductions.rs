@@ -23,24 +23,6 @@ fn input(rank: usize, datatype: Datatype, count: usize) -> Vec<u8> {
     (0..count * width).map(byte).collect()
 }
 
-/// Gives all NaNs the same bits.
-fn without_payloads(datatype: Datatype, mut bytes: Vec<u8>) -> Vec<u8> {
-    let (width, infinity) = match datatype {
-        Datatype::Float16 => (2, 0x7c00),
-        Datatype::Bfloat16 => (2, 0x7f80),
-        Datatype::Float32 => (4, 0x7f80_0000),
-        Datatype::Float64 => (8, 0x7ff << 52),
-        _ => return bytes,
-    };
-    for element in bytes.chunks_mut(width) {
-        let bits = element.iter().rev().fold(0_u64, |bits, &byte| bits << 8 | u64::from(byte));
-        if bits & !(1 << (width * 8 - 1)) > infinity {
-            element.fill(0xff);
-        }
-    }
-    bytes
-}
-
 /// Compares an allreduce on buffers that start `skews` bytes into their allocations.
 fn compare(
     rig: &Rig,
@@ -72,11 +54,8 @@ fn compare(
         }
         request.wait()?;
     }
-    let result = without_payloads(datatype, rig.read(&dst)?.split_off(skews[1]));
-    assert!(
-        result == without_payloads(datatype, expected),
-        "{op:?} of {datatype} at {skews:?}, {post:?}"
-    );
+    let result = rig.read(&dst)?.split_off(skews[1]);
+    assert!(result == expected, "{op:?} of {datatype} at {skews:?}, {post:?}");
     Ok(())
 }
 
@@ -132,16 +111,16 @@ fn a_reduction_of_the_users_runs_on_the_host() {
     });
 }
 
-/// One launch takes 60 inputs.
+/// A launch takes 72 inputs, and the host takes more.
 #[test]
 fn stand_in_a_reduction_of_more_inputs_than_one_launch_takes() {
-    ranks(62).env("UCC_TUNE", "reduce:@direct").run_threads(|context| {
+    ranks(74).env("UCC_TUNE", "reduce:@direct").run_threads(|context| {
         let Rig { team, gpu, .. } = Rig::new(context)?;
         let src = DeviceBuffer::from_slice(&gpu, &[team.rank() as f32; 9])?;
         let request = team.post(Reduce::new(src, DeviceBuffer::zeroed(&gpu, 9)?, Op::Avg, 0))?;
         assert_eq!(request.route().algorithm, "direct");
         let result = request.wait()?.dst.to_vec()?;
-        assert!(team.rank() > 0 || result == [30.5; 9]);
+        assert!(team.rank() > 0 || result == [36.5; 9]);
         Ok(())
     });
 }

@@ -235,6 +235,24 @@ fn stand_in_calls_behind_a_busy_stream_share_their_memory_and_start_no_thread() 
     });
 }
 
+/// The kernel keeps its float32 sums in registers.
+#[test]
+fn stand_in_long_16_bit_sums_take_no_scratch() {
+    node(3).run(|context| {
+        let rig = Rig::new(context)?;
+        rig.check(&alltoall(1), Post::OnStream)?;
+        let data = DeviceBuffer::from_slice(&rig.gpu, &vec![bf16::ONE; 3 * MIB / 4])?;
+        let (before, mut result) = (count("device bytes"), [bf16::ZERO]);
+        let sum = rig.team.post_on(Allreduce::in_place(data, Op::Sum), &rig.stream)?.wait()?;
+        let scatter = ReduceScatter::in_place(sum.dst, Op::Avg);
+        let mean = rig.team.post_on(scatter, &rig.stream)?.wait()?;
+        assert_eq!(count("peak device bytes"), before);
+        mean.dst.download(rig.team.rank() * MIB / 4, &mut result)?;
+        assert_eq!(result, [bf16::from_f32(3.0)]);
+        rig.team.barrier()
+    });
+}
+
 #[test]
 fn stand_in_queued_calls_share_their_staging_memory() {
     node(2).run(|context| {

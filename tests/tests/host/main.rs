@@ -17,6 +17,7 @@ mod protocols;
 mod reductions;
 mod requests;
 mod stalls;
+mod sums;
 mod tags;
 mod teams;
 mod user_code;

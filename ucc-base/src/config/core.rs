@@ -62,6 +62,9 @@ crate::settings! {
     OVERSUBSCRIBED: Option<bool> = "OVERSUBSCRIBED", "auto",
         "Whether ranks outnumber their cores. They then yield at once, and prefer fewer rounds. With \
          auto the cores that they may run on are counted, and the CPU quotas of their control groups.", agreed;
+    REPRODUCIBLE: bool = "REPRODUCIBLE", "n",
+        "Whether floating-point reductions add in rank order, so that each element of a result \
+         depends only on the inputs. It costs bandwidth across nodes.", agreed;
     FAST_PATHS: FastPathList = "FAST_PATHS", "all",
         "The fast paths that may run, for finding a fault. request_cache needs call_cache, and \
          short_send and short_recv are parts of inline.";

@@ -1,6 +1,7 @@
 //! The arithmetic on single elements. It has no branch that a compiler cannot turn into a blend.
 
 use std::marker::PhantomData;
+use std::ops::{Add, Div, Mul};
 
 /// A way to combine two elements.
 pub(super) trait Operation<T> {
@@ -10,7 +11,7 @@ pub(super) trait Operation<T> {
     fn apply(left: T, right: T) -> T;
 }
 
-/// An element that a sum can be averaged in.
+/// An integer, whose average is its sum divided.
 pub(super) trait Divide: Copy {
     fn divide(self, ranks: usize) -> Self;
 }
@@ -65,9 +66,20 @@ macro_rules! integers {
 integers!(i8 => f64, i16 => f64, i32 => f64, i64 => i64, i128 => i128);
 integers!(u8 => f64, u16 => f64, u32 => f64, u64 => u64, u128 => u128);
 
-/// Processors and compilers differ in which NaN they produce, so each result gets the same one.
-trait Float: Copy {
+/// A type that the processor computes in.
+pub(super) trait Float:
+    Copy + PartialOrd + From<f32> + Add<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    const MAX: Self;
+    /// What a sum starts from: adding it changes no number, not even a zero.
+    const NEGATIVE_ZERO: Self;
+
+    fn of(ranks: usize) -> Self;
+    fn abs(self) -> Self;
+    fn copysign(self, sign: Self) -> Self;
     fn nan_if(self, is_nan: bool) -> Self;
+
+    /// Processors and compilers differ in which NaN they produce, so each result gets the same one.
     fn canonical(self) -> Self;
 }
 
@@ -79,6 +91,24 @@ pub(super) struct Complex<T>(T, T);
 macro_rules! floats {
     ($($type:ty => $bits:ty),*) => {$(
         impl Float for $type {
+            const MAX: Self = Self::MAX;
+            const NEGATIVE_ZERO: Self = -0.0;
+
+            #[inline(always)]
+            fn of(ranks: usize) -> Self {
+                ranks as i32 as Self
+            }
+
+            #[inline(always)]
+            fn abs(self) -> Self {
+                self.abs()
+            }
+
+            #[inline(always)]
+            fn copysign(self, sign: Self) -> Self {
+                self.copysign(sign)
+            }
+
             #[inline(always)]
             fn nan_if(self, is_nan: bool) -> Self {
                 Self::from_bits(if is_nan { <$bits>::MAX >> 1 } else { self.to_bits() })
@@ -103,13 +133,6 @@ macro_rules! floats {
                 (left.0 * right.1 + left.1 * right.0).canonical(),
             ),
         });
-
-        impl Divide for $type {
-            #[inline(always)]
-            fn divide(self, ranks: usize) -> Self {
-                (self / ranks as Self).canonical()
-            }
-        }
     )*};
 }
 
@@ -119,6 +142,7 @@ floats!(f32 => u32, f64 => u64);
 /// twice gives the same as rounding the exact result.
 pub(super) trait Format: Copy {
     const INFINITY: u16;
+    const MAX: f32;
 
     fn widen(bits: u16) -> f32;
 
@@ -139,13 +163,14 @@ pub(super) struct Brain16;
 
 /// Clamping first keeps the canonical NaN from carrying into the sign.
 #[inline(always)]
-fn round_to_high_half(value: f32) -> u32 {
+pub(super) fn round_to_high_half(value: f32) -> u32 {
     let bits = (value.to_bits() as i32).min(0x7fff_0000) as u32;
     bits.wrapping_add(0x7fff + (bits >> 16 & 1))
 }
 
 impl Format for Brain16 {
     const INFINITY: u16 = 0x7f80;
+    const MAX: f32 = f32::from_bits(0x7f7f_0000);
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
@@ -161,6 +186,7 @@ impl Format for Brain16 {
 // The `half` crate's conversions branch, which keeps a loop over them from being vectorised.
 impl Format for Binary16 {
     const INFINITY: u16 = 0x7c00;
+    const MAX: f32 = 65504.0;
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
@@ -185,35 +211,21 @@ impl Format for Binary16 {
 }
 
 /// An operation that 16-bit formats do in `f32`.
-pub(super) trait Rounded: Operation<f32> {}
-
-impl Rounded for Sum {}
-impl Rounded for Prod {}
-
-impl<F: Format, O: Rounded> Operation<Half<F>> for O {
-    const IS_LONG: bool = true;
+pub(super) trait Rounded {
+    const IS_SUM: bool;
 
     #[inline(always)]
-    fn apply(left: Half<F>, right: Half<F>) -> Half<F> {
-        Half(F::narrow(O::apply(F::widen(left.0), F::widen(right.0))), PhantomData)
+    fn apply_wide<T: Float>(left: T, right: T) -> T {
+        if Self::IS_SUM { left + right } else { left * right }
     }
 }
 
-/// Two bfloat16 numbers. They widen and narrow within their 32 bits, so no lanes are shuffled.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub(super) struct BrainPair(u32);
+impl Rounded for Sum {
+    const IS_SUM: bool = true;
+}
 
-impl<O: Rounded> Operation<BrainPair> for O {
-    const IS_LONG: bool = true;
-
-    #[inline(always)]
-    fn apply(BrainPair(left): BrainPair, BrainPair(right): BrainPair) -> BrainPair {
-        const HIGH: u32 = 0xffff_0000;
-        let low = O::apply(f32::from_bits(left << 16), f32::from_bits(right << 16));
-        let high = O::apply(f32::from_bits(left & HIGH), f32::from_bits(right & HIGH));
-        BrainPair(round_to_high_half(low) >> 16 | round_to_high_half(high) & HIGH)
-    }
+impl Rounded for Prod {
+    const IS_SUM: bool = false;
 }
 
 impl<F: Format> Half<F> {
@@ -247,12 +259,5 @@ impl<F: Format> Operation<Half<F>> for Min {
     #[inline(always)]
     fn apply(left: Half<F>, right: Half<F>) -> Half<F> {
         left.or_if(right.order() < left.order(), right)
-    }
-}
-
-impl<F: Format> Divide for Half<F> {
-    #[inline(always)]
-    fn divide(self, ranks: usize) -> Self {
-        Half(F::narrow(F::widen(self.0).divide(ranks)), PhantomData)
     }
 }

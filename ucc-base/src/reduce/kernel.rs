@@ -4,7 +4,11 @@ use std::mem::MaybeUninit;
 use std::sync::LazyLock;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::element::{Binary16, Divide, Half, Operation, Rounded};
+use super::element::{Binary16, Brain16, Divide, Operation};
+use super::wide::{Accumulate, Block, BrainPairs, LONG, SHORT, Widened, accumulate};
+#[cfg(target_arch = "x86_64")]
+use super::x86;
+use super::{Fold, Weights};
 use crate::copy::{LINE, prefetch};
 
 /// Takes the output, the two inputs and their length in bytes, under the contract of
@@ -13,14 +17,20 @@ pub(super) type Combine = unsafe fn(*mut u8, *const u8, *const u8, usize);
 
 /// Takes the data, its length in bytes and the divisor, under the contract of
 /// [`Reducer::divide`](super::Reducer::divide).
-pub(super) type Average = unsafe fn(*mut u8, usize, usize);
+pub(super) type Division = unsafe fn(*mut u8, usize, usize);
+
+/// Has the contract of [`Reducer::fold`](super::Reducer::fold).
+pub(super) type Accumulation = unsafe fn(&Fold);
+
+/// An accumulating operation's loops, for two ranks' own inputs and for any inputs.
+pub(super) type WideLoops = (Combine, Accumulation);
 
 /// An instruction set that this processor has: only [`Isa::available`] makes one.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Isa(Level);
 
 #[derive(Clone, Copy, Debug)]
-enum Level {
+pub(super) enum Level {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2,
@@ -46,55 +56,73 @@ impl Isa {
     }
 
     pub fn combine<T: Copy, O: Operation<T>>(self) -> Combine {
-        self.combine_packed::<T, T, O>()
-    }
-
-    /// Takes elements in packs of type `P`, as far as whole packs reach.
-    pub fn combine_packed<P: Copy, T: Copy, O: Operation<P> + Operation<T>>(self) -> Combine {
         match self.0 {
-            Level::Portable => combine_packed::<P, T, O>,
+            Level::Portable => combine::<T, O>,
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => x86::combine_avx2::<P, T, O>,
+            Level::Avx2 => x86::avx2::combine::<T, O>,
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => x86::combine_avx512::<P, T, O>,
+            Level::Avx512 => x86::avx512::combine::<T, O>,
         }
     }
 
-    pub fn average<T: Divide>(self) -> Average {
+    pub fn divide<T: Divide>(self) -> Division {
         match self.0 {
-            Level::Portable => average::<T>,
+            Level::Portable => divide::<T>,
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 | Level::Avx512 => x86::average_avx2::<T>,
+            Level::Avx2 | Level::Avx512 => x86::divide::<T>,
         }
     }
 
-    pub fn combine_float16<O: Rounded>(self) -> Combine {
+    pub fn float16<A: Accumulate>(self) -> WideLoops {
+        type Single = Widened<Binary16>;
         match self.0 {
-            Level::Portable => combine::<Half<Binary16>, O>,
+            Level::Portable => wide_loops::<A, Single, Single>(),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 | Level::Avx512 => x86::combine_f16c::<O>,
+            Level::Avx2 => x86::avx2::wide_loops::<A, x86::F16c<false>, Single>(),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => x86::avx512::wide_loops::<A, x86::F16c<true>, Single>(),
         }
     }
 
-    pub fn average_float16(self) -> Average {
+    pub fn bfloat16<A: Accumulate>(self) -> WideLoops {
+        type Single = Widened<Brain16>;
+        const ALWAYS_FUSED: bool = cfg!(target_arch = "aarch64");
         match self.0 {
-            Level::Portable => average::<Half<Binary16>>,
+            Level::Portable => wide_loops::<A, BrainPairs<ALWAYS_FUSED>, Single>(),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 | Level::Avx512 => x86::average_f16c,
+            Level::Avx2 => x86::avx2::wide_loops::<A, BrainPairs<true>, Single>(),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => x86::avx512::wide_loops::<A, x86::BrainPairs512, Single>(),
         }
     }
+
+    /// For a type that the processor computes in.
+    pub fn native<A: Accumulate, T: Block<LONG> + Block<SHORT> + Block<1>>(self) -> WideLoops {
+        match self.0 {
+            Level::Portable => wide_loops::<A, T, T>(),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => x86::avx2::wide_loops::<A, T, T>(),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => x86::avx512::wide_loops::<A, T, T>(),
+        }
+    }
+}
+
+fn wide_loops<A: Accumulate, B: Block<LONG> + Block<SHORT>, E: Block<1>>() -> WideLoops {
+    // SAFETY: the contract is the same.
+    (combine_wide::<A, B, E>, |fold| unsafe { accumulate::<A, B, E>(*fold) })
 }
 
 /// Keeps the compiler from vectorising across a loop's turns, which would shuffle lanes between
 /// blocks that are vectors already. It emits no instruction.
 #[inline(always)]
-fn vectorise_no_further() {
+pub(super) fn vectorise_no_further() {
     compiler_fence(Ordering::SeqCst);
 }
 
 /// Asks for the lines that a loop at `offset` needs soon.
 #[inline(always)]
-fn read_ahead(buffers: &[*const u8], offset: usize) {
+pub(super) fn read_ahead(buffers: &[*const u8], offset: usize) {
     const DISTANCE: usize = 1024;
     buffers.iter().for_each(|buffer| prefetch(buffer.wrapping_add(offset + DISTANCE)));
 }
@@ -138,7 +166,7 @@ unsafe fn fill<T: Copy>(
 }
 
 #[inline(always)]
-unsafe fn combine<T: Copy, O: Operation<T>>(
+pub(super) unsafe fn combine<T: Copy, O: Operation<T>>(
     output: *mut u8,
     left: *const u8,
     right: *const u8,
@@ -157,23 +185,21 @@ unsafe fn combine<T: Copy, O: Operation<T>>(
     }
 }
 
+/// With the number of inputs known, the loop over them is unrolled.
 #[inline(always)]
-unsafe fn combine_packed<P: Copy, T: Copy, O: Operation<P> + Operation<T>>(
+pub(super) unsafe fn combine_wide<A: Accumulate, B: Block<LONG> + Block<SHORT>, E: Block<1>>(
     output: *mut u8,
     left: *const u8,
     right: *const u8,
     bytes: usize,
 ) {
-    let body = bytes - bytes % size_of::<P>();
-    // SAFETY: the packs and the tail lie within `bytes`.
-    unsafe {
-        combine::<P, O>(output, left, right, body);
-        combine::<T, O>(output.add(body), left.add(body), right.add(body), bytes % size_of::<P>());
-    }
+    let weights = Weights::new(&[1, 1], 2);
+    // SAFETY: the contract is the caller's.
+    unsafe { accumulate::<A, B, E>(Fold { output, inputs: &[left, right], bytes, weights }) }
 }
 
 #[inline(always)]
-unsafe fn average<T: Divide>(data: *mut u8, bytes: usize, ranks: usize) {
+pub(super) unsafe fn divide<T: Divide>(data: *mut u8, bytes: usize, ranks: usize) {
     // SAFETY: `fill` asks only for elements within `bytes`, and any bits are a valid element.
     unsafe {
         let read = |at| data.add(at).cast::<T>().read_unaligned();
@@ -184,112 +210,5 @@ unsafe fn average<T: Divide>(data: *mut u8, bytes: usize, ranks: usize) {
             #[inline(always)]
             |at| read(at).divide(ranks),
         );
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-mod x86 {
-    use std::arch::x86_64::*;
-
-    use super::*;
-
-    pub(super) fn extensions() -> impl Iterator<Item = Level> {
-        let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c");
-        let avx512 = avx2
-            && is_x86_feature_detected!("avx512f")
-            && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vl");
-        avx2.then_some(Level::Avx2).into_iter().chain(avx512.then_some(Level::Avx512))
-    }
-
-    #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn combine_avx2<P: Copy, T: Copy, O: Operation<P> + Operation<T>>(
-        output: *mut u8,
-        left: *const u8,
-        right: *const u8,
-        bytes: usize,
-    ) {
-        // SAFETY: the contract is the same.
-        unsafe { combine_packed::<P, T, O>(output, left, right, bytes) }
-    }
-
-    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-    pub(super) unsafe fn combine_avx512<P: Copy, T: Copy, O: Operation<P> + Operation<T>>(
-        output: *mut u8,
-        left: *const u8,
-        right: *const u8,
-        bytes: usize,
-    ) {
-        // SAFETY: the contract is the same.
-        unsafe { combine_packed::<P, T, O>(output, left, right, bytes) }
-    }
-
-    #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn average_avx2<T: Divide>(data: *mut u8, bytes: usize, ranks: usize) {
-        // SAFETY: the contract is the same.
-        unsafe { average::<T>(data, bytes, ranks) }
-    }
-
-    /// The bytes that one conversion takes.
-    const GROUP: usize = size_of::<__m128i>();
-
-    #[inline]
-    #[target_feature(enable = "avx2,f16c")]
-    unsafe fn load_float16(from: *const u8) -> [f32; 8] {
-        // SAFETY: the caller gives a readable group, and a vector is as good as its lanes.
-        unsafe { std::mem::transmute(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))) }
-    }
-
-    #[inline]
-    #[target_feature(enable = "avx2,f16c")]
-    unsafe fn store_float16(to: *mut u8, values: [f32; 8]) {
-        // SAFETY: the caller gives a writable group, and `values` is a whole vector.
-        unsafe {
-            let values = _mm256_loadu_ps(values.as_ptr());
-            _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values));
-        }
-    }
-
-    #[target_feature(enable = "avx2,f16c")]
-    pub(super) unsafe fn combine_f16c<O: Rounded>(
-        output: *mut u8,
-        left: *const u8,
-        right: *const u8,
-        bytes: usize,
-    ) {
-        let (lines, body) = (bytes - bytes % LINE, bytes - bytes % GROUP);
-        // SAFETY: the groups and the tail lie within `bytes`.
-        unsafe {
-            let combine_group = |at: usize| {
-                let mut values = load_float16(left.add(at));
-                for (value, right) in values.iter_mut().zip(load_float16(right.add(at))) {
-                    *value = O::apply(*value, right);
-                }
-                store_float16(output.add(at), values);
-                vectorise_no_further();
-            };
-            for line in (0..lines).step_by(LINE) {
-                read_ahead(&[output, left, right], line);
-                (0..LINE / GROUP).for_each(|group| combine_group(line + group * GROUP));
-            }
-            (lines..body).step_by(GROUP).for_each(combine_group);
-            let (output, left, right) = (output.add(body), left.add(body), right.add(body));
-            combine::<Half<Binary16>, O>(output, left, right, bytes % GROUP);
-        }
-    }
-
-    #[target_feature(enable = "avx2,f16c")]
-    pub(super) unsafe fn average_f16c(data: *mut u8, bytes: usize, ranks: usize) {
-        let body = bytes - bytes % GROUP;
-        // SAFETY: the groups and the tail lie within `bytes`.
-        unsafe {
-            for at in (0..body).step_by(GROUP) {
-                let mut values = load_float16(data.add(at));
-                values.iter_mut().for_each(|value| *value = value.divide(ranks));
-                store_float16(data.add(at), values);
-            }
-            average::<Half<Binary16>>(data.add(body), bytes % GROUP, ranks);
-        }
     }
 }

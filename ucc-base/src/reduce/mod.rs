@@ -4,10 +4,35 @@ mod element;
 mod kernel;
 #[cfg(test)]
 mod tests;
+mod weights;
+mod wide;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
+use smallvec::SmallVec;
+
+use crate::copy::{Method, copy};
 use crate::{CustomOp, Datatype, Error, ErrorKind, Op, Result, unwind};
 use element::*;
-use kernel::{Average, Combine, Isa};
+use kernel::{Accumulation, Combine, Division, Isa};
+pub use weights::Weights;
+use wide::{RoundOnce, WideAverage};
+
+/// How much of each input is combined before the next one's turn. It stays in the L1 cache.
+const TILE_BYTES: usize = 4096;
+
+/// The operands of [`Reducer::fold`].
+#[derive(Clone, Copy, Debug)]
+pub struct Fold<'a> {
+    /// Where the result goes.
+    pub output: *mut u8,
+    /// At least one input.
+    pub inputs: &'a [*const u8],
+    /// The size of each.
+    pub bytes: usize,
+    /// How many ranks' contributions each holds.
+    pub weights: Weights<'a>,
+}
 
 /// An operation on a datatype, bound to the fastest loop that this processor has.
 ///
@@ -15,14 +40,16 @@ use kernel::{Average, Combine, Isa};
 ///
 /// - Integer sums and products wrap. An integer average is the wrapped sum divided by the number
 ///   of ranks, rounded toward zero. Logical and bitwise operations exist for integers alone.
-/// - Floating-point results round to nearest even at each step, keep subnormals, and are never
-///   fused. float16 and bfloat16 compute in float32 and round back after each step.
+/// - Floating-point results round to nearest even, keep subnormals, and are never fused. float16
+///   and bfloat16 compute in float32. Their sums and averages round back once in a
+///   [`fold`](Self::fold), and their products after each input.
 /// - `max` is `if right > left { right } else { left }`, and `min` the same with `<`, so of two
 ///   zeros the left one stays. If either input is a NaN, the result is a NaN.
 /// - A result that is a NaN has every bit set but the sign: `0x7fff` in 16 bits, `0x7fff_ffff` in
 ///   32, and so on.
 /// - A floating-point average divides the sum by the number of ranks, taken as a float32 (a float64
-///   for the types made of those). It does not multiply by a reciprocal.
+///   for the types made of those). It does not multiply by a reciprocal. [`Weights`] says how it
+///   avoids overflow.
 /// - Complex numbers add and average by part, and `(a, b) * (c, d)` is `(ac - bd, ad + bc)`.
 #[derive(Clone, Debug)]
 pub struct Reducer {
@@ -30,7 +57,17 @@ pub struct Reducer {
     op: Op,
     /// Absent for a custom operation.
     combine: Option<Combine>,
-    average: Option<Average>,
+    finish: Finish,
+}
+
+/// What a reduction needs besides combining its inputs two at a time.
+#[derive(Clone, Copy, Debug)]
+enum Finish {
+    Nothing,
+    /// An integer average.
+    Divide(Division),
+    /// A 16-bit sum or a floating-point average, which takes all inputs at once.
+    Accumulate(Accumulation),
 }
 
 impl Reducer {
@@ -41,12 +78,11 @@ impl Reducer {
     }
 
     fn on(isa: Isa, datatype: Datatype, op: &Op) -> Result<Self> {
-        let combine = find_combine(isa, datatype, op);
+        let (combine, finish) = find_loops(isa, datatype, op).unzip();
         if combine.is_none() && !(matches!(op, Op::Custom(_)) && datatype.bytes() > 0) {
             return Err(refusal(datatype, op));
         }
-        let average = if matches!(op, Op::Avg) { find_average(isa, datatype) } else { None };
-        Ok(Self { datatype, op: op.clone(), combine, average })
+        Ok(Self { datatype, op: op.clone(), combine, finish: finish.unwrap_or(Finish::Nothing) })
     }
 
     /// The type of the elements.
@@ -67,10 +103,24 @@ impl Reducer {
         self.datatype.bytes()
     }
 
-    /// Whether the complete result still needs [`divide`](Self::divide).
+    /// Whether it is an integer average: a complete result of [`combine`](Self::combine) still
+    /// needs [`divide`](Self::divide).
     #[inline]
-    pub fn averages(&self) -> bool {
-        self.average.is_some()
+    pub fn divides(&self) -> bool {
+        matches!(self.finish, Finish::Divide(_))
+    }
+
+    /// Whether it is a 16-bit sum or a floating-point average, which [`combine`](Self::combine)
+    /// gets right only for two ranks' own inputs.
+    #[inline]
+    pub fn accumulates(&self) -> bool {
+        matches!(self.finish, Finish::Accumulate(_))
+    }
+
+    /// Whether the order of the inputs can change the result. For integers it cannot.
+    #[inline]
+    pub fn depends_on_order(&self) -> bool {
+        self.combine.is_none() || self.datatype.is_floating()
     }
 
     /// Writes `left[i] op right[i]` to `output[i]`. Only a custom operation can fail.
@@ -100,15 +150,57 @@ impl Reducer {
         Ok(())
     }
 
-    /// Turns sums over `ranks` ranks into averages. For other operations it does nothing.
+    /// Reduces the inputs from the first to the last, and divides if that completes an average.
+    ///
+    /// # Safety
+    /// As for [`combine`](Self::combine), and each input has a weight.
+    pub unsafe fn fold(&self, fold: &Fold) -> Result<()> {
+        // SAFETY: the contract is the caller's, and `Isa` vouches for the instructions.
+        unsafe {
+            match (self.finish, fold.inputs) {
+                (_, &[only]) => copy(only, fold.output, fold.bytes, Method::Vector),
+                (Finish::Accumulate(accumulate), _) => accumulate(fold),
+                _ => self.fold_by_tiles(fold)?,
+            }
+            if self.divides() && fold.weights.completes() {
+                self.divide(fold.output, fold.bytes, fold.weights.total());
+            }
+        }
+        Ok(())
+    }
+
+    /// Only the last step writes the output, which may be any of the two or more inputs.
+    unsafe fn fold_by_tiles(&self, &Fold { output, inputs, bytes, .. }: &Fold) -> Result<()> {
+        #[repr(align(64))]
+        struct Line(#[expect(dead_code, reason = "it is only storage")] [u8; 64]);
+
+        let tile_bytes = (TILE_BYTES / self.element_bytes()).max(1) * self.element_bytes();
+        let mut tile = SmallVec::<[Line; TILE_BYTES / 64]>::new();
+        tile.reserve(tile_bytes.div_ceil(64));
+        let tile = tile.as_mut_ptr().cast();
+        for at in (0..bytes).step_by(tile_bytes) {
+            // SAFETY: the contract is the caller's, and the tile holds whole elements.
+            unsafe {
+                let mut so_far = inputs[0].add(at);
+                for (index, input) in inputs.iter().enumerate().skip(1) {
+                    let to = if index + 1 == inputs.len() { output.add(at) } else { tile };
+                    self.combine(to, so_far, input.add(at), tile_bytes.min(bytes - at))?;
+                    so_far = to;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Turns integer sums over `ranks` ranks into averages. For other operations it does nothing.
     ///
     /// # Safety
     /// `data` is writable host memory of `bytes`, a multiple of the element size.
     #[inline]
     pub unsafe fn divide(&self, data: *mut u8, bytes: usize, ranks: usize) {
-        if let Some(average) = self.average.filter(|_| ranks > 1) {
+        if let Finish::Divide(divide) = self.finish {
             // SAFETY: the contract is the caller's, and `Isa` vouches for the instructions.
-            unsafe { average(data, bytes, ranks) }
+            unsafe { divide(data, bytes, ranks) }
         }
     }
 }
@@ -124,6 +216,23 @@ unsafe fn combine_custom(
     // SAFETY: the contract is the caller's.
     let combine = || unsafe { custom.combine(output, left, right, count) };
     unwind::catch(ErrorKind::Aborted, "the user-defined reduction", combine)?
+}
+
+fn find_loops(isa: Isa, datatype: Datatype, op: &Op) -> Option<(Combine, Finish)> {
+    use Datatype::*;
+    let (combine, accumulate) = match (datatype, op) {
+        (Float16, Op::Sum) => isa.float16::<RoundOnce<Sum>>(),
+        (Float16, Op::Avg) => isa.float16::<WideAverage>(),
+        (Bfloat16, Op::Sum) => isa.bfloat16::<RoundOnce<Sum>>(),
+        (Bfloat16, Op::Avg) => isa.bfloat16::<WideAverage>(),
+        (Float32 | Float32Complex, Op::Avg) => isa.native::<WideAverage, f32>(),
+        (Float64 | Float64Complex, Op::Avg) => isa.native::<WideAverage, f64>(),
+        (_, Op::Avg) => {
+            return find_combine(isa, datatype, op).zip(find_division(isa, datatype));
+        }
+        _ => return Some((find_combine(isa, datatype, op)?, Finish::Nothing)),
+    };
+    Some((combine, Finish::Accumulate(accumulate)))
 }
 
 fn find_combine(isa: Isa, datatype: Datatype, op: &Op) -> Option<Combine> {
@@ -145,11 +254,9 @@ fn find_combine(isa: Isa, datatype: Datatype, op: &Op) -> Option<Combine> {
             }
         };
     }
-    macro_rules! float {
+    macro_rules! extreme {
         ($type:ty) => {
             match op {
-                Op::Sum | Op::Avg => isa.combine::<$type, Sum>(),
-                Op::Prod => isa.combine::<$type, Prod>(),
                 Op::Max => isa.combine::<$type, Max>(),
                 Op::Min => isa.combine::<$type, Min>(),
                 _ => return None,
@@ -167,42 +274,36 @@ fn find_combine(isa: Isa, datatype: Datatype, op: &Op) -> Option<Combine> {
         (Datatype::Uint32, _) => integer!(u32, u32),
         (Datatype::Uint64, _) => integer!(u64, u64),
         (Datatype::Uint128, _) => integer!(u128, u128),
-        (Datatype::Float16, Op::Sum | Op::Avg) => isa.combine_float16::<Sum>(),
-        (Datatype::Float16, Op::Prod) => isa.combine_float16::<Prod>(),
-        (Datatype::Float16, _) => float!(Half<Binary16>),
-        (Datatype::Bfloat16, Op::Sum | Op::Avg) => {
-            isa.combine_packed::<BrainPair, Half<Brain16>, Sum>()
-        }
-        (Datatype::Bfloat16, Op::Prod) => isa.combine_packed::<BrainPair, Half<Brain16>, Prod>(),
-        (Datatype::Bfloat16, _) => float!(Half<Brain16>),
-        (Datatype::Float32, _) => float!(f32),
-        (Datatype::Float64, _) => float!(f64),
-        (Datatype::Float32Complex, Op::Sum | Op::Avg) => isa.combine::<f32, Sum>(),
-        (Datatype::Float64Complex, Op::Sum | Op::Avg) => isa.combine::<f64, Sum>(),
+        (Datatype::Float32 | Datatype::Float32Complex, Op::Sum) => isa.combine::<f32, Sum>(),
+        (Datatype::Float64 | Datatype::Float64Complex, Op::Sum) => isa.combine::<f64, Sum>(),
+        (Datatype::Float16, Op::Prod) => isa.float16::<RoundOnce<Prod>>().0,
+        (Datatype::Bfloat16, Op::Prod) => isa.bfloat16::<RoundOnce<Prod>>().0,
+        (Datatype::Float32, Op::Prod) => isa.combine::<f32, Prod>(),
+        (Datatype::Float64, Op::Prod) => isa.combine::<f64, Prod>(),
         (Datatype::Float32Complex, Op::Prod) => isa.combine::<Complex<f32>, Prod>(),
         (Datatype::Float64Complex, Op::Prod) => isa.combine::<Complex<f64>, Prod>(),
+        (Datatype::Float16, _) => extreme!(Half<Binary16>),
+        (Datatype::Bfloat16, _) => extreme!(Half<Brain16>),
+        (Datatype::Float32, _) => extreme!(f32),
+        (Datatype::Float64, _) => extreme!(f64),
         _ => return None,
     })
 }
 
-fn find_average(isa: Isa, datatype: Datatype) -> Option<Average> {
-    Some(match datatype {
-        Datatype::Int8 => isa.average::<i8>(),
-        Datatype::Int16 => isa.average::<i16>(),
-        Datatype::Int32 => isa.average::<i32>(),
-        Datatype::Int64 => isa.average::<i64>(),
-        Datatype::Int128 => isa.average::<i128>(),
-        Datatype::Uint8 => isa.average::<u8>(),
-        Datatype::Uint16 => isa.average::<u16>(),
-        Datatype::Uint32 => isa.average::<u32>(),
-        Datatype::Uint64 => isa.average::<u64>(),
-        Datatype::Uint128 => isa.average::<u128>(),
-        Datatype::Float16 => isa.average_float16(),
-        Datatype::Bfloat16 => isa.average::<Half<Brain16>>(),
-        Datatype::Float32 | Datatype::Float32Complex => isa.average::<f32>(),
-        Datatype::Float64 | Datatype::Float64Complex => isa.average::<f64>(),
-        Datatype::Float128 | Datatype::Float128Complex | Datatype::Opaque(_) => return None,
-    })
+fn find_division(isa: Isa, datatype: Datatype) -> Option<Finish> {
+    Some(Finish::Divide(match datatype {
+        Datatype::Int8 => isa.divide::<i8>(),
+        Datatype::Int16 => isa.divide::<i16>(),
+        Datatype::Int32 => isa.divide::<i32>(),
+        Datatype::Int64 => isa.divide::<i64>(),
+        Datatype::Int128 => isa.divide::<i128>(),
+        Datatype::Uint8 => isa.divide::<u8>(),
+        Datatype::Uint16 => isa.divide::<u16>(),
+        Datatype::Uint32 => isa.divide::<u32>(),
+        Datatype::Uint64 => isa.divide::<u64>(),
+        Datatype::Uint128 => isa.divide::<u128>(),
+        _ => return None,
+    }))
 }
 
 #[cold]

@@ -85,40 +85,83 @@ fn reference(datatype: Datatype, op: &Op, left: &[u8], right: &[u8]) -> Vec<u8> 
     values.into_iter().flat_map(|value| encode(part, value)).collect()
 }
 
-fn reference_average(datatype: Datatype, sums: &[u8], ranks: usize) -> Vec<u8> {
-    let part = float_part(datatype);
-    let one = |sum: &[u8]| match part {
-        Some(part) => encode(part, decode(part, sum) / ranks as f64),
-        None if is_signed(datatype) => {
-            (signed(sum) / ranks as i128).to_le_bytes()[..sum.len()].into()
-        }
-        None => (unsigned(sum) / ranks as u128).to_le_bytes()[..sum.len()].into(),
+/// The sum of one part of each input, or its average, with each rounding written out in `f64`.
+fn reference_sum(part: Datatype, op: &Op, terms: &[f64], weights: Weights) -> f64 {
+    let round = |value: f64| if part == Float64 { value } else { (value as f32).into() };
+    let sum = |factor: &dyn Fn(usize) -> f64| {
+        let scaled = terms.iter().zip(weights.inputs()).map(|(x, &w)| round(x * factor(w)));
+        scaled.reduce(|sum, term| round(sum + term)).unwrap()
     };
-    sums.chunks(part.unwrap_or(datatype).bytes()).flat_map(one).collect()
+    if !matches!(op, Op::Avg) {
+        return sum(&|_| 1.0);
+    }
+    let scale = |weight: usize| 2f64.powf((weight as f64).log2().ceil());
+    let headroom = 2f64.powi(32);
+    let divisor = if weights.completes() { weights.total() as f64 } else { scale(weights.total()) };
+    let mean = round(sum(&scale) / divisor);
+    let greatest = match part {
+        Float16 => f16::MAX.to_f64(),
+        Bfloat16 => bf16::MAX.to_f64(),
+        Float32 => f32::MAX.into(),
+        _ => f64::MAX,
+    };
+    match sum(&|weight| scale(weight) / headroom) {
+        _ if mean.abs() <= greatest => mean,
+        small if small.is_finite() => (small / (divisor / headroom)).clamp(-greatest, greatest),
+        not_finite => not_finite,
+    }
+}
+
+/// What the same element of each input reduces to.
+fn reference_fold(datatype: Datatype, op: &Op, column: &[&[u8]], weights: Weights) -> Vec<u8> {
+    if let (Some(part), Op::Sum | Op::Avg) = (float_part(datatype), op) {
+        let of_part = |at: usize| {
+            let terms = column.iter().map(|bytes| decode(part, &bytes[at..][..part.bytes()]));
+            encode(part, reference_sum(part, op, &Vec::from_iter(terms), weights))
+        };
+        return (0..datatype.bytes()).step_by(part.bytes()).flat_map(of_part).collect();
+    }
+    let combine = |so_far: Vec<u8>, next: &&[u8]| reference(datatype, op, &so_far, next);
+    let (result, ranks) = (column[1..].iter().fold(column[0].to_vec(), combine), weights.total());
+    let mean = match op {
+        Op::Avg if !weights.completes() => return result,
+        Op::Avg if is_signed(datatype) => (signed(&result) / ranks as i128) as u128,
+        Op::Avg => unsigned(&result) / ranks as u128,
+        _ => return result,
+    };
+    mean.to_le_bytes()[..result.len()].into()
 }
 
 /// Holds every instruction set to the reference, misaligned, with the output in each of its places.
-fn check(datatype: Datatype, op: &Op, left: &[u8], right: &[u8], ranks: usize) {
+fn check(datatype: Datatype, op: &Op, inputs: &[&[u8]], weights: Weights) {
     const GUARD: [u8; 3] = [0xa5; 3];
-    let (size, bytes) = (datatype.bytes(), left.len());
-    let pairs = left.chunks(size).zip(right.chunks(size));
-    let mut expected: Vec<u8> = pairs.flat_map(|(l, r)| reference(datatype, op, l, r)).collect();
-    if matches!(op, Op::Avg) {
-        expected = reference_average(datatype, &expected, ranks);
-    }
+    let (size, bytes) = (datatype.bytes(), inputs[0].len());
+    let column = |at: usize| Vec::from_iter(inputs.iter().map(|input| &input[at..at + size]));
+    let elements = (0..bytes).step_by(size);
+    let expected = elements.flat_map(|at| reference_fold(datatype, op, &column(at), weights));
+    let wanted = Vec::from_iter(GUARD.into_iter().chain(expected).chain(GUARD));
+    // Two ranks' inputs also have a loop of their own.
+    let ways = if weights.inputs() == [1, 1] { &[false, true][..] } else { &[false] };
     for isa in Isa::available() {
         let reducer = Reducer::on(isa, datatype, op).unwrap();
-        for place in 0..3 {
-            let mut buffers = [left, right, left].map(|data| [&GUARD, data, &GUARD].concat());
-            let at = buffers.each_mut().map(|buffer| buffer[GUARD.len()..].as_mut_ptr());
+        for (place, &is_pair) in (0..=inputs.len()).flat_map(|at| ways.iter().map(move |w| (at, w)))
+        {
+            let all = inputs.iter().chain(&inputs[..1]);
+            let mut buffers = Vec::from_iter(all.map(|data| [&GUARD, *data, &GUARD].concat()));
+            let at = Vec::from_iter(buffers.iter_mut().map(|it| it[GUARD.len()..].as_mut_ptr()));
+            let (output, from) = (at[place], Vec::from_iter(at.iter().map(|it| it.cast_const())));
             // SAFETY: each buffer has `bytes` after its guard.
             unsafe {
-                reducer.combine(at[place], at[0], at[1], bytes).unwrap();
-                reducer.divide(at[place], bytes, ranks);
+                if is_pair {
+                    reducer.combine(output, from[0], from[1], bytes).unwrap();
+                    reducer.divide(output, bytes, if weights.completes() { 2 } else { 1 });
+                } else {
+                    let inputs = &from[..inputs.len()];
+                    reducer.fold(&Fold { output, inputs, bytes, weights }).unwrap();
+                }
             }
-            let wanted = [&GUARD, &expected[..], &GUARD].concat();
             let wrong = buffers[place].iter().zip(&wanted).position(|(got, wanted)| got != wanted);
-            assert_eq!(wrong, None, "{op:?} of {datatype} on {isa:?}, into buffer {place}");
+            assert_eq!(wrong, None, "{op:?} of {datatype} on {isa:?}, into {place}, {weights:?}");
         }
     }
 }
@@ -136,15 +179,18 @@ proptest! {
 
     #[test]
     fn every_path_matches_the_reference(
-        left in awkward_bytes(),
-        right in awkward_bytes(),
+        inputs in proptest::collection::vec(awkward_bytes(), 2..=5),
         length in 0..=512usize,
-        ranks in 2..300usize,
+        weights in prop_oneof![Just([1; 5]), proptest::array::uniform5(1..70usize)],
+        absent in prop_oneof![Just(0), 1..9usize],
     ) {
+        let weights = &weights[..inputs.len()];
+        let weights = Weights::new(weights, weights.iter().sum::<usize>() + absent);
         for datatype in Datatype::predefined() {
             let bytes = length - length % datatype.bytes();
+            let inputs = Vec::from_iter(inputs.iter().map(|input| &input[..bytes]));
             for op in Op::predefined().filter(|op| Reducer::new(datatype, op).is_ok()) {
-                check(datatype, &op, &left[..bytes], &right[..bytes], ranks);
+                check(datatype, &op, &inputs, weights);
             }
         }
     }
@@ -157,9 +203,61 @@ fn every_16_bit_value_rounds_to_nearest_even() {
         let other = (0..=u16::MAX).map(|bits| bits.wrapping_mul(stride).wrapping_add(shift));
         let other: Vec<u8> = other.flat_map(u16::to_le_bytes).collect();
         for op in [Op::Sum, Op::Prod, Op::Max, Op::Min, Op::Avg] {
-            check(Float16, &op, &all, &other, 6);
-            check(Bfloat16, &op, &all, &other, 6);
+            check(Float16, &op, &[&all, &other], Weights::new(&[1, 1], 2));
+            check(Bfloat16, &op, &[&all, &other], Weights::new(&[1, 1], 2));
         }
+    }
+}
+
+/// The short way to round bfloat16 meets every pattern of the bits that it drops, and ties.
+#[test]
+fn bfloat16_sums_round_whatever_their_low_bits_are() {
+    for top in [0x3f80_u16, 0x3f81, 0xbfff] {
+        let exact = (0..=u16::MAX).map(|low| f32::from_bits(u32::from(top) << 16 | u32::from(low)));
+        let mut parts = [(); 3].map(|()| Vec::new());
+        for mut rest in exact {
+            for part in &mut parts {
+                part.extend(&rest.to_le_bytes()[2..]);
+                rest -= f32::from_bits(rest.to_bits() & 0xffff_0000);
+            }
+        }
+        check(Bfloat16, &Op::Sum, &parts.each_ref().map(|it| &it[..]), Weights::new(&[1; 3], 3));
+    }
+}
+
+/// The average of 41 equal elements of each input.
+fn average(datatype: Datatype, terms: &[f64], weights: &[usize]) -> f64 {
+    let data = Vec::from_iter(terms.iter().map(|&term| encode(datatype, term).repeat(41)));
+    let (mut result, inputs) =
+        (data[0].clone(), &Vec::from_iter(data.iter().map(|it| it.as_ptr())));
+    let (output, bytes) = (result.as_mut_ptr(), result.len());
+    let weights = Weights::new(weights, weights.iter().sum());
+    let reducer = Reducer::new(datatype, &Op::Avg).unwrap();
+    // SAFETY: all vectors have `bytes`.
+    unsafe { reducer.fold(&Fold { output, inputs, bytes, weights }).unwrap() };
+    assert!(result.chunks(datatype.bytes()).all(|it| it == &result[..datatype.bytes()]));
+    decode(datatype, &result[..datatype.bytes()])
+}
+
+#[test]
+fn averages_keep_the_greatest_and_the_least_numbers() {
+    for (datatype, greatest, least) in [
+        (Float16, f16::MAX.to_f64(), f16::from_bits(1).to_f64()),
+        (Bfloat16, bf16::MAX.to_f64(), bf16::from_bits(1).to_f64()),
+        (Float32, f32::MAX.into(), f32::from_bits(1).into()),
+        (Float64, f64::MAX, f64::from_bits(1)),
+    ] {
+        for (ranks, value) in [2, 4].into_iter().flat_map(|n| [(n, -greatest), (n, least)]) {
+            assert_eq!(average(datatype, &[value; 4][..ranks], &[1; 4][..ranks]), value);
+        }
+        assert_eq!(average(datatype, &[greatest, greatest, -greatest, -greatest], &[1; 4]), 0.0);
+        let minus_infinity = f64::NEG_INFINITY;
+        assert_eq!(
+            average(datatype, &[greatest, greatest, minus_infinity], &[1; 3]),
+            minus_infinity
+        );
+        // As if the first, of 255 ranks, had been rounded up to the mean of 256.
+        assert_eq!(average(datatype, &[greatest; 2], &[255, 1]), greatest, "{datatype}");
     }
 }
 

@@ -104,7 +104,7 @@ fn check_unnamed(
         return Err("an element has no bytes".into());
     }
     let element_bytes = if collective.reduces() { datatype.bytes() } else { 1 };
-    let mut shape = Shape { collective, count: 0, element_bytes, root, in_place };
+    let mut shape = Shape { root, in_place, ..Shape::new(collective, 0, element_bytes) };
     let selection_bytes = if collective.is_vector() {
         fill_blocks(call, &shape, src, dst, rank, size, blocks)?
     } else {

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
 use rustc_hash::FxHashMap;
-use ucc_base::{Error, Op, Result};
+use ucc_base::{Error, Op, Reducer, Result};
 use ucc_plan::{
     Area, Capacity, Lane, Length, Message, Plan, Repeat, Round, Shape, Span, Stage, Start,
 };
@@ -31,13 +31,21 @@ pub(crate) struct PlanKey {
     selection_bytes: usize,
     on_device: bool,
     has_inline_op: bool,
+    accumulates: bool,
 }
 
 impl PlanKey {
-    /// `op` is that of a collective that reduces.
+    /// `reducer` is that of a collective that reduces.
     #[inline(always)]
-    pub fn new(shape: Shape, selection_bytes: usize, on_device: bool, op: Option<&Op>) -> Self {
-        Self { shape, selection_bytes, on_device, has_inline_op: InlineProgram::supports(op) }
+    pub fn new(
+        shape: Shape,
+        selection_bytes: usize,
+        on_device: bool,
+        reducer: Option<&Reducer>,
+    ) -> Self {
+        let has_inline_op = InlineProgram::supports(reducer.map(Reducer::op));
+        let accumulates = reducer.is_some_and(Reducer::accumulates);
+        Self { shape, selection_bytes, on_device, has_inline_op, accumulates }
     }
 }
 
@@ -60,7 +68,7 @@ impl CompiledPlan {
     /// Selects an algorithm, and checks its plan against the buffers that validation has found.
     #[inline(never)]
     pub fn new(
-        PlanKey { shape, selection_bytes: bytes, on_device, .. }: PlanKey,
+        PlanKey { shape, selection_bytes: bytes, on_device, accumulates, .. }: PlanKey,
         op: Option<&Op>,
         sides: [Capacity; 2],
         members: &TeamMembers,
@@ -79,7 +87,8 @@ impl CompiledPlan {
             Error::invalid(format!("the {name} {collective} has a bug: {span:?} is out of bounds"))
         })?;
         let mut program = Program::default();
-        program.compile(&plan, &members.peers, Traffic::of(shape.collective, topology));
+        let traffic = Traffic::of(shape.collective, topology);
+        program.compile(&plan, accumulates, &members.peers, traffic);
         Ok(Self {
             inline: InlineProgram::new(&program, op).filter(|_| !on_device),
             spins: if topology.oversubscribed { 0 } else { EAGER_SPINS },
@@ -117,7 +126,8 @@ impl CompiledPlan {
             let (start, length) = (Start::At(data.expose_provenance()), Length::Bytes(bytes));
             messages.push(Message { peer, tag, span: Span { area, start, length } });
         }
-        this.program.compile(&this.plan, &members.peers, Traffic::of_transfers(&members.topology));
+        let traffic = Traffic::of_transfers(&members.topology);
+        this.program.compile(&this.plan, false, &members.peers, traffic);
     }
 
     /// The sends and then the receives of a group of transfers, each with whether it is a send.
@@ -128,9 +138,10 @@ impl CompiledPlan {
         sends.iter().map(|it| (true, it)).chain(recvs.iter().map(|it| (false, it)))
     }
 
+    /// The scratch of a run on the host.
     #[inline]
     pub fn scratch_bytes(&self) -> usize {
-        self.plan.scratch_bytes
+        self.program.scratch_bytes
     }
 
     /// Whether it starts with steps that can run inline.

@@ -6,7 +6,7 @@
 
 use ucc_base::Op;
 use ucc_base::copy::{Method, copy};
-use ucc_proto::endpoint::{Endpoint, SELF, Sink};
+use ucc_proto::endpoint::{Endpoint, Folder, SELF, Sink};
 use ucc_proto::transport::{MIN_PACKET_BYTES, PeerId, SHORT_BYTES};
 
 use super::Job;
@@ -19,6 +19,7 @@ enum Action {
     Recv,
     RecvReduce { peer_is_left: bool },
     Reduce,
+    RecvFold(u32),
 }
 
 /// A step whose operands fit one packet, unless a vector call's counts say otherwise.
@@ -102,6 +103,7 @@ impl InlineStep {
                 (Action::RecvReduce { peer_is_left }, tag, peer, [to, local, local])
             }
             Step::Reduce { left, right, to } => (Action::Reduce, 0, SELF, [to, left, right]),
+            Step::RecvFold { tag, fold, peer, to } => (Action::RecvFold(fold), tag, peer, [to; 3]),
             _ => return None,
         };
         let is_short = operands.iter().all(|operand| match *operand {
@@ -136,6 +138,13 @@ impl InlineStep {
         if self.action == Action::Copy {
             copy_from(local, Method::Vector);
             return Some(true);
+        }
+        if let Action::RecvFold(fold) = self.action {
+            let take = &mut move |from: &[u8], _| {
+                // SAFETY: as above. Only a custom reduction can fail, and `new` takes none.
+                drop(unsafe { job.fold(fold, 0, 0, from[..bytes].as_ptr(), bytes) });
+            };
+            return Some(endpoint.recv_short(self.peer, envelope(), bytes, spins, take));
         }
         let reducer = job.reducer()?;
         let peer_is_left = self.action == Action::RecvReduce { peer_is_left: true };

@@ -137,6 +137,14 @@ impl Lane<'_> {
                     }
                 }
                 Step::Reduce { ref left, ref right, ref to } => self.reduce([left, right, to])?,
+                Step::RecvFold { tag, fold, peer, ref to } => {
+                    if let Some(to) = self.resolve(to) {
+                        let sink = Sink::Fold { folder: job, fold, pass: self.position.pass };
+                        self.recv(peer, tag, &to, sink, 0)?;
+                    }
+                }
+                // SAFETY: see the module.
+                Step::Fold { fold } => unsafe { job.fold_local(fold, self.position.pass)? },
                 Step::Divide { ref data } => self.divide(data),
                 Step::EndRound | Step::EndLane if self.position.pending > 0 => {
                     self.position.step = index;
@@ -211,7 +219,7 @@ impl Lane<'_> {
 
     #[inline(always)]
     fn divide(&self, operand: &Operand) {
-        if let Some(sum) = self.reducer().averages().then(|| self.resolve(operand)).flatten() {
+        if let Some(sum) = self.reducer().divides().then(|| self.resolve(operand)).flatten() {
             // SAFETY: see the module.
             unsafe {
                 self.reducer().divide(sum.data, sum.bytes, self.job.compiled().program.ranks)

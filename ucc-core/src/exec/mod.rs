@@ -8,6 +8,7 @@
 //! cancels its steps.
 
 mod compiled;
+mod fold;
 mod inline;
 mod job;
 mod lanes;

@@ -1,6 +1,8 @@
 //! A plan as a flat list of steps, with all that does not depend on the call worked out once.
 
+use ucc_base::copy::LINE;
 use ucc_plan::{Area, Input, Length, Plan, Reduce, Repeat, Round, Span, Start};
+use ucc_proto::endpoint::SELF;
 use ucc_proto::transport::{PeerId, SendPattern};
 
 use super::pattern::{RoundTraffic, Traffic};
@@ -64,7 +66,18 @@ pub(super) enum Step {
         right: Operand,
         to: Operand,
     },
-    /// Turns a finished sum into an average, if that is the operation.
+    /// Receives the last input of this entry of [`Program::folds`], and runs it.
+    RecvFold {
+        tag: u32,
+        fold: u32,
+        peer: PeerId,
+        to: Operand,
+    },
+    /// Runs an entry that has no input from a peer.
+    Fold {
+        fold: u32,
+    },
+    /// Turns a finished sum into an integer average, if that is the operation.
     Divide {
         data: Operand,
     },
@@ -82,6 +95,14 @@ pub(super) enum Step {
     EndLane,
 }
 
+/// A reduction that takes all its inputs at once.
+pub(super) struct FoldStep {
+    /// `None` stands for the one that is read as it arrives.
+    pub inputs: Vec<Option<Operand>>,
+    pub weights: Vec<usize>,
+    pub output: Operand,
+}
+
 #[derive(Default)]
 pub(super) struct Program {
     pub steps: Vec<Step>,
@@ -89,7 +110,11 @@ pub(super) struct Program {
     pub lanes: Vec<usize>,
     /// The spans that differ between passes.
     pub moving: Vec<(Span, Repeat)>,
+    pub folds: Vec<FoldStep>,
+    accumulates: bool,
     pub ranks: usize,
+    /// The plan's scratch, and after it the room to stage the inputs of reductions.
+    pub scratch_bytes: usize,
     /// Keeps its capacity, since a group of transfers is compiled for each call.
     sources: Vec<usize>,
 }
@@ -110,15 +135,27 @@ fn operand(span: Span, repeat: Repeat, moving: &mut Vec<(Span, Repeat)>) -> Oper
     }
 }
 
+/// Room for a span `like` this one, in scratch from `top` on, which it moves past that.
+fn stage(like: Span, repeat: Repeat, top: &mut usize) -> Span {
+    let offset = top.next_multiple_of(LINE);
+    *top = offset + like.longest_pass(repeat).expect("the verifier requires a bound");
+    Span { area: Area::Scratch, start: Start::At(offset), ..like }
+}
+
 impl Program {
-    /// Replaces the program by that of `plan`, for a team of these peers.
-    pub fn compile(&mut self, plan: &Plan, peers: &[PeerId], traffic: Traffic) {
+    /// Replaces the program by that of `plan`, for a team of these peers. If its reducer
+    /// `accumulates`, reductions become folds.
+    pub fn compile(&mut self, plan: &Plan, accumulates: bool, peers: &[PeerId], traffic: Traffic) {
         self.steps.clear();
         self.lanes.clear();
         self.moving.clear();
-        self.ranks = peers.len();
+        self.folds.clear();
+        self.accumulates = accumulates;
+        (self.ranks, self.scratch_bytes) = (peers.len(), plan.scratch_bytes);
         for lane in &plan.lanes {
             self.lanes.push(self.steps.len());
+            // A lane's rounds share their room for staging.
+            let staging = self.scratch_bytes;
             for (index, stage) in lane.stages.iter().enumerate() {
                 let repeats = stage.repeat != Repeat::Once;
                 self.steps.extend(repeats.then_some(Step::BeginPasses { stage: index }));
@@ -126,7 +163,7 @@ impl Program {
                 for round in &stage.rounds {
                     let sources = std::mem::take(&mut self.sources);
                     let traffic = RoundTraffic::new(traffic, round, before.replace(round), sources);
-                    self.add_round(round, &traffic, stage.repeat, peers);
+                    self.add_round(round, &traffic, stage.repeat, peers, staging);
                     self.sources = traffic.sources;
                 }
                 self.steps.extend(repeats.then_some(Step::EndPass { first_step }));
@@ -143,6 +180,7 @@ impl Program {
         traffic: &RoundTraffic,
         repeat: Repeat,
         peers: &[PeerId],
+        mut staging: usize,
     ) {
         let mut operand = |span| operand(span, repeat, &mut self.moving);
         for (index, send) in round.sends.iter().enumerate() {
@@ -164,40 +202,91 @@ impl Program {
             let (peer, to) = (peers[recv.peer], operand(recv.span));
             self.steps.push(Step::Recv { tag: recv.tag, peer, to });
         }
-        round.reduces.iter().for_each(|reduce| self.add_reduce(reduce, repeat, peers));
+        for reduce in &round.reduces {
+            let first_step = self.steps.len();
+            match self.accumulates && reduce.weights != [1, 1] {
+                true => self.add_fold(reduce, repeat, peers, &mut staging),
+                false => self.add_pairwise(reduce, repeat, peers, &mut staging),
+            }
+            self.scratch_bytes = self.scratch_bytes.max(staging);
+            for (count, step) in self.steps[first_step..].iter_mut().rev().enumerate() {
+                if let Step::RecvReduce { later, .. } = step {
+                    *later = count as u32;
+                }
+            }
+        }
         self.steps.push(Step::EndRound);
     }
 
-    fn add_reduce(&mut self, reduce: &Reduce, repeat: Repeat, peers: &[PeerId]) {
+    fn add_fold(&mut self, reduce: &Reduce, repeat: Repeat, peers: &[PeerId], top: &mut usize) {
         let mut operand = |span| operand(span, repeat, &mut self.moving);
-        let (to, first_step) = (operand(reduce.output), self.steps.len());
-        let recv = |peer: usize, tag, local, peer_is_left| {
+        let (to, fold) = (operand(reduce.output), self.folds.len() as u32);
+        let (mut inputs, mut arrivals) = (Vec::new(), Vec::new());
+        for (index, input) in reduce.inputs.iter().enumerate() {
+            inputs.push(match *input {
+                Input::Local(span) => Some(operand(span)),
+                Input::Peer { peer, tag } => {
+                    arrivals.push((index, peer, tag));
+                    None
+                }
+            });
+        }
+        // Ranks send to those ahead of them in turn, so the nearest one behind is ready first.
+        let rank = peers.iter().position(|&peer| peer == SELF).unwrap_or(0);
+        arrivals.sort_by_key(|&(_, peer, _)| (rank + peers.len() - peer) % peers.len());
+        let last = arrivals.pop();
+        for (index, peer, tag) in arrivals {
+            let to = operand(stage(reduce.output, repeat, top));
+            let (peer, local) = (peers[peer], None);
+            self.steps.push(Step::RecvReduce {
+                peer_is_left: true,
+                tag,
+                later: 0,
+                peer,
+                local,
+                to,
+            });
+            inputs[index] = Some(to);
+        }
+        self.folds.push(FoldStep { inputs, weights: reduce.weights.clone(), output: to });
+        self.steps.push(match last {
+            Some((_, peer, tag)) => Step::RecvFold { tag, fold, peer: peers[peer], to },
+            None => Step::Fold { fold },
+        });
+    }
+
+    fn add_pairwise(&mut self, reduce: &Reduce, repeat: Repeat, peers: &[PeerId], top: &mut usize) {
+        let mut operand = |span| operand(span, repeat, &mut self.moving);
+        let output = operand(reduce.output);
+        // If a later input is the output, the result so far waits in scratch until its turn.
+        let overwritten = reduce.inputs.iter().position(|it| *it == Input::Local(reduce.output));
+        let overwritten = overwritten.filter(|&index| index > 1);
+        let mut to = overwritten.map_or(output, |_| operand(stage(reduce.output, repeat, top)));
+        let recv = |peer: usize, tag, local, peer_is_left, to| {
             let peer = peers[peer];
             Step::RecvReduce { peer_is_left, tag, later: 0, peer, local, to }
         };
         // A local input among the first two may be the output, so it is used in the first write.
         let (first, mut so_far, rest) = match reduce.inputs[..] {
-            [Input::Local(only)] => (Some(Step::Copy { from: operand(only), to }), to, 1),
             [Input::Local(first), ..] => (None, operand(first), 1),
             [Input::Peer { peer, tag }, Input::Local(second), ..] => {
-                (Some(recv(peer, tag, Some(operand(second)), true)), to, 2)
+                (Some(recv(peer, tag, Some(operand(second)), true, to)), to, 2)
             }
-            [Input::Peer { peer, tag }, ..] => (Some(recv(peer, tag, None, true)), to, 1),
+            [Input::Peer { peer, tag }, ..] => (Some(recv(peer, tag, None, true, to)), to, 1),
             [] => return,
         };
         self.steps.extend(first);
-        for input in &reduce.inputs[rest..] {
+        for (index, input) in reduce.inputs.iter().enumerate().skip(rest) {
+            if overwritten == Some(index) {
+                to = output;
+            }
             self.steps.push(match *input {
                 Input::Local(span) => Step::Reduce { left: so_far, right: operand(span), to },
-                Input::Peer { peer, tag } => recv(peer, tag, Some(so_far), false),
+                Input::Peer { peer, tag } => recv(peer, tag, Some(so_far), false, to),
             });
             so_far = to;
         }
-        self.steps.extend(reduce.completes.then_some(Step::Divide { data: to }));
-        for (count, step) in self.steps[first_step..].iter_mut().rev().enumerate() {
-            if let Step::RecvReduce { later, .. } = step {
-                *later = count as u32;
-            }
-        }
+        let completes = reduce.weights.iter().sum::<usize>() == self.ranks;
+        self.steps.extend(completes.then_some(Step::Divide { data: to }));
     }
 }

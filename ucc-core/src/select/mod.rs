@@ -7,10 +7,10 @@ mod params;
 mod rules;
 mod tuned;
 
-use ucc_plan::{Algorithm, Params, Shape, Topology};
+use ucc_plan::{Accumulation, Algorithm, Params, Shape, Topology};
 
 use crate::config::{Config, core};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Reducer, Result};
 use params::ParamSettings;
 pub use rules::asks_for_one_sided_alltoallv;
 use rules::{Rules, Side, Verdict};
@@ -116,6 +116,7 @@ pub struct Selector {
     /// The flat layer is the first.
     members: Vec<Member>,
     transport_rules: Tuned<Rules>,
+    is_reproducible: bool,
 }
 
 impl Selector {
@@ -128,6 +129,7 @@ impl Selector {
             let message = format!("expected a basic layer, and at most {DEVICE_PARAMS} algorithms");
             return Err(Error::invalid(message));
         }
+        let is_reproducible = config.get(&core::REPRODUCIBLE)?;
         let read_rules = |setting, layer: &Layer, scope: &[Layer]| {
             Tuned::read(config, setting, |mut tune, transport, entry| {
                 rules::check(&tune, scope, transport, entry)?;
@@ -135,7 +137,11 @@ impl Selector {
                 if scope.len() > 1 && !layer.is_flat() {
                     tune.0.retain(|rule| rule.names_algorithm() || rule.switches_off());
                 }
-                Ok(Rules::resolve(&tune, layer, transport, entry))
+                let rules = Rules::resolve(&tune, layer, transport, entry);
+                if is_reproducible {
+                    rules.check_rank_order(layer, &layers[0], entry)?;
+                }
+                Ok(rules)
             })
         };
         let wanted = config.get(&core::CLS)?;
@@ -153,7 +159,22 @@ impl Selector {
             members.push(Member { layer: *layer, first_id, allowed, listed, rules, params });
             first_id += layer.algorithms.len();
         }
-        Ok(Self { members, transport_rules: read_rules(&core::TL_TUNE, &layers[0], &layers[..1])? })
+        let transport_rules = read_rules(&core::TL_TUNE, &layers[0], &layers[..1])?;
+        Ok(Self { members, transport_rules, is_reproducible })
+    }
+
+    /// What a reduction needs of its algorithm in this team.
+    #[inline]
+    pub fn accumulation(&self, reducer: &Reducer, topology: &Topology) -> Accumulation {
+        if self.is_reproducible && reducer.depends_on_order() {
+            Accumulation::Reproducible
+        } else if !reducer.accumulates() {
+            Accumulation::Pairwise
+        } else if reducer.element_bytes() == 2 && topology.nodes().len() == 1 {
+            Accumulation::RoundOnce
+        } else {
+            Accumulation::AtOnce
+        }
     }
 
     /// The algorithm for a call. It fails only if the user's rules leave none.
@@ -186,7 +207,7 @@ impl Selector {
                 if algorithm.collective == query.shape.collective {
                     let supported = algorithm.supports(query.shape, query.topology);
                     let selected = wins && offer.position == Some(position);
-                    let reason = offer.reason(position, supported, selected);
+                    let reason = offer.reason(position, query, selected);
                     let choice = offer.choice(position, query);
                     candidates.push(Candidate { choice, supported, selected, reason });
                 }
@@ -306,10 +327,15 @@ impl Offer<'_> {
         }
     }
 
-    fn reason(&self, position: usize, supported: bool, selected: bool) -> String {
+    fn reason(&self, position: usize, query: &Query, selected: bool) -> String {
+        let algorithm = &self.member.layer.algorithms[position];
+        let needs_order = query.shape.accumulation == Accumulation::Reproducible;
         let is_offered = self.position == Some(position);
         match (self.verdict.banned_by(position), self.by) {
-            _ if !supported => "does not take this call".into(),
+            _ if needs_order && !algorithm.keeps_rank_order => "not reproducible".into(),
+            _ if !algorithm.supports(query.shape, query.topology) => {
+                "does not take this call".into()
+            }
             (Some(by), _) => format!("{by} gives it the score 0"),
             _ if !self.member.allowed && selected => "no layer in UCC_CLS takes the call".into(),
             _ if !self.member.allowed => "its layer is not in UCC_CLS".into(),

@@ -169,6 +169,24 @@ impl Rules {
         Self { variable: entry.variable.clone(), resolved }
     }
 
+    /// Refuses a rule that asks `layer` for a reduction that is not reproducible.
+    pub fn check_rank_order(&self, layer: &Layer, flat: &Layer, entry: &Entry) -> Result<()> {
+        let asking = self.resolved.iter().filter(|it| it.rule.score != Some(0));
+        let mut named = asking.filter_map(|it| Some(&layer.algorithms[it.algorithm?]));
+        let Some(&Algorithm { collective, name, .. }) =
+            named.find(|it| it.collective.reduces() && !it.keeps_rank_order)
+        else {
+            return Ok(());
+        };
+        let fit = flat.algorithms.iter().filter(|it| it.collective == collective);
+        let choices = Vec::from_iter(fit.filter(|it| it.keeps_rank_order).map(|it| it.name));
+        Err(entry.refuse(&format!(
+            "the {name} {collective} adds partial results in an order of its own, and \
+             UCC_REPRODUCIBLE=y needs one sum in rank order; the choices are {}",
+            choices.join(", ")
+        )))
+    }
+
     pub fn verdict(&self, layer: &Layer, query: &Query, side: Side) -> Verdict<'_> {
         let mut verdict = Verdict::default();
         for Resolved { collective, algorithm, rule } in &self.resolved {

@@ -1,13 +1,13 @@
 //! Allreduce. A building block's input may be its output.
 
-use super::{allgather, reduce_scatter};
+use super::{allgather, reduce, reduce_scatter};
 use crate::Collective::Allreduce;
 use crate::compose::{Blocks, Builder, Call, Case, Group, Pipeline, RecursiveKnomial, Score, Tree};
 use crate::{Algorithm, Area, Span};
 
 /// GPUs that read each other in place need no scratch for two shots, and each fragment costs them
 /// its signals. This only bounds the staging of those that cannot.
-const IN_PLACE_FRAGMENT: usize = 256 << 20;
+pub(super) const IN_PLACE_FRAGMENT: usize = 256 << 20;
 
 pub(super) const ALGORITHMS: &[Algorithm] = &[
     Algorithm::new(Allreduce, "knomial", "recursive k-ing with any radix", |plan, call| {
@@ -34,15 +34,32 @@ pub(super) const ALGORITHMS: &[Algorithm] = &[
     .scored(|case| Score::Good.when(!case.few_ranks() && ring_wins(case))),
     Algorithm::new(Allreduce, "direct", "one shot: every rank reduces all vectors", one_shot)
         .also_called("one_shot")
+        .in_rank_order()
         .scored(|case| Score::Best.when(case.few_ranks() && one_shot_wins(case))),
     Algorithm::new(Allreduce, "two_shot", "each rank reduces a block for all", |plan, call| {
         let in_place = call.case(0).one_gpu_node().then_some(IN_PLACE_FRAGMENT);
         let pipeline = call.pipeline_or(in_place.unwrap_or(call.working_sets(call.size())), 1);
         in_fragments(plan, call, pipeline, |plan, input, output| {
-            two_shot(plan, call.team(), input, output);
+            two_shot(plan, call.team(), input, output, owners(&call.case(output.bytes())));
         });
     })
-    .scored(|case| Score::Good.when(case.few_ranks())),
+    .in_rank_order()
+    .scored(|case| Score::Good.when(case.few_ranks() || case.in_rank_order)),
+    Algorithm::new(
+        Allreduce,
+        "gather",
+        "rank 0 gathers by a tree, reduces, bcasts",
+        |plan, call| {
+            let pipeline = call.pipeline_or(call.working_share(call.size()), 1);
+            let tree = Tree::knomial(call.team(), call.radix());
+            in_fragments(plan, call, pipeline, |plan, input, output| {
+                reduce::gather(plan, call.team(), input, output, call.radix());
+                tree.broadcast(plan, &[output]);
+            });
+        },
+    )
+    .in_rank_order()
+    .scored(|case| Score::Best.when(gather_wins(case))),
 ];
 
 /// Whether the whole vector can go to several peers in each round of a logarithmic algorithm.
@@ -56,6 +73,17 @@ fn one_shot_wins(case: &Case) -> bool {
     let first = if case.one_node() { case.bytes } else { case.bytes / 4 };
     let others = case.bytes.saturating_mul(case.size().saturating_sub(2));
     case.size() == 1 || case.cheaper_than_a_round(first.saturating_add(others))
+}
+
+/// Where partial results may not travel, a tree still spares a short vector a message to each rank.
+pub(super) fn gather_wins(case: &Case) -> bool {
+    case.in_rank_order && !case.few_ranks() && is_short(case)
+}
+
+/// How many ranks reduce a block. Each costs every rank two messages, which among many ranks a
+/// block of under 1 KiB is not worth.
+pub(super) fn owners(case: &Case) -> usize {
+    if case.few_ranks() { case.size() } else { (case.bytes >> 10).clamp(1, case.size()) }
 }
 
 /// A ring has no extras, who cost k-ing two more transfers of the vector, but many rounds.
@@ -114,9 +142,9 @@ pub fn ring(plan: &mut Builder, group: Group, input: Span, output: Span) {
     allgather::ring(plan, group, &output);
 }
 
-/// Each member reduces a block in one round, and sends it to all in the next.
-pub fn two_shot(plan: &mut Builder, group: Group, input: Span, output: Span) {
-    let [input, output] = split(plan, [input, output], group.size());
+/// Each of the first `owners` members reduces a block in one round, and sends it to all in the next.
+fn two_shot(plan: &mut Builder, group: Group, input: Span, output: Span, owners: usize) {
+    let [input, output] = split(plan, [input, output], owners);
     let own = output.of(group.me());
     reduce_scatter::direct(plan, group, &input, &own);
     allgather::direct(plan, group, &own, &output, group.size());

@@ -1,8 +1,9 @@
 //! Reduce_scatter and reduce_scatterv. A building block writes no input block but its own.
 
+use super::allreduce::IN_PLACE_FRAGMENT;
 use crate::Collective::{ReduceScatter, ReduceScatterv};
-use crate::compose::{Blocks, Builder, Call, Group, RecursiveKnomial, Score};
-use crate::{Algorithm, Area, Span};
+use crate::compose::{Blocks, Builder, Call, Group, RecursiveKnomial, Score, Term};
+use crate::{Accumulation, Algorithm, Area, Span};
 
 pub(super) const ALGORITHMS: &[Algorithm] = &[
     RING.numbered(0),
@@ -16,17 +17,15 @@ pub(super) const ALGORITHMS: &[Algorithm] = &[
 
 const DIRECT: Algorithm =
     Algorithm::new(ReduceScatter, "direct", "each rank reduces its own block", |plan, call| {
-        // Shared memory is reduced where it lies, but what a network brings must land somewhere.
-        let on_one_node = call.topology.nodes().len() == 1;
-        let landing = call.share_of(call.working_sets(call.size()), call.size());
         let write = |plan: &mut Builder| {
             direct(plan, call.team(), &call.blocks(call.input_area()), &[own_block(call)]);
         };
-        match call.fragment_or(if on_one_node { 0 } else { landing }) {
+        match call.fragment_or(direct_fragment(call)) {
             0 => write(plan),
             fragment => plan.windowed(fragment, write),
         }
     })
+    .in_rank_order()
     .scored(|_| Score::Fallback.always());
 
 const RING: Algorithm =
@@ -37,18 +36,38 @@ const RING: Algorithm =
     })
     .scored(|case| Score::Best.when(!case.few_ranks() && case.suits_a_ring()));
 
+/// A bound on what must be staged, or 0 for none. Shared memory is reduced where it lies, but what
+/// a network brings must land somewhere.
+fn direct_fragment(call: &Call) -> usize {
+    match call.topology.nodes().len() {
+        1 if !call.stages_inputs() => 0,
+        1 if call.topology.accelerated => call.share_of(IN_PLACE_FRAGMENT, call.size()),
+        1 => call.working_set(),
+        _ => call.share_of(call.working_sets(call.size()), call.size()),
+    }
+}
+
 fn own_block(call: &Call) -> Span {
     call.own_block(Area::Dst, Area::Dst, call.whole_block())
 }
 
 /// In one round, each member reduces its spans of every member's `input` into its `outputs`.
+/// That is in the members' order, unless inputs are combined as they arrive.
 pub fn direct(plan: &mut Builder, group: Group, input: &Blocks, outputs: &[Span]) {
     plan.round();
     for taker in group.others_ahead() {
         plan.send(group.rank(taker), input.of(taker));
     }
+    let givers: Vec<_> = match plan.accumulation {
+        Accumulation::Pairwise => [group.me()].into_iter().chain(group.others_behind()).collect(),
+        _ => (0..group.size()).collect(),
+    };
     for (own, &output) in input.of(group.me()).into_iter().zip(outputs) {
-        plan.accumulate(own, group.others_behind().map(|giver| group.rank(giver)), output, true);
+        let term = |giver| match giver == group.me() {
+            true => Term::Local(own),
+            false => Term::Peer(group.rank(giver)),
+        };
+        plan.reduce(givers.iter().map(|&giver| (term(giver), group.weight([giver]))), output);
     }
 }
 
@@ -56,11 +75,11 @@ pub fn direct(plan: &mut Builder, group: Group, input: &Blocks, outputs: &[Span]
 pub fn ring(plan: &mut Builder, group: Group, input: &Blocks, output: Span) {
     let size = group.size();
     if size == 1 {
-        plan.round().accumulate(input.block(0), [], output, true);
+        plan.round().copy(input.block(0), output);
         return;
     }
     let slots: Vec<_> = (2..size.min(4)).map(|_| plan.scratch_for(input.block(0))).collect();
-    let mut sum = input.block(group.behind(1));
+    let (mut sum, mut weight_behind) = (input.block(group.behind(1)), 0);
     for distance in 2..=size {
         let own = input.block(group.behind(distance));
         let next = match distance == size {
@@ -68,7 +87,9 @@ pub fn ring(plan: &mut Builder, group: Group, input: &Blocks, output: Span) {
             false => Span { length: own.length, ..slots[distance % 2] },
         };
         plan.round().send(group.rank(group.ahead(1)), [sum]);
-        plan.accumulate(own, [group.rank(group.behind(1))], next, distance == size);
+        weight_behind += group.weight([group.behind(distance - 1)]);
+        let neighbour = (group.rank(group.behind(1)), weight_behind);
+        plan.accumulate((own, group.weight([group.me()])), [neighbour], next);
         sum = next;
     }
 }

@@ -3,7 +3,8 @@
 use std::mem;
 
 use crate::{
-    Area, Extent, Input, Lane, Length, LocalCopy, Message, Plan, Reduce, Repeat, Round, Span, Stage,
+    Accumulation, Area, Extent, Input, Lane, Length, LocalCopy, Message, Plan, Reduce, Repeat,
+    Round, Span, Stage,
 };
 
 const SCRATCH_ALIGNMENT: usize = 64;
@@ -34,6 +35,7 @@ pub struct Pipeline {
 #[derive(Debug, Default)]
 pub struct Builder {
     element_bytes: usize,
+    pub(crate) accumulation: Accumulation,
     plan: Plan,
     lane_number: u32,
     stages: Vec<Stage>,
@@ -45,14 +47,13 @@ pub struct Builder {
     sent: Vec<u32>,
     received: Vec<u32>,
     scratch_top: usize,
-    may_complete: bool,
 }
 
 impl Builder {
     /// An empty plan for a rank of a team of `team_size`.
     pub fn new(team_size: usize, element_bytes: usize) -> Self {
         let (sent, received) = (vec![0; team_size], vec![0; team_size]);
-        Self { element_bytes, sent, received, may_complete: true, ..Self::default() }
+        Self { element_bytes, sent, received, ..Self::default() }
     }
 
     /// The size of an element, which no span may cut.
@@ -121,46 +122,38 @@ impl Builder {
         self
     }
 
-    /// Folds `terms` in order. `completes` says that they hold all of the group's contributions.
+    /// Folds `terms` in order. Each comes with its weight: how many ranks' contributions it holds.
     pub fn reduce(
         &mut self,
-        terms: impl IntoIterator<Item = Term>,
+        terms: impl IntoIterator<Item = (Term, usize)>,
         output: Span,
-        completes: bool,
     ) -> &mut Self {
-        let completes = completes && self.may_complete;
-        let tagged = terms.into_iter().map(|term| match term {
-            Term::Local(span) => Input::Local(span),
+        let tagged = terms.into_iter().map(|(term, weight)| match term {
+            Term::Local(span) => (Input::Local(span), weight),
             Term::Peer(peer) => {
-                Input::Peer { peer, tag: next_tag(self.lane_number, &mut self.received[peer]) }
+                let tag = next_tag(self.lane_number, &mut self.received[peer]);
+                (Input::Peer { peer, tag }, weight)
             }
         });
-        let inputs: Vec<_> = tagged.collect();
-        if let ([Input::Local(only)], false) = (&inputs[..], completes) {
-            return self.copy(*only, output);
+        let (inputs, weights): (Vec<_>, _) = tagged.unzip();
+        if let [Input::Local(only)] = inputs[..] {
+            return self.copy(only, output);
         }
         self.measure(output);
-        self.round.reduces.push(Reduce { inputs, output, completes });
+        self.round.reduces.push(Reduce { inputs, weights, output });
         self
     }
 
-    /// Folds what `peers` send into this rank's `own` bytes, which `output` may overwrite.
+    /// Folds what `peers` send into this rank's `own` bytes, which `output` may overwrite. Each
+    /// comes with its weight.
     pub fn accumulate(
         &mut self,
-        own: Span,
-        peers: impl IntoIterator<Item = usize>,
+        (own, weight): (Span, usize),
+        peers: impl IntoIterator<Item = (usize, usize)>,
         output: Span,
-        completes: bool,
     ) -> &mut Self {
-        let terms = [Term::Local(own)].into_iter().chain(peers.into_iter().map(Term::Peer));
-        self.reduce(terms, output, completes)
-    }
-
-    /// Writes a reduction over a part of the team: none of its steps completes a result.
-    pub fn partially(&mut self, body: impl FnOnce(&mut Self)) {
-        let outer = mem::replace(&mut self.may_complete, false);
-        body(self);
-        self.may_complete = outer;
+        let peers = peers.into_iter().map(|(peer, weight)| (Term::Peer(peer), weight));
+        self.reduce([(Term::Local(own), weight)].into_iter().chain(peers), output)
     }
 
     /// Lends `bytes` of scratch until the end of the enclosing repeat or lane.
@@ -176,11 +169,7 @@ impl Builder {
     /// # Panics
     /// If `like` is a block of a vector call and the stage has no window.
     pub fn scratch_for(&mut self, like: Span) -> Span {
-        let bytes = match (self.repeat, like.length) {
-            (Repeat::Windowed { bytes: window }, Length::Bytes(bytes)) => bytes.min(window),
-            (Repeat::Windowed { bytes: window }, Length::Block(..)) => window,
-            _ => like.bytes(),
-        };
+        let bytes = like.longest_pass(self.repeat).expect("a vector call's block needs a window");
         Span { length: like.length, ..self.scratch(bytes) }
     }
 

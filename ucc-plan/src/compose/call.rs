@@ -1,7 +1,7 @@
 //! One rank's view of a call: where its data is, and the params with their defaults.
 
 use super::{Blocks, Case, Group, Pipeline};
-use crate::{Area, Extent, Params, Shape, Span, Topology};
+use crate::{Accumulation, Area, Extent, Params, Shape, Span, Topology};
 
 /// On a GPU each pass is a submission, so fragments only bound the scratch.
 const ACCELERATED_FRAGMENT: usize = 32 << 20;
@@ -31,7 +31,13 @@ impl Call<'_> {
 
     /// A vector of `bytes` in this team, for a building block's own choice of algorithm.
     pub fn case(&self, bytes: usize) -> Case<'_> {
-        Case { bytes, topology: self.topology }
+        let in_rank_order = self.shape.accumulation >= Accumulation::RoundOnce;
+        Case { bytes, topology: self.topology, in_rank_order }
+    }
+
+    /// Whether the host may stage a reduction's inputs in scratch, beside what the plan asks for.
+    pub fn stages_inputs(&self) -> bool {
+        self.shape.accumulation > Accumulation::Pairwise && self.size() > 2
     }
 
     /// All ranks, in order.
@@ -114,10 +120,14 @@ impl Call<'_> {
     /// unless rounds are dear.
     pub fn working_set(&self) -> usize {
         let Topology { accelerated, oversubscribed, cache_bytes, .. } = *self.topology;
-        match (accelerated, oversubscribed || self.topology.nodes().len() > 1) {
+        match (accelerated, self.topology.nodes().len() > 1) {
             (true, _) => ACCELERATED_FRAGMENT,
-            (false, true) => 2 * cache_bytes,
-            (false, false) => cache_bytes / 2,
+            // Staged inputs share the cache, which saves more than the rounds cost.
+            (_, false) if self.stages_inputs() => {
+                cache_bytes / self.size().min(8).next_power_of_two()
+            }
+            (_, false) if !oversubscribed => cache_bytes / 2,
+            _ => 2 * cache_bytes,
         }
         .max(SMALLEST_SHARE)
     }

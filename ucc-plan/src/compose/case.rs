@@ -17,6 +17,8 @@ pub struct Case<'a> {
     pub bytes: usize,
     /// The team.
     pub topology: &'a Topology,
+    /// Whether only algorithms that keep the rank order compete.
+    pub in_rank_order: bool,
 }
 
 impl Case<'_> {

@@ -1,5 +1,7 @@
 //! The ranks that take part in a building block.
 
+use crate::Topology;
+
 /// A team or a part of it, as one member sees it. Members count from 0, and plans name peers by
 /// their [`rank`](Self::rank) in the team.
 #[derive(Clone, Copy, Debug)]
@@ -8,18 +10,25 @@ pub struct Group<'a> {
     size: usize,
     me: usize,
     rotation: usize,
+    /// Set if each member stands for its node.
+    nodes: Option<&'a Topology>,
 }
 
 impl<'a> Group<'a> {
     /// The whole team.
     pub fn team(size: usize, rank: usize) -> Self {
-        Self { ranks: None, size, me: rank, rotation: 0 }
+        Self { ranks: None, size, me: rank, rotation: 0, nodes: None }
     }
 
     /// The given team ranks, if `rank` is among them.
     pub fn of(ranks: &'a [usize], rank: usize) -> Option<Self> {
         let me = ranks.iter().position(|&member| member == rank)?;
-        Some(Self { ranks: Some(ranks), size: ranks.len(), me, rotation: 0 })
+        Some(Self { ranks: Some(ranks), size: ranks.len(), me, rotation: 0, nodes: None })
+    }
+
+    /// The same ranks, each of which brings the contributions of its whole node to a reduction.
+    pub fn for_nodes(self, topology: &'a Topology) -> Self {
+        Self { nodes: Some(topology), ..self }
     }
 
     /// The same ranks, counted from member `root`.
@@ -41,6 +50,13 @@ impl<'a> Group<'a> {
     pub fn rank(self, member: usize) -> usize {
         let index = self.wrap(member + self.rotation);
         self.ranks.map_or(index, |ranks| ranks[index])
+    }
+
+    /// How many ranks' contributions these members bring to a reduction.
+    pub fn weight(self, members: impl IntoIterator<Item = usize>) -> usize {
+        let node_size =
+            |team: &Topology, member| team.nodes()[team.node_of(self.rank(member))].len();
+        members.into_iter().map(|member| self.nodes.map_or(1, |team| node_size(team, member))).sum()
     }
 
     /// The member `distance` places further round the ring, at most a full turn.

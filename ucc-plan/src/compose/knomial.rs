@@ -110,6 +110,18 @@ impl<'a> RecursiveKnomial<'a> {
         self.group.rank(self.member(place))
     }
 
+    /// The weight of these places of the core, with their extras.
+    fn weight(&self, places: impl Iterator<Item = usize>) -> usize {
+        self.group.weight(places.flat_map(|place| self.members(place..place + 1)))
+    }
+
+    /// Reduces this member's `own` bytes with those of its extra, if it has one.
+    fn take_in_extra(&self, plan: &mut Builder, own: Span, output: Span) {
+        let (group, me) = (self.group, self.group.me());
+        let extra = self.extra().map(|extra| (extra, group.weight([me + 1])));
+        plan.accumulate((own, group.weight([me])), extra, output);
+    }
+
     /// Reduces whole vectors among the core and this member's extra. Peers fold in the same
     /// order, so all get the same bits.
     pub fn allreduce(&self, plan: &mut Builder, input: Span, output: Span) {
@@ -122,19 +134,20 @@ impl<'a> RecursiveKnomial<'a> {
         let mut sum = input;
         if self.extra().is_some() || self.steps.is_empty() {
             sum = target(plan, self.steps.len());
-            plan.round().accumulate(input, self.extra(), sum, self.steps.is_empty());
+            self.take_in_extra(plan.round(), input, sum);
         }
         for (step, steps_left) in self.steps.iter().zip((0..self.steps.len()).rev()) {
             let next = Some(target(plan, steps_left)).filter(|&next| next != sum);
             let next = next.unwrap_or_else(|| plan.scratch_for(output));
             let places = (0..step.radix).map(|digit| step.with_digit(self.place, digit));
-            let terms = places.map(|place| match place == self.place {
-                true => Term::Local(sum),
-                false => Term::Peer(self.rank(place)),
+            let terms = places.map(|place| {
+                let is_own = place == self.place;
+                let term = if is_own { Term::Local(sum) } else { Term::Peer(self.rank(place)) };
+                (term, self.weight(step.part(place)))
             });
             plan.round()
                 .multicast(step.peers(self.place).map(|peer| self.rank(peer)), [sum])
-                .reduce(terms, next, steps_left == 0);
+                .reduce(terms, next);
             sum = next;
         }
         plan.round().copy(sum, output);
@@ -142,16 +155,14 @@ impl<'a> RecursiveKnomial<'a> {
 
     /// Reduces every member's `input`, leaving each place of the core its own part in `work`.
     pub fn scatter_reduce<'p>(&self, plan: &mut Builder, mut input: Parts<'p>, work: Parts<'p>) {
-        let accumulate = |plan: &mut Builder, own: Parts, part: Range<_>, peers: &[_], last| {
-            for (own, sum) in own(part.clone()).into_iter().zip(work(part)) {
-                plan.accumulate(own, peers.iter().copied(), sum, last);
-            }
-        };
         let all = 0..self.core_size;
         if let Some(proxy) = self.proxy() {
             plan.round().send(proxy, input(all));
         } else if self.extra().is_some() || self.steps.is_empty() {
-            accumulate(plan.round(), input, all, self.extra().as_slice(), self.steps.is_empty());
+            plan.round();
+            for (own, sum) in input(all.clone()).into_iter().zip(work(all)) {
+                self.take_in_extra(plan, own, sum);
+            }
             input = work;
         }
         for step in self.steps.iter().rev() {
@@ -159,8 +170,16 @@ impl<'a> RecursiveKnomial<'a> {
             for peer in step.peers(self.place) {
                 plan.send(self.rank(peer), input(step.part(peer)));
             }
-            let peers: Vec<_> = step.peers(self.place).rev().map(|peer| self.rank(peer)).collect();
-            accumulate(plan, input, step.part(self.place), &peers, step.stride == 1);
+            // So far a place has reduced those that differ from it in higher digits alone.
+            let weight = |place: usize| {
+                self.weight((place % step.reach()..self.core_size).step_by(step.reach()))
+            };
+            let peers = step.peers(self.place).rev().map(|peer| (self.rank(peer), weight(peer)));
+            let (peers, part) = (Vec::from_iter(peers), step.part(self.place));
+            let own_weight = weight(self.place);
+            for (own, sum) in input(part.clone()).into_iter().zip(work(part)) {
+                plan.accumulate((own, own_weight), peers.iter().copied(), sum);
+            }
             input = work;
         }
     }

@@ -9,15 +9,16 @@ use crate::{Extent, Span};
 #[derive(Clone, Debug, Default)]
 pub struct Tree {
     parent: Option<usize>,
-    /// Those with the least work below them come first.
-    children: Vec<usize>,
+    /// Each with the weight of its subtree. Those with the least work below them come first.
+    children: Vec<(usize, usize)>,
 }
 
 impl Tree {
     /// The k-nomial tree, `log(n)` deep.
     pub fn knomial(group: Group, radix: usize) -> Self {
         let (parent, subtrees) = knomial_links(group, radix);
-        let children = subtrees.iter().map(|subtree| group.rank(subtree.start)).collect();
+        let child = |subtree: Range<usize>| (group.rank(subtree.start), group.weight(subtree));
+        let children = subtrees.into_iter().map(child).collect();
         Self { parent: parent.map(|parent| group.rank(parent)), children }
     }
 
@@ -50,9 +51,14 @@ impl Tree {
             return Self::default();
         }
         let rank_at = |place| group.rank(member_at(place));
+        let child_at = |place: usize| {
+            let reach = (1 << place.trailing_zeros()) - 1;
+            let subtree = place - reach..=last.min(place + reach);
+            (rank_at(place), group.weight(subtree.map(&member_at)))
+        };
         let top = 1 << last.ilog2();
         if group.me() == 0 {
-            return Self { parent: None, children: vec![rank_at(top)] };
+            return Self { parent: None, children: vec![child_at(top)] };
         }
         let place = place_of(group.me());
         let bit = 1 << place.trailing_zeros();
@@ -67,7 +73,7 @@ impl Tree {
         let right = lower_bits().map(|lower| place + lower).find(|&child| child <= last);
         Self {
             parent: Some(parent),
-            children: right.into_iter().chain(left).map(rank_at).collect(),
+            children: right.into_iter().chain(left).map(child_at).collect(),
         }
     }
 
@@ -86,7 +92,8 @@ impl Tree {
         if let Some(parent) = self.parent {
             plan.round().recv(parent, spans.iter().copied());
         }
-        plan.round().multicast(self.children.iter().rev().copied(), spans.iter().copied());
+        plan.round()
+            .multicast(self.children.iter().rev().map(|child| child.0), spans.iter().copied());
     }
 
     /// Reduces every rank's `input` up to the root's `output`. Other ranks keep their partial
@@ -95,7 +102,7 @@ impl Tree {
         let mut sum = input;
         if self.is_root() || !self.children.is_empty() {
             sum = output.unwrap_or_else(|| plan.scratch_for(input));
-            plan.round().accumulate(input, self.children.iter().copied(), sum, self.is_root());
+            plan.round().accumulate((input, 1), self.children.iter().copied(), sum);
         }
         if let Some(parent) = self.parent {
             plan.round().send(parent, [sum]);
@@ -105,7 +112,7 @@ impl Tree {
     /// Tells the root that every rank has come.
     pub fn fan_in(&self, plan: &mut Builder) {
         plan.round();
-        for &child in &self.children {
+        for &(child, _) in &self.children {
             plan.recv(child, [Span::EMPTY]);
         }
         if let Some(parent) = self.parent {

@@ -8,7 +8,7 @@ use super::memory::{Access, Memory, Region};
 use super::structure::Key;
 use super::symbols::{RankSet, Run, Symbols};
 use super::{Fault, Flaw};
-use crate::{BlockTable, Input, Plan, Round, Span, Stage};
+use crate::{Accumulation, BlockTable, Input, Plan, Round, Span, Stage};
 
 /// What a lane has learnt from messages. A finished send teaches nothing: it may be buffered.
 #[derive(Clone, Default)]
@@ -66,16 +66,19 @@ impl Turn<'_> {
         Some(Region::new(span.area, span.extent(self.table, self.stage.repeat, self.pass)?))
     }
 
-    fn accesses(self) -> Vec<Access> {
+    fn accesses(self, accumulation: Accumulation) -> Vec<Access> {
         let Round { sends, recvs, copies, reduces } = self.round;
         let mut spans: Vec<_> = sends.iter().map(|send| (send.span, false)).collect();
         spans.extend(recvs.iter().map(|recv| (recv.span, true)));
         spans.extend(copies.iter().flat_map(|copy| [(copy.from, false), (copy.to, true)]));
+        let overwritable = if accumulation == Accumulation::Pairwise { 2 } else { usize::MAX };
         for reduce in reduces {
             spans.push((reduce.output, true));
             let inputs = reduce.inputs.iter().enumerate();
             spans.extend(inputs.filter_map(|(index, input)| match *input {
-                Input::Local(span) if index > 1 || span != reduce.output => Some((span, false)),
+                Input::Local(span) if index >= overwritable || span != reduce.output => {
+                    Some((span, false))
+                }
                 _ => None,
             }));
         }
@@ -156,13 +159,19 @@ impl<'a> Process<'a> {
 pub(super) struct Machine<'a> {
     pub processes: Vec<Process<'a>>,
     pub symbols: Symbols,
+    accumulation: Accumulation,
     /// The ranks that may be able to go on.
     ready: VecDeque<usize>,
 }
 
 impl<'a> Machine<'a> {
-    pub fn run(processes: Vec<Process<'a>>, symbols: Symbols) -> Result<Self, Fault> {
-        let mut machine = Self { ready: (0..processes.len()).collect(), processes, symbols };
+    pub fn run(
+        processes: Vec<Process<'a>>,
+        symbols: Symbols,
+        accumulation: Accumulation,
+    ) -> Result<Self, Fault> {
+        let ready = (0..processes.len()).collect();
+        let mut machine = Self { ready, processes, symbols, accumulation };
         while let Some(rank) = machine.ready.pop_front() {
             let outcome = machine.advance(rank);
             outcome.map_err(|flaw| flaw.within(machine.processes[rank].cursor).on(rank))?;
@@ -202,7 +211,7 @@ impl<'a> Machine<'a> {
     fn enter(&mut self, rank: usize, turn: Turn) -> Result<(), Flaw> {
         let process = &mut self.processes[rank];
         let lanes_follow = process.cursor.lane + 1 < process.plan.lanes.len();
-        process.memory.admit(turn.accesses(), lanes_follow)?;
+        process.memory.admit(turn.accesses(self.accumulation), lanes_follow)?;
         let arrivals = turn.round.arrivals().filter(|end| turn.region(end.span).is_some());
         process.awaited = arrivals.map(|end| process.slot((end.peer, end.tag))).collect();
         process.phase = Phase::Receiving;
@@ -240,15 +249,16 @@ impl<'a> Machine<'a> {
         }
         for reduce in &turn.round.reduces {
             let Some(output) = turn.region(reduce.output) else { continue };
-            let mut sum = self.operand(rank, turn, reduce.inputs[0])?;
-            for &input in &reduce.inputs[1..] {
-                let operand = self.operand(rank, turn, input)?;
-                sum = self.symbols.fold(sum, operand)?;
+            let mut sum = None;
+            for (&input, &weight) in reduce.inputs.iter().zip(&reduce.weights) {
+                let mut operand = self.operand(rank, turn, input)?;
+                self.symbols.weigh(&mut operand, weight)?;
+                sum = Some(match sum {
+                    Some(sum) => self.symbols.fold(sum, operand)?,
+                    None => operand,
+                });
             }
-            if reduce.completes {
-                sum.iter_mut().try_for_each(|run| self.symbols.complete(&mut run.symbol))?;
-            }
-            self.processes[rank].memory.write(&output, &sum);
+            self.processes[rank].memory.write(&output, &sum.unwrap_or_default());
         }
         self.processes[rank].phase = Phase::Sending;
         Ok(())

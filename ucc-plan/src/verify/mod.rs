@@ -27,7 +27,7 @@ mod symbols;
 use std::fmt;
 
 pub use scenario::Scenario;
-pub use sweep::sweep;
+pub use sweep::{sweep, sweep_reproducible};
 
 /// What a run that passed has found out.
 #[derive(Clone, Copy, Debug)]
@@ -67,12 +67,14 @@ pub enum FaultKind {
     UndefinedRead,
     /// A reduction mixes different elements, or takes a rank's contribution twice.
     WrongOperands,
-    /// `completes` is set too early, twice or never.
-    Completion,
+    /// An input's weight is not the number of ranks that it holds, which would spoil an average.
+    Weight,
     /// An output holds the wrong data.
     WrongResult,
     /// Two ranks reduce an element of an allreduce in different orders.
     OrderDiffers,
+    /// An element that must be is not reduced in one step, from rank 0 to the last.
+    NotInRankOrder,
     /// A rank can leave without word from a rank that it depends on.
     Causality,
 }

@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 
-use super::FaultKind::{Causality, Completion, Malformed, OrderDiffers, WrongResult};
+use super::FaultKind::{Causality, Malformed, NotInRankOrder, OrderDiffers, WrongResult};
 use super::machine::{Machine, Process};
 use super::memory::{Memory, Region};
 use super::symbols::{RankSet, Run, Symbol, Symbols};
 use super::{Fault, Flaw, Report, structure};
 use crate::Collective::{self, *};
-use crate::{Algorithm, Area, BlockTable, Capacity, Extent, Params, Plan, Shape, Topology};
+use crate::{
+    Accumulation, Algorithm, Area, BlockTable, Capacity, Extent, Params, Plan, Shape, Topology,
+};
 
 /// One call of a whole team.
 ///
@@ -22,6 +24,7 @@ pub struct Scenario {
     element_bytes: usize,
     root: usize,
     in_place: Vec<bool>,
+    accumulation: Accumulation,
 }
 
 /// Bytes that must hold a rank's input from `position` on, or without a rank all ranks' reduction.
@@ -36,7 +39,8 @@ impl Scenario {
     pub fn new(collective: Collective, topology: Topology) -> Self {
         let element_bytes = if collective.reduces() { 4 } else { 1 };
         let in_place = vec![false; topology.size()];
-        Self { collective, topology, count: 1, element_bytes, root: 0, in_place }
+        let accumulation = Accumulation::Pairwise;
+        Self { collective, topology, count: 1, element_bytes, root: 0, in_place, accumulation }
     }
 
     /// Sets the elements in a block.
@@ -47,6 +51,12 @@ impl Scenario {
     /// Sets the size of an element, if the collective reduces.
     pub fn element_bytes(self, bytes: usize) -> Self {
         Self { element_bytes: if self.collective.reduces() { bytes } else { 1 }, ..self }
+    }
+
+    /// Sets what reductions need, if the collective has them. A reproducible one must keep the
+    /// rank order.
+    pub fn accumulation(self, accumulation: Accumulation) -> Self {
+        if self.collective.reduces() { Self { accumulation, ..self } } else { self }
     }
 
     /// Sets the root, if the collective has one.
@@ -68,9 +78,16 @@ impl Scenario {
 
     /// The call as `rank` makes it.
     pub fn shape(&self, rank: usize) -> Shape {
-        let Self { collective, element_bytes, root, .. } = *self;
+        let Self { collective, element_bytes, root, accumulation, .. } = *self;
         let count = if collective.is_vector() || !collective.moves_data() { 0 } else { self.count };
-        Shape { collective, count, element_bytes, root, in_place: self.in_place[rank] }
+        Shape {
+            collective,
+            count,
+            element_bytes,
+            root,
+            in_place: self.in_place[rank],
+            accumulation,
+        }
     }
 
     /// Whether `algorithm` can plan this call.
@@ -92,7 +109,7 @@ impl Scenario {
         let layouts: Vec<_> = (0..self.size()).map(|rank| self.layout(rank)).collect();
         let no_tables = vec![BlockTable::default(); self.size()];
         let tables = if self.collective.is_vector() { &layouts } else { &no_tables };
-        let keys = structure::check(plans, tables, self.element_bytes)?;
+        let keys = structure::check(plans, tables, &self.shape(0))?;
 
         let positions: Vec<_> = (0..self.size()).map(|rank| self.positions(rank)).collect();
         let outputs: Vec<_> =
@@ -107,7 +124,7 @@ impl Scenario {
             Process::new(&plans[rank], &tables[rank], memory, keys, announces)
         });
         let symbols = Symbols::new(self.size(), self.element_bytes);
-        let machine = Machine::run(processes.collect(), symbols)?;
+        let machine = Machine::run(processes.collect(), symbols, self.accumulation)?;
 
         for (rank, outputs) in outputs.iter().enumerate() {
             self.judge(&machine, rank, outputs).map_err(|flaw| flaw.on(rank))?;
@@ -256,8 +273,10 @@ impl Scenario {
                     let detail = format!("{region:?} holds {run:?} for byte {position}");
                     return Err(WrongResult.because(detail));
                 }
-                if giver.is_none() && !run.symbol.completed {
-                    return Err(Completion.because(format!("byte {position} is never completed")));
+                if self.accumulation == Accumulation::Reproducible
+                    && !machine.symbols.is_in_rank_order(run.symbol)
+                {
+                    return Err(NotInRankOrder.because(format!("byte {position} is {run:?}")));
                 }
                 position += run.bytes;
             }

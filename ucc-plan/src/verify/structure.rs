@@ -2,7 +2,9 @@
 
 use super::FaultKind::{Malformed, Unmatched};
 use super::{Fault, Flaw};
-use crate::{Area, BlockTable, Input, Length, Plan, Repeat, Round, Span, Stage, Start};
+use crate::{
+    Accumulation, Area, BlockTable, Input, Length, Plan, Repeat, Round, Shape, Span, Stage, Start,
+};
 
 /// Names a message among those to one rank: its sender and its tag.
 pub(super) type Key = (usize, u32);
@@ -33,12 +35,12 @@ impl Cut {
 pub(super) fn check(
     plans: &[Plan],
     tables: &[BlockTable],
-    element_bytes: usize,
+    shape: &Shape,
 ) -> Result<Vec<Vec<Key>>, Fault> {
     let (mut sent, mut awaited) = (vec![Vec::new(); plans.len()], vec![Vec::new(); plans.len()]);
     for (rank, (plan, table)) in plans.iter().zip(tables).enumerate() {
         for stage in plan.lanes.iter().flat_map(|lane| &lane.stages) {
-            check_stage(stage, table, element_bytes).map_err(|flaw| flaw.on(rank))?;
+            check_stage(stage, table, shape).map_err(|flaw| flaw.on(rank))?;
             let cut = |span| Cut::of(span, table, stage.repeat);
             for round in &stage.rounds {
                 let mut peers = round.sends.iter().copied().chain(round.arrivals());
@@ -73,14 +75,18 @@ fn pair(mut sent: Vec<(Key, Cut)>, mut awaited: Vec<(Key, Cut)>) -> Result<Vec<K
     }
 }
 
-fn check_stage(stage: &Stage, table: &BlockTable, element_bytes: usize) -> Result<(), Flaw> {
+fn check_stage(stage: &Stage, table: &BlockTable, shape: &Shape) -> Result<(), Flaw> {
     let repeats_soundly = match stage.repeat {
         Repeat::Once => true,
         Repeat::Shifted { times, .. } => times > 0,
-        Repeat::Windowed { bytes } => bytes > 0 && bytes.is_multiple_of(element_bytes),
+        Repeat::Windowed { bytes } => bytes > 0 && bytes.is_multiple_of(shape.element_bytes),
     };
     require(repeats_soundly, || format!("{:?} is not a way to repeat", stage.repeat))?;
     require(!stage.rounds.is_empty(), || "a stage has no round".into())?;
+    let mut reduces = stage.rounds.iter().flat_map(|round| &round.reduces);
+    let can_be_staged = shape.accumulation == Accumulation::Pairwise
+        || reduces.all(|it| it.inputs.len() <= 2 || it.output.longest_pass(stage.repeat).is_some());
+    require(can_be_staged, || "inputs that are staged have no bound on their length".into())?;
     stage.rounds.iter().try_for_each(|round| check_round(round, table))
 }
 
@@ -95,6 +101,7 @@ fn check_round(round: &Round, table: &BlockTable) -> Result<(), Flaw> {
     round.copies.iter().try_for_each(|copy| equally_long(copy.from, copy.to))?;
     for reduce in &round.reduces {
         require(!reduce.inputs.is_empty(), || "a reduce has no input".into())?;
+        require(reduce.weights.len() == reduce.inputs.len(), || "an input has no weight".into())?;
         check_span(reduce.output, table)?;
         for input in &reduce.inputs {
             if let Input::Local(span) = *input {

@@ -1,6 +1,7 @@
 //! Awkward calls to verify an algorithm with.
 
 use super::Scenario;
+use crate::Accumulation::{self, *};
 use crate::{Algorithm, Params, Topology};
 
 /// Verifies `algorithm` on a series of awkward calls. `variants` picks from the series: counts,
@@ -12,8 +13,27 @@ pub fn sweep(
     topology: &Topology,
     variants: impl IntoIterator<Item = usize>,
 ) -> Result<(), String> {
+    sweep_with(&[Pairwise, AtOnce], algorithm, topology, variants)
+}
+
+/// As [`sweep`], and proves that an algorithm which claims it keeps the rank order.
+pub fn sweep_reproducible(
+    algorithm: &Algorithm,
+    topology: &Topology,
+    variants: impl IntoIterator<Item = usize>,
+) -> Result<(), String> {
+    sweep_with(&[Reproducible], algorithm, topology, variants)
+}
+
+fn sweep_with(
+    accumulations: &[Accumulation],
+    algorithm: &Algorithm,
+    topology: &Topology,
+    variants: impl IntoIterator<Item = usize>,
+) -> Result<(), String> {
     for variant in variants {
         let (scenario, params) = awkward_call(algorithm, topology, variant);
+        let scenario = scenario.accumulation(accumulations[variant / 3 % accumulations.len()]);
         if scenario.suits(algorithm)
             && let Err(fault) = scenario.verify(&scenario.plans(algorithm, &params))
         {

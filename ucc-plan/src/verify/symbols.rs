@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::FaultKind::{Completion, WrongOperands};
+use super::FaultKind::{Weight, WrongOperands};
 use super::Flaw;
 
 /// A tree of reductions over ranks' inputs. Equal trees are equal symbols, and the first symbols
@@ -10,12 +10,13 @@ use super::Flaw;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Symbol {
     tree: u32,
-    pub completed: bool,
+    /// Whether a step has taken a partial result, which was rounded, as an input.
+    is_rounded_twice: bool,
 }
 
 impl Symbol {
     pub fn input(rank: usize) -> Self {
-        Self { tree: rank as u32, completed: false }
+        Self { tree: rank as u32, is_rounded_twice: false }
     }
 }
 
@@ -92,15 +93,23 @@ impl Symbols {
         Ok(result)
     }
 
-    pub fn complete(&self, symbol: &mut Symbol) -> Result<(), Flaw> {
-        let contributions = self.contributors[symbol.tree as usize].len();
-        if contributions < self.team_size {
-            return Err(Completion.because(format!("completes {contributions} contributions")));
-        }
-        if std::mem::replace(&mut symbol.completed, true) {
-            return Err(Completion.because("completes a result twice"));
+    /// Takes data as an input of a reduction, which the plan gives this `weight`.
+    pub fn weigh(&self, runs: &mut [Run], weight: usize) -> Result<(), Flaw> {
+        for Run { symbol, .. } in runs {
+            let ranks = self.contributors[symbol.tree as usize].len();
+            if ranks != weight {
+                return Err(Weight.because(format!("{ranks} ranks have the weight {weight}")));
+            }
+            symbol.is_rounded_twice |= ranks > 1;
         }
         Ok(())
+    }
+
+    /// Whether one step has made it of all ranks' inputs, from the first to the last.
+    pub fn is_in_rank_order(&self, symbol: Symbol) -> bool {
+        let fold = |so_far, rank| self.folds.get(&(so_far, rank)).copied();
+        !symbol.is_rounded_twice
+            && (1..self.team_size as u32).try_fold(0, fold) == Some(symbol.tree)
     }
 
     pub fn holds_all(&self, symbol: Symbol) -> bool {
@@ -119,6 +128,6 @@ impl Symbols {
             }
             self.contributors.push(both);
         }
-        Ok(Symbol { tree, completed: false })
+        Ok(Symbol { tree, is_rounded_twice: left.is_rounded_twice || right.is_rounded_twice })
     }
 }

@@ -26,7 +26,7 @@ use links::OpenLink;
 use recv::{Gets, Posted, Unexpected};
 use send::Sends;
 pub use send::{SendHandle, SendHints};
-pub use sink::Sink;
+pub use sink::{Folder, Sink};
 use ucc_base::Error;
 use ucc_base::copy::Copier;
 pub use wire::{CALL_BITS, Envelope, Key, Kind};

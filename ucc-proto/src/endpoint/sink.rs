@@ -11,6 +11,27 @@ pub enum Sink {
     Copy { to: *mut u8, method: Method },
     /// Reduces them with local bytes as they arrive, so they are never stored.
     Reduce { output: *mut u8, local: *const u8, peer_is_left: bool, reducer: *const Reducer },
+    /// The same for the last input of a reduction that takes all its inputs at once.
+    Fold { folder: *const dyn Folder, fold: u32, pass: usize },
+}
+
+/// The owner of reductions that lack one input. It names each by a number and a pass.
+pub trait Folder {
+    /// The size of an element.
+    fn element_bytes(&self) -> usize;
+
+    /// Reduces `bytes` of all inputs from `offset` on. Those of the last are at `from`.
+    ///
+    /// # Safety
+    /// `from` is readable for `bytes`, which are whole elements within the reduction's operands.
+    unsafe fn fold(
+        &self,
+        fold: u32,
+        pass: usize,
+        offset: usize,
+        from: *const u8,
+        bytes: usize,
+    ) -> Result<()>;
 }
 
 impl Sink {
@@ -29,13 +50,15 @@ impl Sink {
     /// The size that each piece given to `put` must be a multiple of.
     ///
     /// # Safety
-    /// The reducer is alive.
+    /// The reducer or folder is alive.
     #[inline]
     pub(super) unsafe fn element_bytes(&self) -> usize {
         match *self {
             Self::Copy { .. } => 1,
             // SAFETY: the caller's contract.
             Self::Reduce { reducer, .. } => unsafe { (*reducer).element_bytes() },
+            // SAFETY: the caller's contract.
+            Self::Fold { folder, .. } => unsafe { (*folder).element_bytes() },
         }
     }
 
@@ -63,6 +86,10 @@ impl Sink {
                 // SAFETY: the caller's contract.
                 unsafe { (*reducer).combine(output.wrapping_add(offset), left, right, bytes) }
             }
+            // SAFETY: the caller's contract.
+            Self::Fold { folder, fold, pass } => unsafe {
+                (*folder).fold(fold, pass, offset, from, bytes)
+            },
         }
     }
 }

@@ -91,6 +91,10 @@ impl Call {
             self.oversubscribed || config.get(&core::OVERSUBSCRIBED)? == Some(true);
         job.topology.cache_bytes = internals::host::private_cache_bytes();
         job.topology.accelerated = transports.contains(&"cuda");
+        if collective.reduces() {
+            let sum = internals::Reducer::new(ucc::Datatype::Float32, &ucc::Op::Sum)?;
+            job.shape.accumulation = selector.accumulation(&sum, &job.topology);
+        }
         let (bytes, on_device) = (job.collective_bytes(), self.memory == Memory::Cuda);
         let query = Query {
             shape: &job.shape,

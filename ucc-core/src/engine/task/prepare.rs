@@ -93,15 +93,19 @@ impl Task {
     ) -> Result<()> {
         self.cached_call = None;
         let (job, members) = (&mut self.job, team.members());
-        let checked = validate::check(call, members.rank, members.peers.len(), job.blocks_mut())?;
+        let mut checked =
+            validate::check(call, members.rank, members.peers.len(), job.blocks_mut())?;
         self.device = device?;
         let on_device = self.device.is_some()
             || checked.uses_src && call.src.memory == Memory::Device
             || checked.uses_dst && call.dst.memory == Memory::Device;
         let op = call.collective.reduces().then_some(&call.op);
         let reducer = op.map(|op| Reducer::new(checked.datatype, op)).transpose()?;
+        if let Some(reducer) = &reducer {
+            checked.shape.accumulation = selector.accumulation(reducer, &members.topology);
+        }
 
-        let key = PlanKey::new(checked.shape, checked.selection_bytes, on_device, op);
+        let key = PlanKey::new(checked.shape, checked.selection_bytes, on_device, reducer.as_ref());
         let compiled = team.plan(key, |members| {
             let sides = match call.collective.is_vector() {
                 true => [job.blocks().src.len(), job.blocks().dst.len()].map(Capacity::Blocks),

@@ -28,7 +28,7 @@ impl Channel<'_> {
                         self.shared.copier.copy(from, to, bytes);
                         Ok(true)
                     }
-                    Sink::Reduce { .. } => sink.put(0, from, bytes, None).map(|()| true),
+                    _ => sink.put(0, from, bytes, None).map(|()| true),
                 }
             },
             Access::Read { page_offset } => self.read(index, sink, &key, page_offset),
