@@ -1,5 +1,5 @@
 //! A stand-in CUDA driver, for tests on machines without a GPU. It proves logic only: its times
-//! mean nothing. `docs/gpu-testing.md` says what it models.
+//! mean nothing. `README.md` says what it models.
 //!
 //! A test puts a child process on it with [`FakeCuda`]:
 //!

@@ -35,7 +35,7 @@ pub fn mode(mode: Mode) -> bool {
 
 /// A mistyped setting must not let a test pass on a gentler machine than it asked for.
 fn reject(name: &str, value: &str) -> ! {
-    eprintln!("stand-in CUDA driver: {name} cannot be {value:?} (see docs/gpu-testing.md)");
+    eprintln!("stand-in CUDA driver: {name} cannot be {value:?} (see tests/fake-cuda/README.md)");
     process::exit(2)
 }
 
