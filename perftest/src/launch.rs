@@ -9,8 +9,8 @@ use ucc::bootstrap::{Job, ThreadOob};
 use ucc::launch::{Launcher, MAX_RANKS, Outcome};
 
 use crate::error::{Error, Result, refuse};
-use crate::rank::{MemoryKind, Rank, RankKind, count_gpus};
-use crate::verdict::{self, Meeting};
+use crate::rank::{Meeting, MemoryKind, Rank, RankKind, count_gpus};
+use crate::verdict;
 
 /// What each rank does.
 pub type Work<'a> = &'a (dyn Fn(&Rank) -> Result + Sync);

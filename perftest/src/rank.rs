@@ -7,10 +7,12 @@ use bytemuck::Pod;
 use clap::ValueEnum;
 use serde::Serialize;
 use ucc::cuda::Gpu;
-use ucc::{Allgather, Bcast, Config, Context, Team};
+use ucc::{Allgather, Bcast, Config, Context, Oob, Team};
 
 use crate::error::{Result, refuse};
-use crate::verdict::Meeting;
+
+/// A rank's channel to the others, which works also when the library's teams have failed.
+pub type Meeting = Box<dyn Oob + Send>;
 
 /// What the ranks are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -8,12 +8,10 @@ use ucc::Oob;
 use ucc::bootstrap::Job;
 
 use crate::error::{Error, Result};
+use crate::rank::Meeting;
 
 /// How long a failed rank waits for the others before it reports on its own.
 const PATIENCE: Duration = Duration::from_secs(5);
-
-/// A rank's channel to the others, which works also when the library's teams have failed.
-pub type Meeting = Box<dyn Oob + Send>;
 
 /// Prints an error as one line.
 pub fn report(error: &Error) {

@@ -125,8 +125,7 @@ mod tests {
 
     use super::*;
     use crate::layout::Operation;
-    use crate::rank::{MemoryKind, RankKind};
-    use crate::verdict::Meeting;
+    use crate::rank::{Meeting, MemoryKind, RankKind};
 
     fn lone_rank() -> Rank {
         let meeting: Meeting = Box::new(ThreadOob::group(1).remove(0));
