@@ -12,6 +12,7 @@ use ucc_base::lock::{LEAF, Mutex, POOL};
 
 use crate::flags::{FlagPool, Flags, FlagsHandle};
 use crate::hal::{Allocation, DeviceDriver};
+use crate::memory_lease;
 
 #[derive(Default)]
 pub struct Exports {
@@ -42,7 +43,7 @@ impl Exports {
         if let Some((_, lease)) = live.get(&of.id) {
             return Ok(lease.handle());
         }
-        let lease = self.flags.take(0)?;
+        let lease = memory_lease::take(&self.flags)?;
         Ok(live.entry(of.id).or_insert((of.start, lease)).1.handle())
     }
 
@@ -54,6 +55,7 @@ impl Exports {
         revoked.extract_if(.., |it| !it.has_readers()).for_each(|it| self.flags.recycle(it));
         let leases = freed.iter().filter_map(|(id, _)| Some(live.remove(id)?.1));
         revoked.extend(leases.inspect(Flags::revoke));
+        memory_lease::forget_ended_readers(revoked.iter());
     }
 
     /// Whether a peer still maps memory that is known to be freed.

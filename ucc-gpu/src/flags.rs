@@ -15,7 +15,7 @@ use ucc_base::lock::{DRIVER, LEAF, Mutex};
 use ucc_base::memfd::{self, Mapping};
 use ucc_base::{Error, ErrorKind, Result, logging};
 
-use crate::hal::{Device, DeviceId, MappingRef, Region};
+use crate::hal::{Device, DeviceId, Region};
 
 pub const FLAG_BYTES: usize = size_of::<u32>();
 const SEGMENT_FLAGS: usize = 64 << 10;
@@ -152,6 +152,11 @@ impl Flags {
         self.at(REVOKED).load(SeqCst) == self.handle.lease as u32
     }
 
+    /// Whether its owner has closed it, or died, and so will never revoke it.
+    pub fn is_orphaned(&self) -> bool {
+        self.segment.is_orphaned.load(SeqCst)
+    }
+
     /// Counts a reader of the lease, unless it is revoked.
     pub fn add_reader(&self) -> Option<Reader> {
         // The reader and the owner both write before they look, so one of them sees the other.
@@ -161,6 +166,11 @@ impl Flags {
 
     pub fn has_readers(&self) -> bool {
         self.at(READERS).load(SeqCst) > 0
+    }
+
+    /// Counts out a reader whose process has ended.
+    pub fn remove_reader(&self) {
+        self.at(READERS).fetch_sub(1, SeqCst);
     }
 
     /// Its owner must not be able to free it meanwhile.
@@ -194,15 +204,17 @@ impl Drop for Hold {
 /// Keeps the owner of a lease from freeing its memory.
 pub struct Reader(Flags);
 
-impl MappingRef for Reader {
-    fn is_dead(&self) -> bool {
-        self.0.is_revoked() || self.0.segment.is_orphaned.load(SeqCst)
+impl Deref for Reader {
+    type Target = Flags;
+
+    fn deref(&self) -> &Flags {
+        &self.0
     }
 }
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        self.0.at(READERS).fetch_sub(1, SeqCst);
+        self.remove_reader();
     }
 }
 
@@ -349,7 +361,7 @@ mod tests {
         let lease = FlagPool::default().take(0).unwrap();
         let reader = lease.add_reader().unwrap();
         lease.revoke();
-        assert!(lease.add_reader().is_none() && lease.has_readers() && reader.is_dead());
+        assert!(lease.add_reader().is_none() && lease.has_readers() && reader.is_revoked());
         drop(reader);
         assert!(!lease.has_readers());
     }

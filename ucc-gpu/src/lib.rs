@@ -13,6 +13,7 @@ mod exports;
 mod flags;
 pub mod hal;
 mod host_driven;
+mod memory_lease;
 mod negotiate;
 mod pool;
 mod resources;

@@ -17,6 +17,7 @@ use crate::batch::Source;
 use crate::chunks::{Ring, SLOTS};
 use crate::flags::{Flags, FlagsHandle, Reader};
 use crate::hal::{CopyOp, KeepAlive, MemoryHandle, Region, Space};
+use crate::memory_lease::MappingReader;
 use crate::resources::{CallResources, Kind, Location};
 use crate::round::Message;
 
@@ -243,7 +244,7 @@ fn map(
     if device.refusals.is_refused(exporter) {
         return None;
     }
-    let reader = || device.flags.open(&of.memory_lease)?.add_reader();
+    let reader = || MappingReader::new(&device.flags.open(&of.memory_lease)?);
     let is_leased = of.memory_lease != FlagsHandle::default();
     let reader = if is_leased { Some(Box::new(reader()?) as _) } else { None };
     // SAFETY: a readable descriptor has come unchanged from its sender's `export`.

@@ -13,6 +13,7 @@ use ucc_base::lock::{LEAF, Mutex};
 
 use crate::flags::{FlagPool, Flags};
 use crate::hal::{Allocation, Device, KeepAlive, Space};
+use crate::memory_lease;
 
 /// Other processes map device memory in units of this size, so no block shares one.
 const SMALLEST_DEVICE_BLOCK: usize = 2 << 20;
@@ -79,7 +80,12 @@ impl Pool {
             Some(index) => Ok(PoolBlock { sequence, ..self.blocks.remove(index) }),
             None => {
                 let block = device.allocate(space, size).and_then(|(allocation, memory)| {
-                    Ok(PoolBlock { allocation, memory, sequence, lease: flags.take(0)? })
+                    Ok(PoolBlock {
+                        allocation,
+                        memory,
+                        sequence,
+                        lease: memory_lease::take(flags)?,
+                    })
                 });
                 self.evict(space, if block.is_ok() { IDLE_BYTES } else { 0 });
                 block
@@ -110,13 +116,24 @@ impl Drop for Pool {
     /// Peers close their mappings as soon as no call of theirs uses them.
     fn drop(&mut self) {
         self.blocks.iter().for_each(|block| block.lease.revoke());
+        let is_mapped = || {
+            memory_lease::forget_ended_readers(self.blocks.iter().map(|block| &block.lease));
+            self.blocks.iter().any(|block| block.lease.has_readers())
+        };
         let start = Instant::now();
-        while self.blocks.iter().any(|it| it.lease.has_readers()) && start.elapsed() < LINGER {
+        while is_mapped() && start.elapsed() < LINGER {
             std::thread::sleep(Duration::from_millis(1));
         }
         EVICTED.lock().append(&mut self.blocks);
+        forget_ended_readers();
         free_evicted();
     }
+}
+
+/// Finds the peers that have ended with evicted blocks mapped.
+pub fn forget_ended_readers() {
+    let leases = Vec::from_iter(EVICTED.lock().iter().map(|block| block.lease.clone()));
+    memory_lease::forget_ended_readers(leases.iter());
 }
 
 pub fn are_evicted_mapped() -> bool {

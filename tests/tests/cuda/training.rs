@@ -204,6 +204,59 @@ fn stand_in_memory_that_a_peer_frees_or_dies_with_is_unmapped_and_the_next_post_
     }
 }
 
+/// As in a job that goes on without a lost rank.
+#[test]
+fn stand_in_memory_that_a_dead_peer_had_mapped_comes_back() {
+    for closes_context in [false, true] {
+        node(2).expect_death(1).run_bare(|rank| {
+            let context = Context::from_env()?;
+            let rig = Rig::new(&context)?;
+            rig.run(&mut rig.load_in(&alltoall(1000), [Allocator::Virtual; 2])?, Post::OnStream)?;
+            let _ = rig.team.barrier();
+            if rank == 1 {
+                die();
+            }
+            assert_eq!(rig.team.barrier().unwrap_err().kind(), ErrorKind::PeerLost);
+            drop(rig);
+            if closes_context {
+                drop(context)
+            } else {
+                cuda::empty_cache()
+            }
+            assert!(is_within_a_second(|| count("device bytes") == 0));
+            Ok(())
+        });
+    }
+}
+
+/// Rank 0 cannot close its mapping while its stream waits for rank 1, which waits for that close.
+#[test]
+fn stand_in_a_close_that_waits_for_the_gpu_only_delays_the_memory() {
+    Ranks::new(2).on(&FakeCuda::new().mode(Mode::OneQueue).mode(Mode::DriverLock)).run(|context| {
+        let rig = Rig::new(context)?;
+        let (kept, freed) = ([Tensor::new(1, 1)], [Tensor::new(MIB, 1)]);
+        let mut repeat = step(&rig, &kept, Post::OnStream)?.remove(0);
+        step(&rig, &freed, Post::OnStream)?;
+        // SAFETY: the tensor and the stream outlive the wait.
+        let mut post = || unsafe { repeat.post_on(rig.stream.raw()) };
+        if rig.team.rank() == 0 {
+            post()?;
+            rig.team.barrier()?;
+        } else {
+            rig.team.barrier()?;
+            let before = count("device bytes");
+            drop(freed);
+            cuda::empty_cache();
+            assert_eq!(count("device bytes"), before);
+            post()?;
+            assert!(is_within_a_second(|| count("device bytes") < before));
+        }
+        repeat.wait()?;
+        assert_eq!(kept[0].first(), 4);
+        rig.team.barrier()
+    });
+}
+
 /// One more than the number of threads that the library and the test have started.
 fn next_thread_number() -> u64 {
     let id = format!("{:?}", std::thread::spawn(|| ()).thread().id());

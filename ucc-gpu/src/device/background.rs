@@ -61,6 +61,7 @@ fn run(device: &DeviceContext, goes_on: impl Fn() -> bool) {
         if scans {
             device.exports.revoke_freed(&*device.driver);
             device.flags.find_orphans();
+            pool::forget_ended_readers();
             scanned = Instant::now();
         }
         // A mapping that was in use at its revocation goes at a later scan.
@@ -87,6 +88,7 @@ pub fn empty_cache() {
         device.hal.retire_dead();
         device.free_retired(|| true);
     }
+    pool::forget_ended_readers();
     let is_mapped = || {
         pool::are_evicted_mapped() || devices.iter().any(|it| it.exports.are_freed_ones_mapped())
     };
