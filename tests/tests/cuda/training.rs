@@ -102,7 +102,7 @@ fn stand_in_a_cycle_of_buffers_is_mapped_only_in_its_first_step() {
         // The 2,000 are more than an eighth of the GPU's memory.
         let job = Ranks::new(2).on(&FakeCuda::new().memory_mib(16).delay_us(0));
         // The ranks meet for each call, and the stand-in's threads need the cores too.
-        job.env("UCC_OVERSUBSCRIBED", "y").run(|context| {
+        job.env("UCC_OVERSUBSCRIBED", "y").watchdog(Duration::from_secs(300)).run(|context| {
             let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
             // SAFETY: both calls take one struct. The stand-in has a descriptor for each buffer.
             unsafe {
