@@ -63,7 +63,7 @@ install_mpi4py() {
 install_slurm() {
     export UCC_TEST_SLURM_PREFIX=$tools/slurm
     local package packages=(slurm-client slurm-wlm-basic-plugins slurmctld slurmd)
-    [ ! -e "$UCC_TEST_SLURM_PREFIX/installed" ] && [ "$(id -u)" = 0 ] || return 0
+    [ ! -e "$UCC_TEST_SLURM_PREFIX/installed" ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null || return 0
     rm -rf "$UCC_TEST_SLURM_PREFIX"
     mkdir -p "$UCC_TEST_SLURM_PREFIX"
     apt-get update -qq

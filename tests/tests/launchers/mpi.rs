@@ -73,7 +73,9 @@ fn as_root_the_program_may_start_mpi_before_or_after() {
         (OPEN_MPI_5, "mpirun", within("UCC_TEST_OPENMPI_PREFIX")),
         (MPICH, "mpiexec", within("UCC_TEST_MPICH_PREFIX")),
     ] {
-        for mpi_is_first in [true, false] {
+        // On a busy machine, the server of PMIx 5.0 can take a client that has ended its session for
+        // lost. The fence in a later MPI_Init then hangs.
+        for mpi_is_first in [true, false].into_iter().filter(|&it| it || command != OPEN_MPI_5) {
             launch("login", &format!(r#"{command} --host node-a,node-b -n 2 "$@""#), 2, || {
                 if !mpi_is_first {
                     Job::from_env()?.connect()?;
@@ -102,13 +104,15 @@ fn as_root_the_jobs_id_admits_no_stranger() {
 }
 
 #[test]
-#[ignore = "needs root and MPICH"]
+#[ignore = "needs root, Open MPI and MPICH"]
 fn as_root_a_wrong_address_ends_the_job_at_once() {
-    // Rank 0 is still waiting when the launcher ends it.
-    let script = format!(r#"! {MPICH} -env UCC_MASTER_ADDR login --host node-a,node-b -n 2 "$@""#);
-    launch("login", &script, 1, || {
-        is_refused("rank 0 listens, but rank 1 cannot reach it at login")
-    });
+    // Rank 0 is still waiting when the launcher ends it. mpirun does that if another rank fails.
+    for (command, status) in [(MPICH, 0), (OPEN_MPI_5, 1)] {
+        let rank = format!(r#"sh -c 'UCC_MASTER_ADDR=login "$@"; exit {status}' rank "$@""#);
+        launch("login", &format!("! {command} --host node-a,node-b -n 2 {rank}"), 1, || {
+            is_refused("rank 0 listens, but rank 1 cannot reach it at login")
+        });
+    }
 }
 
 #[test]
