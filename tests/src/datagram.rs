@@ -24,13 +24,23 @@ pub fn tampering_transport(tamper: fn(&mut Vec<u8>)) -> TransportEntry {
     TransportEntry::new("datagram", Reach::Network, move |_| open(tamper))
 }
 
+/// As [`datagram_transport`], but packets arrive only while `is_up` says so. None is lost.
+pub fn delaying_transport(is_up: fn() -> bool) -> TransportEntry {
+    let open = move |_: &_| Ok(Box::new(Datagrams { is_up, ..bind(|_| {})? }) as _);
+    TransportEntry::new("datagram", Reach::Network, open)
+}
+
 pub(crate) fn open(tamper: fn(&mut Vec<u8>)) -> Result<Box<dyn Transport>> {
+    Ok(Box::new(bind(tamper)?))
+}
+
+fn bind(tamper: fn(&mut Vec<u8>)) -> Result<Datagrams> {
     let name = RandomState::new().hash_one(std::process::id());
     let inbox = address(name).and_then(|at| UnixDatagram::bind_addr(&at)).map_err(failed)?;
     inbox.set_nonblocking(true).map_err(failed)?;
     let buffer = vec![0; PREFIX_BYTES + PAYLOAD_BYTES];
     let (peers, arrived) = Default::default();
-    Ok(Box::new(Datagrams { name, inbox, buffer, tamper, peers, arrived }))
+    Ok(Datagrams { name, inbox, buffer, tamper, is_up: || true, peers, arrived })
 }
 
 struct Datagrams {
@@ -38,6 +48,7 @@ struct Datagrams {
     inbox: UnixDatagram,
     buffer: Vec<u8>,
     tamper: fn(&mut Vec<u8>),
+    is_up: fn() -> bool,
     /// A socket for each peer, so that a full one holds up no other.
     peers: HashMap<PeerId, (u64, UnixDatagram)>,
     /// By the sender's name.
@@ -78,7 +89,9 @@ impl Transport for Datagrams {
 
     fn progress(&mut self, _: &mut Vec<Event>) -> bool {
         let mut moved = false;
-        while let Ok(length) = self.inbox.recv(&mut self.buffer) {
+        while (self.is_up)()
+            && let Ok(length) = self.inbox.recv(&mut self.buffer)
+        {
             let (prefix, payload) = self.buffer[..length].split_at(PREFIX_BYTES);
             let (sender, header) = prefix.split_at(size_of::<u64>());
             let (sender, header) = (pod_read_unaligned(sender), pod_read_unaligned(header));

@@ -11,7 +11,7 @@ pub mod sums;
 pub mod usage;
 
 pub use case::{Case, Prepared, Side, mix};
-pub use datagram::{datagram_transport, tampering_transport};
+pub use datagram::{datagram_transport, delaying_transport, tampering_transport};
 pub use forcing::{algorithms, configured, force_each, force_each_with, forcing};
 pub use ranks::{Outputs, Ranks, die};
 pub use remote_get::remote_get_transport;

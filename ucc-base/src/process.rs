@@ -14,7 +14,7 @@ impl Process {
     /// The process that has this number now.
     pub fn new(pid: u32) -> Self {
         let is_this_one = pid == std::process::id();
-        let start_time = if is_this_one { None } else { status(pid).ok().flatten() };
+        let start_time = if is_this_one { None } else { status(pid).ok().flatten().map(|it| it.0) };
         Self { pid, start_time, is_this_one }
     }
 
@@ -30,13 +30,18 @@ impl Process {
         }
         match status(self.pid) {
             Ok(None) => true,
-            Ok(Some(start_time)) => self.start_time.is_some_and(|known| known != start_time),
+            Ok(Some((start_time, _))) => self.start_time.is_some_and(|known| known != start_time),
             // Reading a link takes no descriptor, and a process that has ended has no program.
             Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                 std::fs::read_link(format!("/proc/{}/exe", self.pid)).is_err_and(is_missing)
             }
             Err(error) => is_missing(error),
         }
+    }
+
+    /// Whether a signal or a debugger has stopped it.
+    pub fn is_stopped(&self) -> bool {
+        !self.is_this_one && matches!(status(self.pid), Ok(Some((_, true))))
     }
 
     /// Copies from the process's memory.
@@ -68,8 +73,9 @@ fn is_missing(error: io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH))
 }
 
-/// The start time of a process, or `None` if it has ended and only awaits its parent.
-fn status(pid: u32) -> io::Result<Option<u64>> {
+/// The start time of a process and whether it is stopped, or `None` if it has ended and only awaits
+/// its parent.
+fn status(pid: u32) -> io::Result<Option<(u64, bool)>> {
     let text = std::fs::read(format!("/proc/{pid}/stat"))?;
     // The command's name, in parentheses, may hold anything. The state is the field after it.
     let after_name = text.rsplit(|&byte| byte == b')').next().unwrap_or_default();
@@ -84,7 +90,7 @@ fn status(pid: u32) -> io::Result<Option<u64>> {
     if matches!(state, "Z" | "X") && matches!(threads, "0" | "1") {
         return Ok(None);
     }
-    start_time.parse().map(Some).map_err(io::Error::other)
+    Ok(Some((start_time.parse().map_err(io::Error::other)?, matches!(state, "T" | "t"))))
 }
 
 #[cfg(test)]

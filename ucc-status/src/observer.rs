@@ -19,8 +19,6 @@ const NEIGHBOURS: usize = 2;
 /// A search along the waits ends after so many ranks, or so much time.
 const MAX_FOLLOWED: usize = 1024;
 const MAX_SEARCH: Duration = Duration::from_millis(500);
-/// How many of the lowest ranks may keep the claims.
-const ARBITERS: usize = 4;
 
 /// Knows a job's ranks, and where it looks from.
 pub struct Observer {
@@ -110,15 +108,19 @@ impl Observer {
     }
 
     /// Says whether this rank is the first of its job to ask about `cause`, which has held it up
-    /// for `age`. The lowest rank that can be reached keeps track.
+    /// for `age`. Ranks 0, 1, 3, 7 and so on keep track, then the last rank and one of this node.
+    /// The first that answers decides, so the loss of a node does not matter.
     pub fn claim(&self, survey: &Survey, cause: Option<&Cause>, age: Duration) -> bool {
         let (about, calls) = cause.map_or((0, 0), Cause::identity);
-        let mut arbiters = Vec::from_iter(self.cards.values().map(|card| (card.rank, card.token)));
-        arbiters.sort_unstable();
-        arbiters.retain(|it| survey.get(it.1).is_none_or(|(_, snapshot)| snapshot.is_read != 0));
-        let ask =
-            |it: &(u32, Token)| self.ask(&[Request::claim(it.1, about, calls, age)], PATIENCE)[0];
-        let answer = arbiters.iter().take(ARBITERS).map(ask).find(|answer| answer.is_read != 0);
+        let mut ranks = Vec::from_iter(self.cards.values());
+        ranks.sort_unstable_by_key(|card| (card.rank, card.token));
+        let spread = (0..usize::BITS).map_while(|power| ranks.get((1 << power) - 1));
+        let may_answer = |card: &&&Card| survey.get(card.token).is_none_or(|it| it.1.is_read != 0);
+        let on_node = ranks.iter().filter(|card| card.node == self.own.node).find(may_answer);
+        let claim = |card: &&Card| Request::claim(card.token, about, calls, age);
+        let claims =
+            Vec::from_iter(spread.chain(ranks.last()).filter(may_answer).chain(on_node).map(claim));
+        let answer = self.ask(&claims, PATIENCE).into_iter().find(|answer| answer.is_read != 0);
         answer.is_none_or(|answer| answer.is_granted != 0)
     }
 

@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 use std::fmt::{self, Write as _};
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Once, OnceLock, Weak};
@@ -17,6 +17,7 @@ use ucc_base::{Error, ErrorKind, Result, host, logging};
 use crate::card::Card;
 
 const BUFFER_BYTES: usize = 1 << 20;
+const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(10);
 const END: &[u8] = b"\n]\n";
 /// A team's ranks are written again after so many other teams.
 const REMEMBERED_TEAMS: usize = 4096;
@@ -36,6 +37,8 @@ struct Output {
     path: String,
     /// `None` after an error.
     file: Option<File>,
+    /// Whether other ranks write to it too.
+    is_shared: bool,
     header: String,
     events: String,
     process: u32,
@@ -71,7 +74,8 @@ impl Profile {
             ",\n{{\"ph\":\"M\",\"name\":\"process_name\",\"pid\":{rank},\"args\":{{\"name\":\"rank {rank} (process {} on {host})\"}}}}",
             card.pid
         );
-        let output = Output { path, file: Some(file), header, events, process: std::process::id() };
+        let (is_shared, process) = (path == pattern, std::process::id());
+        let output = Output { path, file: Some(file), is_shared, header, events, process };
         let output = Arc::new(Mutex::new(output));
         static HOOK: Once = Once::new();
         // SAFETY: the function never unwinds.
@@ -133,13 +137,32 @@ impl Output {
     fn flush(&mut self) {
         let is_due = !self.events.is_empty() && self.process == std::process::id();
         if let Some(file) = self.file.as_ref().filter(|_| is_due) {
-            let written = file.lock().and_then(|()| self.append(file).and(file.unlock()));
+            let written = self.lock(file).and_then(|()| self.append(file));
+            let _ = file.unlock();
             if let Err(error) = written {
                 logging::defer!(Warn, "the profile in {} ends here: {error}", self.path);
                 self.file = None;
             }
         }
         self.events.clear();
+    }
+
+    /// The caller holds the engine's lock, so it does not wait for ever for a rank that is stopped.
+    fn lock(&self, file: &File) -> io::Result<()> {
+        let start = Instant::now();
+        loop {
+            match file.try_lock() {
+                Err(TryLockError::WouldBlock) if start.elapsed() < LONGEST_LOCK_WAIT => {
+                    std::thread::sleep(Duration::from_millis(1))
+                }
+                Err(TryLockError::WouldBlock) => {
+                    return Err(io::Error::other("another process keeps it locked"));
+                }
+                // Some cluster file systems have no locks.
+                Err(TryLockError::Error(error)) if self.is_shared => return Err(error),
+                _ => return Ok(()),
+            }
+        }
     }
 
     fn append(&self, file: &File) -> io::Result<()> {

@@ -12,6 +12,7 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 use ucc_base::host;
 use ucc_base::memfd::{self, Mapping};
+use ucc_base::process::Process;
 use ucc_proto::signature::Signature;
 
 use crate::card::{Card, Token};
@@ -19,7 +20,7 @@ use crate::snapshot::{LAST_CALLS, PastCall, SLOWEST_PEERS, Snapshot, State, Wait
 use crate::system;
 
 /// Its number changes with the layout.
-pub(crate) const LABEL: &CStr = c"ucc-status-1";
+pub(crate) const LABEL: &CStr = c"ucc-status-2";
 const PAGE_BYTES: usize = 4096;
 /// Twice what is shown, so that the calls that are read are not those being overwritten.
 const RING: usize = 2 * LAST_CALLS;
@@ -27,10 +28,11 @@ const RING: usize = 2 * LAST_CALLS;
 const NUMBER_BITS: u32 = 24;
 const LONG_WAIT: Duration = Duration::from_millis(500);
 const CLAIMS: usize = 32;
-/// For how long a timeout's culprit, or a peer's shortage, explains what happens next.
-const EXPLAINS_FOR_MS: u64 = 10_000;
+const BLAMES: usize = 32;
+/// For how long a failure's culprit, or a peer's shortage, explains what happens next.
+pub(crate) const EXPLAINS_FOR_MS: u64 = 10_000;
 
-/// Only its context writes it, apart from the claims and the notice. Times are of [`system::clock`].
+/// Only its context writes it, apart from the last three fields. Times are of [`system::clock`].
 #[repr(C, align(64))]
 pub(crate) struct Record {
     /// The team, the signature and the time stamp of the latest calls.
@@ -54,6 +56,8 @@ pub(crate) struct Record {
     claims: [[AtomicU64; 2]; CLAIMS],
     /// A peer, its shortage, and when it told of that.
     notice: [AtomicU64; 3],
+    /// A peer, the culprit of a failure that it has had, and when it told of that.
+    blames: [[AtomicU64; 3]; BLAMES],
 }
 
 const _: () = assert!(size_of::<Record>() <= PAGE_BYTES);
@@ -86,13 +90,14 @@ pub(crate) struct Request {
     /// The same when the request is repeated.
     pub id: u64,
     kind: u64,
-    /// The rank that a claim or a notice is about.
+    /// The rank that a claim, a notice or a blame is about.
     about: Token,
     numbers: [u64; 2],
 }
 
 const CLAIM: u64 = 1;
 const NOTICE: u64 = 2;
+const BLAME: u64 = 3;
 
 impl Request {
     pub fn read(subject: Token) -> Self {
@@ -109,6 +114,11 @@ impl Request {
         let limit = if let Shortage::Descriptors(limit) = shortage { limit } else { 0 };
         Self { kind: NOTICE, about, numbers: [limit, 0], ..Self::read(subject) }
     }
+
+    /// Says that a team of `about` has failed because of `culprit`.
+    pub fn blame(subject: Token, about: Token, culprit: Token) -> Self {
+        Self { kind: BLAME, about, numbers: [culprit, 0], ..Self::read(subject) }
+    }
 }
 
 fn store<const N: usize>(words: &[AtomicU64; N], values: [u64; N]) {
@@ -117,6 +127,11 @@ fn store<const N: usize>(words: &[AtomicU64; N], values: [u64; N]) {
 
 fn load<const N: usize>(words: &[AtomicU64; N]) -> [u64; N] {
     words.each_ref().map(|word| word.load(Relaxed))
+}
+
+fn told_by(peer: Token, words: &[AtomicU64; 3]) -> Option<u64> {
+    let [about, what, told_at] = load(words);
+    (about == peer && system::clock() < told_at + EXPLAINS_FOR_MS).then_some(what)
 }
 
 impl Record {
@@ -181,17 +196,21 @@ impl Record {
 
     /// What `peer` has lately said that it lacks.
     pub fn shortage_of(&self, peer: Token) -> Option<Shortage> {
-        let [about, limit, told_at] = load(&self.notice);
-        (about == peer && system::clock() < told_at + EXPLAINS_FOR_MS).then_some(if limit == 0 {
-            Shortage::Memory
-        } else {
-            Shortage::Descriptors(limit)
-        })
+        let limit = told_by(peer, &self.notice)?;
+        Some(if limit == 0 { Shortage::Memory } else { Shortage::Descriptors(limit) })
+    }
+
+    /// Whom `peer` has lately blamed for a failure.
+    pub fn blamed_by(&self, peer: Token) -> Option<Token> {
+        told_by(peer, &self.blames[peer as usize % BLAMES])
     }
 
     pub fn serve(&self, request: &Request) -> Snapshot {
-        if request.kind == NOTICE {
-            store(&self.notice, [request.about, request.numbers[0], system::clock()]);
+        let told = [request.about, request.numbers[0], system::clock()];
+        match request.kind {
+            NOTICE => store(&self.notice, told),
+            BLAME => store(&self.blames[request.about as usize % BLAMES], told),
+            _ => {}
         }
         let is_granted = request.kind == CLAIM && self.claim(request);
         Snapshot { is_granted: is_granted.into(), ..self.snapshot() }
@@ -308,8 +327,7 @@ impl RecordFile {
 
     /// Serves a request for the record of `pid`, which has it open as `fd`.
     pub fn serve_at((pid, fd): (u32, u32), request: &Request) -> Snapshot {
-        // This process's state takes long to read if it has many threads.
-        let is_stopped = || pid != std::process::id() && system::is_stopped(pid);
+        let is_stopped = || Process::new(pid).is_stopped();
         match Self::open(pid, fd) {
             Ok(file) if file.record().token.load(Relaxed) == request.subject => {
                 let process = if is_stopped() { State::Stopped } else { State::Running };

@@ -1,5 +1,6 @@
 //! A context's side of its record.
 
+use std::collections::HashSet;
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use ucc_proto::transport::PeerId;
 
 use crate::card::{Card, Token};
 use crate::observer::Observer;
-use crate::record::{Record, RecordFile, Request, Shortage};
+use crate::record::{EXPLAINS_FOR_MS, Record, RecordFile, Request, Shortage};
 use crate::responder::Responder;
 use crate::snapshot::{LAST_CALLS, Waits};
 use crate::system;
@@ -25,7 +26,7 @@ const LAST_WORD: Duration = Duration::from_millis(40);
 const LAST_WORD_PAUSE_MS: u64 = 1000;
 /// How often the kernel's count of kills for lack of memory is read.
 const KILLS_INTERVAL_MS: u64 = 10_000;
-/// The most peers that are told of a shortage.
+/// The most peers that are told of a shortage or a culprit.
 const MAX_TOLD: usize = 1024;
 
 /// How far from a rank the others of a team are.
@@ -64,6 +65,8 @@ pub struct Recorder {
     /// A later team may need a wider one than the first.
     responders: Vec<Responder>,
     next_last_word: u64,
+    /// The last one that its peers were told of, and when.
+    last_culprit: (Token, u64),
     /// The last two counts of the kernel's kills, and when the next is due.
     memory_kills: ([Option<u64>; 2], u64),
 }
@@ -85,6 +88,7 @@ impl Recorder {
             waited_ns: 0,
             responders: Vec::new(),
             next_last_word: 0,
+            last_culprit: (0, 0),
             memory_kills: ([None; 2], 0),
         }
     }
@@ -219,13 +223,39 @@ impl Recorder {
 
     /// Tells peers what this rank lacks, so that they know why if it then leaves.
     pub fn tell(&self, peers: &[PeerId], shortage: Shortage) {
+        self.send(peers.iter().copied(), |to| Request::notice(to, self.card.token, shortage));
+    }
+
+    /// Tells the peers outside a `team` that has failed who is to blame, so that they still name
+    /// that rank if this one then leaves. The team's own ranks get its error.
+    pub fn tell_culprit(&mut self, team: &[PeerId], culprit: Token) {
+        let ((last, told_at), now) = (self.last_culprit, system::clock());
+        if culprit != self.card.token && (culprit != last || now > told_at + EXPLAINS_FOR_MS / 2) {
+            self.last_culprit = (culprit, now);
+            let team = HashSet::<_>::from_iter(team);
+            let others = (0..self.peers.len()).map(PeerId).filter(|peer| !team.contains(peer));
+            self.send(others, |to| Request::blame(to, self.card.token, culprit));
+        }
+    }
+
+    /// Whom a peer has lately blamed for a failure. If this rank has had that failure too, both may
+    /// have carried on since, so it explains nothing more.
+    pub fn told_culprit(&self, peer: PeerId) -> Option<Card> {
+        let culprit = self.record().blamed_by(self.name(peer).0);
+        let culprit = culprit.filter(|&culprit| culprit != self.last_culprit.0)?;
+        self.card(PeerId(self.peers.iter().position(|peer| peer.token == culprit)?))
+    }
+
+    /// It waits for no answer.
+    fn send(&self, peers: impl Iterator<Item = PeerId>, request_for: impl Fn(Token) -> Request) {
         let observer = Observer::new(self.card, []);
-        for card in peers.iter().take(MAX_TOLD).filter_map(|&peer| self.card(peer)) {
-            let request = Request::notice(card.token, self.card.token, shortage);
-            // Opening a record takes a descriptor, and the responder has one already.
-            match self.responders.last() {
-                Some(responder) => observer.send(responder.socket(), &request, &card),
-                None => _ = RecordFile::serve_at((card.pid, card.fd), &request),
+        for card in peers.take(MAX_TOLD).filter_map(|peer| self.card(peer)) {
+            let request = request_for(card.token);
+            // A datagram may be read too late, but it needs no descriptor beyond the responder's.
+            let is_served = card.node == self.card.node
+                && RecordFile::serve_at((card.pid, card.fd), &request).is_read != 0;
+            if let Some(responder) = self.responders.last().filter(|_| !is_served) {
+                observer.send(responder.socket(), &request, &card);
             }
         }
     }

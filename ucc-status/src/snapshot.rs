@@ -48,6 +48,8 @@ pub struct Wait {
     pub call: u64,
     /// What was called.
     pub signature: Signature,
+    /// The time since nothing was last known to be under way between the two.
+    pub quiet_age_ms: u64,
     /// The tag of the message.
     pub tag: u32,
     /// For how long the call has not moved. If it is blocked, for how long it has been that too.

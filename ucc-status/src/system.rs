@@ -56,13 +56,6 @@ pub(crate) fn memory_kills() -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix("oom_kill "))?.parse().ok()
 }
 
-/// Whether a signal or a debugger has stopped a process.
-pub(crate) fn is_stopped(pid: u32) -> bool {
-    // The state follows the command's name, which may hold anything.
-    let text = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
-    matches!(text.rsplit(|&byte| byte == b')').next(), Some([_, b'T' | b't', ..]))
-}
-
 pub(crate) fn has_ended(pid: u32) -> bool {
     Process::new(pid).has_ended()
 }

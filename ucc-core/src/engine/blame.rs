@@ -57,9 +57,18 @@ impl Engine {
             message += &format!("; rank {rank} is {card}");
         }
         let own = self.recorder.name(SELF).1 as usize;
-        if error.kind() == ErrorKind::Mismatch && own != members.rank {
+        let is_mismatch = error.kind() == ErrorKind::Mismatch;
+        if is_mismatch && own != members.rank {
             message += &format!("; rank {} is world rank {own}", members.rank);
         }
-        Error::at_rank(error.kind(), rank, message).with_culprit(Some(card.culprit()))
+        // A rank that leaves on an error is not the cause of that.
+        let first = self.recorder.told_culprit(members.peers[rank]);
+        let first = first.filter(|_| error.kind() == ErrorKind::PeerLost);
+        if let Some(first) = first {
+            message += &format!("; another of its teams had just failed because of {first}");
+        }
+        // Of two ranks that differ, either may be the one that is wrong.
+        let culprit = (!is_mismatch).then(|| first.unwrap_or(card).culprit());
+        Error::at_rank(error.kind(), rank, message).with_culprit(culprit)
     }
 }

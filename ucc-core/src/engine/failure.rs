@@ -49,7 +49,7 @@ impl Engine {
         let error = decode_report(report);
         match self.teams.find(team) {
             Some(slot) if self.teams[slot].members().peers.len() <= LARGEST_RELAYING_TEAM => {
-                self.fail_team(slot, error)
+                self.spread_failure(slot, error)
             }
             Some(slot) => self.stop_team(slot, error),
             None => {
@@ -127,10 +127,16 @@ impl Engine {
     /// Fails a team here, and tells its other ranks.
     #[cold]
     pub fn fail_team(&mut self, slot: TeamSlot, error: Error) {
+        if !self.teams.has_failed(slot) {
+            self.spread_failure(slot, self.identify(slot, error));
+        }
+    }
+
+    fn spread_failure(&mut self, slot: TeamSlot, error: Error) {
         if self.teams.has_failed(slot) {
             return;
         }
-        let (team, error) = (&self.teams[slot], self.identify(slot, error));
+        let team = &self.teams[slot];
         let (envelope, report) = (Envelope::about_team(team.id()), encode_report(&error));
         for &peer in team.members().peers.iter().filter(|&&peer| peer != SELF) {
             self.endpoint.send_control(peer, Kind::Abort, envelope, &report);
@@ -157,8 +163,9 @@ impl Engine {
         }
         let (id, members) = (self.teams[slot].id(), self.teams[slot].members());
         logging::defer!(Info, "rank {}: the team has failed: {error}", members.rank);
-        if let Some(culprit) = error.culprit().filter(|_| error.kind() == ErrorKind::TimedOut) {
-            self.recorder.set_held_up_by(culprit.token());
+        if let Some(culprit) = error.culprit().map(Culprit::token) {
+            (error.kind() == ErrorKind::TimedOut).then(|| self.recorder.set_held_up_by(culprit));
+            self.recorder.tell_culprit(&members.peers, culprit);
         }
         members.peers.iter().for_each(|&peer| self.endpoint.cancel(id, peer));
         self.endpoint.retain_completions(|token| self.tasks[TaskId(token.task)].team() != slot);
@@ -223,13 +230,21 @@ fn encode_report(error: &Error) -> Vec<u8> {
         kind: error.kind().number().into(),
         host_bytes: culprit.host().len() as u16,
     };
-    let mut report =
-        [bytemuck::bytes_of(&header), culprit.host().as_bytes(), error.to_string().as_bytes()]
-            .concat();
-    if report.len() > MIN_PACKET_BYTES {
-        report.splice(MIN_PACKET_BYTES - 3.., *b"...");
+    let report = [bytemuck::bytes_of(&header), culprit.host().as_bytes()].concat();
+    let message = shorten(error.to_string(), MIN_PACKET_BYTES.saturating_sub(report.len()));
+    [report, message.into()].concat()
+}
+
+/// Cuts from the middle, since a message ends with its cause.
+fn shorten(mut text: String, most: usize) -> String {
+    const GAP: &str = " ... ";
+    if text.len() > most {
+        let kept = most.saturating_sub(GAP.len());
+        let start = (0..=kept / 4).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0);
+        let end = (text.len() - (kept - start)..).find(|&at| text.is_char_boundary(at));
+        text.replace_range(start..end.expect("the end is a boundary"), GAP);
     }
-    report
+    text
 }
 
 fn decode_report(report: &[u8]) -> Error {

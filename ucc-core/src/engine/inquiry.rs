@@ -47,6 +47,11 @@ impl Inquiry {
         self.running.is_none()
     }
 
+    /// When the one that is running began.
+    pub fn running_since(&self) -> Option<Instant> {
+        self.running.as_ref().map(|(start, _)| *start)
+    }
+
     /// Follows the waits of `questions`, and those of the ranks `also`.
     pub fn start(&mut self, recorder: &Recorder, questions: Vec<Question>, also: Vec<Token>) {
         let (start, observer) = (Instant::now(), recorder.observer());

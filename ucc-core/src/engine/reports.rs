@@ -156,7 +156,7 @@ impl Engine {
         let timer = self.tasks[id].timer();
         let (timeout, survey) =
             (timer.expired(now)?, self.inquiry.survey_since(timer.last_stretch(now)?));
-        if survey.is_none() && !timer.is_overdue(now) {
+        if survey.is_none() && !timer.is_overdue(self.inquiry.running_since(), now) {
             return None;
         }
         let waits = self.own_waits(self.list_waits(&[id], now).remove(0));

@@ -6,11 +6,12 @@ use rustc_hash::FxHashSet;
 use ucc_base::{host, logging};
 use ucc_proto::endpoint::{Kind, Token};
 use ucc_proto::transport::PeerId;
+use ucc_status::system;
 
 use super::Engine;
 use super::numbering::TRANSFER_CALL;
 use super::reports::{PeerWait, waits_of};
-use super::watchdog::{Attention, Due, PROBE_INTERVAL};
+use super::watchdog::{Attention, Due, PING_INTERVAL, PROBE_INTERVAL};
 use crate::accelerator::TaskId;
 
 /// With more calls than this in flight, their probes back off.
@@ -80,6 +81,7 @@ impl Engine {
                     self.handle_stall(id, waits_of(&waits, id), now, &mut probed);
                 }
             }
+            self.ping_awaited_peers(&waits, now);
             // A job that hangs is usually killed.
             self.profile.iter().filter(|_| !due.is_empty()).for_each(|profile| profile.flush());
         }
@@ -110,6 +112,23 @@ impl Engine {
         }
         self.process_completions();
         waits
+    }
+
+    /// Asks the peers of the tasks that could be part of a deadlock whether a message is under way.
+    fn ping_awaited_peers(&mut self, waits: &[PeerWait], now: Instant) {
+        let may_deadlock = |id: TaskId| {
+            let task = &self.tasks[id];
+            let age = task.timer().waited_for(task.only_receives(), now);
+            task.is_running() && age.is_some_and(|age| age >= PING_INTERVAL)
+        };
+        if waits.iter().any(|wait| may_deadlock(wait.0)) && self.watchdog.take_pings(now) {
+            let peers = waits.iter().filter(|wait| may_deadlock(wait.0)).map(|wait| wait.1);
+            for peer in FxHashSet::from_iter(peers) {
+                self.endpoint.ping(peer, system::clock());
+            }
+            self.endpoint.answer_pings();
+            self.process_completions();
+        }
     }
 
     /// Times a stalled task out, or probes its peers if that is due.

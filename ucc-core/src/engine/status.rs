@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
 use ucc_proto::transport::PeerId;
-use ucc_status::{MAX_WAITS, PastCall, Recorder, Wait, WaitKind, Waits};
+use ucc_status::{MAX_WAITS, PastCall, Recorder, Wait, WaitKind, Waits, system};
 
 use super::Engine;
 use super::numbering::tag_of;
@@ -186,6 +186,7 @@ impl Engine {
         let (task, members) = (&self.tasks[id], self.members_of(id));
         let (envelope, blocked_for) = (task.job().call_envelope(), task.timer().blocked_for(now));
         let (token, world_rank) = peer.map_or((0, 0), |peer| self.recorder.name(peer));
+        let quiet_at = peer.and_then(|peer| self.endpoint.quiet_at(peer));
         let first_tag = || task.job().compiled().transfers().next().map(|it| it.1.tag);
         let (call_tag, age) =
             (tag_of(envelope.key.call), blocked_for.unwrap_or(task.timer().stalled_for(now)));
@@ -196,6 +197,7 @@ impl Engine {
             signature: envelope.signature,
             tag: tag.or_else(first_tag).unwrap_or(u32::MAX),
             age_ms: age.as_millis().min(u32::MAX.into()) as u32,
+            quiet_age_ms: quiet_at.map_or(u64::MAX, |time| system::clock().saturating_sub(time)),
             world_rank,
             team_rank: peer.map_or(members.rank, |peer| members.rank_of(peer)) as u32,
             team_size: members.peers.len() as u32,

@@ -10,6 +10,7 @@ const MOST_PER_ENTRY: Duration = Duration::from_nanos(500);
 /// How often the peers of a stalled task are checked, and when they are first probed.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 pub(super) const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const PING_INTERVAL: Duration = Duration::from_millis(500);
 /// Polls between two readings of the clock.
 const POLLS_PER_READING: u32 = 8;
 /// After this many idle polls, about 200 µs, the receiver of a rendezvous counts as late.
@@ -39,6 +40,7 @@ pub(super) struct Watchdog {
     idle_polls: u32,
     calls: u32,
     next_tick: Duration,
+    last_pings: Option<Instant>,
     /// The bits of `polls` that are 0 when the clock is read.
     reading_mask: u32,
     always_yields: bool,
@@ -60,6 +62,7 @@ impl Watchdog {
             idle_polls: 0,
             calls: 0,
             next_tick: Duration::ZERO,
+            last_pings: None,
             reading_mask: POLLS_PER_READING - 1,
             always_yields: false,
         }
@@ -117,16 +120,22 @@ impl Watchdog {
         self.next_tick = clock + TICK + PAUSE_PER_SCAN * took.min(MOST_PER_ENTRY * scanned as u32);
     }
 
-    /// For how long a task has stalled, if that is too long and has not been reported. A receive may
-    /// stand for hours, so it stalls only while it is blocked.
+    /// Says whether it is time for a round of pings, and sets the next.
+    pub fn take_pings(&mut self, now: Instant) -> bool {
+        let is_due = self.last_pings.is_none_or(|last| now - last >= PING_INTERVAL);
+        is_due.then(|| self.last_pings = Some(now)).is_some()
+    }
+
+    /// For how long a task has been waited for, if that is too long and has not been reported.
     pub fn unreported_age(
         &self,
         timer: &Timer,
         only_receives: bool,
         now: Instant,
     ) -> Option<Duration> {
-        let age = if only_receives { timer.blocked_for(now)? } else { timer.stalled_for(now) };
-        Some(age).filter(|&age| age >= self.stall_time && !timer.is_reported())
+        timer
+            .waited_for(only_receives, now)
+            .filter(|&age| age >= self.stall_time && !timer.is_reported())
     }
 }
 
@@ -275,6 +284,11 @@ impl Timer {
         Some(now - self.stall?.blocked?.0)
     }
 
+    /// For how long it has stalled. A receive may stand for hours, so it counts only while blocked.
+    pub fn waited_for(&self, only_receives: bool, now: Instant) -> Option<Duration> {
+        if only_receives { self.blocked_for(now) } else { Some(self.stalled_for(now)) }
+    }
+
     /// Says whether it is time to look for a deadlock, and sets the next.
     pub fn take_deadlock_check(&mut self, now: Instant) -> bool {
         let Some(Stall { blocked: Some((since, next)), .. }) = &mut self.stall else {
@@ -289,9 +303,11 @@ impl Timer {
         Some(self.deadline? - LAST_STRETCH.min(self.timeout? / 4)).filter(|&start| now >= start)
     }
 
-    /// Whether its timeout's error may be held back no longer.
-    pub fn is_overdue(&self, now: Instant) -> bool {
-        self.deadline.is_some_and(|end| now.saturating_duration_since(end) >= LONGEST_DELAY)
+    /// Whether its timeout's error may be held back no longer. The search for the cause starts late
+    /// if the program was elsewhere at the deadline.
+    pub fn is_overdue(&self, search_start: Option<Instant>, now: Instant) -> bool {
+        let since = self.deadline.max(search_start);
+        since.is_some_and(|since| now.saturating_duration_since(since) >= LONGEST_DELAY)
     }
 
     /// The timeout, if it has run out.

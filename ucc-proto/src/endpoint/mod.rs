@@ -12,6 +12,7 @@ mod device_pause;
 mod eager;
 mod links;
 mod loopback;
+mod ping;
 mod recv;
 mod send;
 mod sink;
@@ -23,6 +24,7 @@ use credit::{Backlog, Credit};
 pub use device_pause::DevicePause;
 pub use eager::FastPaths;
 use links::OpenLink;
+use ping::Pings;
 use recv::{Gets, Posted, Unexpected};
 use send::Sends;
 pub use send::{SendHandle, SendHints};
@@ -58,6 +60,7 @@ struct Peer {
     sends: Sends,
     posted: Posted,
     unexpected: Unexpected,
+    pings: Pings,
 }
 
 impl Peer {

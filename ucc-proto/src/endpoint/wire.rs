@@ -72,6 +72,10 @@ pub enum Kind {
     CreditGranted,
     /// The window will be granted later.
     CreditRefused,
+    /// Asks whether the receiver has a message under way, to the sender or from it.
+    Ping,
+    /// Answers a ping. Its byte is 1 if there is none.
+    Pong,
     /// Anything else, which is dropped.
     Unknown,
 }

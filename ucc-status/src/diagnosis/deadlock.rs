@@ -14,8 +14,10 @@ use crate::snapshot::{Snapshot, Wait, WaitKind};
 use crate::survey::Survey;
 
 /// Snapshots are taken one after another. Ranks that have been blocked for longer than a survey
-/// takes were so at the same time, and had time to take in all that was sent to them.
+/// takes were so at the same time.
 pub const SETTLED: Duration = Duration::from_secs(2);
+/// A shorter wait has sent no ping yet. Only a short timeout's error needs its cause so soon.
+const FIRST_PONG: Duration = Duration::from_secs(1);
 const RANKS_DESCRIBED: usize = 16;
 
 /// A rank, and the index of one of its waits.
@@ -60,9 +62,14 @@ impl<'a> Stuck<'a> {
         let wait = wait_at(self.survey, node);
         let peer = snapshot_of(self.survey, wait.peer);
         let is_stuck = |index: &usize| self.waits.contains_key(&(wait.peer, *index));
+        // What the peer sent before it began to wait may still be on its way.
+        let quiet_age = Duration::from_millis(wait.quiet_age_ms).saturating_add(self.settled / 4);
+        let may_have_sent =
+            |&index: &usize| self.settled >= FIRST_PONG && peer.waits()[index].age() < quiet_age;
         match &self.waits[&node] {
             _ if wait.age() < self.settled => true,
             Next::UnderWay => true,
+            Next::SameCall(own) | Next::Elsewhere(own) if own.iter().any(may_have_sent) => true,
             // A stream may be behind other work, and any of the peer's waits may be the one needed.
             Next::SameCall(same) => {
                 wait.kind() == WaitKind::Stream
@@ -168,7 +175,7 @@ impl<'a> Deadlock<'a> {
 impl fmt::Display for Deadlock<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("deadlock")?;
-        if let Some(card) = self.odd_one() {
+        if let Some(card) = self.odd_one().filter(|_| self.cycle.len() > 1) {
             write!(formatter, ", in which world rank {} is the odd one out", card.rank)?;
         }
         for (index, (card, wait)) in self.members().enumerate().take(RANKS_DESCRIBED) {

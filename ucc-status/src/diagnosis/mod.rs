@@ -2,7 +2,8 @@
 //!
 //! A wait leads to its peer. If the peer is in the same call, it leads on to that call's waits.
 //! Otherwise the peer has yet to post its part, which it cannot while it is blocked in another
-//! call, so the wait leads on to that one's.
+//! call, so the wait leads on to that one's. A peer that only polls a stalled call may be waiting for
+//! that too, so it is the cause only if that call leads to no better one.
 
 mod deadlock;
 #[cfg(test)]
@@ -30,7 +31,7 @@ impl Cause<'_> {
     /// The rank at fault, if one stands out.
     pub fn culprit(&self) -> Option<&Card> {
         match self {
-            Self::Rank((card, _)) => Some(card),
+            Self::Rank(rank) => Some(&rank.0).filter(|_| !is_out_of_reach(rank)),
             Self::Deadlock(deadlock) => deadlock.odd_one(),
         }
     }
@@ -46,6 +47,9 @@ impl Cause<'_> {
     /// A sentence without its full stop, for a time `later` than the survey.
     pub fn describe(&self, later: Duration) -> String {
         let (card, snapshot) = match self {
+            Self::Rank(rank @ (card, _)) if is_out_of_reach(rank) => {
+                return format!("the search ends at {card}, which cannot be asked from here");
+            }
             Self::Rank(rank) => rank,
             Self::Deadlock(deadlock) => return deadlock.to_string(),
         };
@@ -70,6 +74,11 @@ impl Cause<'_> {
     }
 }
 
+/// Whether its silence says nothing about it, as with `UCC_STATUS_NETWORK=n`.
+fn is_out_of_reach((card, snapshot): &(Card, Snapshot)) -> bool {
+    snapshot.state() == State::Silent && card.port == 0
+}
+
 /// Where a wait leads.
 enum Next {
     /// The peer has posted the other end of the message, and polls.
@@ -80,11 +89,13 @@ enum Next {
     Elsewhere(Vec<usize>),
 }
 
+/// The indices of some of the waits that a rank polls for.
+fn select(rank: &Snapshot, is_wanted: impl Fn(&Wait) -> bool) -> Vec<usize> {
+    let waits = rank.polled_waits();
+    (0..waits.len()).filter(|&index| is_wanted(&waits[index])).collect()
+}
+
 fn next(from: Token, wait: &Wait, peer: &Snapshot) -> Next {
-    let waits = peer.polled_waits();
-    let select = |is_wanted: &dyn Fn(&Wait) -> bool| {
-        Vec::from_iter((0..waits.len()).filter(|&index| is_wanted(&waits[index])))
-    };
     let is_same_call = |other: &Wait| (other.team, other.call) == (wait.team, wait.call);
     let is_other_end = |other: &Wait| {
         let is_pair = match (wait.kind(), other.kind()) {
@@ -95,10 +106,10 @@ fn next(from: Token, wait: &Wait, peer: &Snapshot) -> Next {
         };
         is_pair && is_same_call(other) && other.tag == wait.tag
     };
-    match select(&is_same_call) {
-        _ if waits.iter().any(is_other_end) => Next::UnderWay,
+    match select(peer, is_same_call) {
+        _ if peer.polled_waits().iter().any(is_other_end) => Next::UnderWay,
         same if !wait.is_transfer() && !same.is_empty() => Next::SameCall(same),
-        _ => Next::Elsewhere(select(&Wait::is_blocked)),
+        _ => Next::Elsewhere(select(peer, Wait::is_blocked)),
     }
 }
 
@@ -109,6 +120,8 @@ enum Evidence {
     Lasting,
     /// It has long been waited for, and has made other calls.
     Busy,
+    /// It has long posted nothing, and polls a call that has stalled.
+    Polling,
     /// It ends a chain at this moment, as any rank does while a delay passes through the job.
     Passing,
 }
@@ -159,19 +172,28 @@ fn follow<'a>(
         {
             suspects.push((Evidence::Busy, rank));
         }
-        match next {
-            _ if wait.peer == 0 => suspects.push(as_end),
-            Next::UnderWay => {}
-            Next::SameCall(indices) | Next::Elsewhere(indices) if !indices.is_empty() => {
-                let new = indices.into_iter().filter(|&index| seen.insert((card.token, index)));
-                open.extend(new.map(|index| (card.token, peer.waits()[index])));
+        let onward = match next {
+            _ if wait.peer == 0 => {
+                suspects.push(as_end);
+                continue;
             }
-            _ if survey.get(peer.held_up_by).is_none() => suspects.push(as_end),
-            _ if held_up.insert(card.token) => {
-                open.push((card.token, Wait { peer: peer.held_up_by, team: 0, ..wait }));
+            Next::UnderWay => continue,
+            Next::SameCall(indices) | Next::Elsewhere(indices) if !indices.is_empty() => indices,
+            _ if survey.get(peer.held_up_by).is_some() => {
+                let passed_on = (card.token, Wait { peer: peer.held_up_by, team: 0, ..wait });
+                open.extend(held_up.insert(card.token).then_some(passed_on));
+                continue;
             }
-            _ => {}
-        }
+            _ => {
+                let stalled =
+                    select(peer, |it| it.peer != 0 && !it.is_standing() && it.age() >= settled);
+                let least = if stalled.is_empty() { Evidence::Lasting } else { Evidence::Polling };
+                suspects.push((as_end.0.max(least), rank));
+                stalled
+            }
+        };
+        let new = onward.into_iter().filter(|&index| seen.insert((card.token, index)));
+        open.extend(new.map(|index| (card.token, peer.waits()[index])));
     }
     if let Some(deadlock) = Deadlock::find(survey, &seen, settled) {
         return Some((Cause::Deadlock(deadlock), Evidence::Lasting));

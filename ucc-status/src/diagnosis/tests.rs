@@ -162,3 +162,19 @@ fn a_ring_of_ten_thousand_is_one_cycle() {
         Vec::from_iter((0..10_000).map(|rank| waiting(&[transfer(Recv, (rank + 1) % 10_000, 0)])));
     assert_eq!(found(&ranks).0.len(), 10_000);
 }
+
+#[test]
+fn a_cycle_needs_each_link_to_have_been_empty_since_its_sender_began_to_wait() {
+    for (quiet_age_ms, cycle) in [(u64::MAX, vec![]), (6000, vec![]), (4000, vec![0, 1])] {
+        let first = waiting(&[Wait { quiet_age_ms, ..transfer(Recv, 1, 0) }]);
+        assert_eq!(found(&[first, waiting(&[transfer(Recv, 0, 0)])]), (cycle, None));
+    }
+}
+
+#[test]
+fn a_rank_that_polls_a_stalled_collective_is_the_cause_only_if_that_leads_to_no_other() {
+    let first = waiting(&[collective(5, Recv, 1)]);
+    let polling = |rank| waiting(&[unblocked(collective(6, Recv, rank))]);
+    assert_eq!(found(&[first, polling(2), outside()]), (vec![], Some(2)));
+    assert_eq!(found(&[first, polling(0), outside()]), (vec![], Some(1)));
+}

@@ -144,3 +144,116 @@ fn a_rank_that_leaves_for_lack_of_memory_is_reported_as_that() {
         Ok(())
     });
 }
+
+#[test]
+fn a_rank_that_tests_a_stalled_call_in_a_loop_passes_the_blame_on() {
+    let job = Ranks::new(3).expect_death(2).env("UCC_STALL_TIME", "1s").run(|context| {
+        let (world, me) = (context.world(), context.world().rank());
+        let (first, second) = (world.subset(&[0, 1])?, world.subset(&[1, 2])?);
+        introduce(context);
+        world.barrier()?;
+        sleep_ms(if me == 2 { 600_000 } else { 0 });
+        let (team, seconds) = if me == 0 { (first, 3) } else { (second, 4) };
+        let mut barrier =
+            team.unwrap().post(Barrier::new().timeout(Duration::from_secs(seconds)))?;
+        while !barrier.test() {
+            sleep_ms(1);
+        }
+        let error = barrier.wait().unwrap_err();
+        assert_eq!(error.culprit().map(Culprit::world_rank), Some(2), "{error}");
+        Ok(())
+    });
+    job.inspect(|outputs| assert_one_warning(outputs, &[name_in(&outputs[2])]));
+}
+
+#[test]
+fn a_timeout_that_is_noticed_late_still_has_its_cause() {
+    Ranks::on_nodes(&[0, 1]).expect_death(1).run_bare(|me| {
+        let context = connect()?;
+        sleep_ms(600_000 * me as u64);
+        let barrier = context.world().post(Barrier::new().timeout(Duration::from_millis(200)))?;
+        sleep_ms(1500);
+        let error = barrier.wait().unwrap_err();
+        assert_eq!(error.culprit().map(Culprit::world_rank), Some(1), "{error}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_timeout_that_is_too_long_for_one_packet_reaches_the_others_with_its_cause() {
+    Ranks::new(11).expect_death(10).run(|context| {
+        let (world, me) = (context.world(), context.world().rank());
+        let team = world.reorder(&Vec::from_iter((1..11).chain([0])))?;
+        let (mut sums, mut bytes) = ([1.0f64; 1000], [[0u8]; 10]);
+        world.run(Allreduce::in_place(&mut sums, Op::Sum))?;
+        sleep_ms(if me == 10 { 600_000 } else { 0 });
+        let error = if me == 0 {
+            let receives = bytes.iter_mut().zip(0..).map(|(to, rank)| RecvFrom::new(to, rank, 7));
+            team.run(Vec::from_iter(receives).timeout(Duration::from_secs(2)))
+        } else {
+            team.run(RecvFrom::new([0u8], 9, 0))
+        };
+        let text = error.unwrap_err().to_string();
+        assert!(text.starts_with("timed out") && text.contains("is world rank 10 ("), "{text}");
+        assert!(text.contains("allreduce of 8000 bytes (sum of float64) on team"), "{text}");
+        Ok(())
+    });
+}
+
+#[test]
+fn ranks_that_disagree_have_no_culprit() {
+    Ranks::new(3).run(|context| {
+        let team = context.world().reorder(&[1, 2, 0])?;
+        let op = if team.rank() == 2 { Op::Max } else { Op::Sum };
+        let error = team.run(Allreduce::in_place([1], op)).unwrap_err();
+        assert_eq!((error.kind(), error.culprit()), (ErrorKind::Mismatch, None), "{error}");
+        assert_eq!(error.to_string().matches(" is world rank ").count(), 2, "{error}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_that_cannot_be_asked_is_not_blamed() {
+    Ranks::on_nodes(&[0, 1]).env("UCC_STATUS_NETWORK", "n").expect_death(1).run_bare(|me| {
+        let context = connect()?;
+        sleep_ms(600_000 * me as u64);
+        let barrier = Barrier::new().timeout(Duration::from_millis(500));
+        let error = context.world().run(barrier).unwrap_err();
+        assert_eq!((error.rank(), error.culprit()), (Some(1), None), "{error}");
+        assert!(error.to_string().contains("the search ends at world rank 1 ("), "{error}");
+        Ok(())
+    });
+}
+
+#[test]
+fn the_job_warns_once_after_its_first_ranks_have_gone() {
+    let job = Ranks::new(9).env("UCC_STALL_TIME", "1s").run(|context| {
+        introduce(context);
+        context.world().barrier()?;
+        let Some(team) = context.world().subset(&[5, 6, 7, 8])? else { return Ok(()) };
+        sleep_ms(if team.rank() == 2 { 3500 } else { 500 });
+        team.barrier()
+    });
+    job.inspect(|outputs| assert_one_warning(outputs, &[name_in(&outputs[7])]));
+}
+
+#[test]
+fn a_rank_that_leaves_on_an_error_in_a_sub_team_passes_the_blame_on() {
+    for (nodes, dies) in [([0; 4], true), ([0, 0, 0, 1], false)] {
+        Ranks::on_nodes(&nodes).expect_death(3).run_bare(|me| {
+            let context = connect()?;
+            let (world, pair) = (context.world(), context.world().subset(&[2, 3])?);
+            world.barrier()?;
+            (me == 3 && dies).then(|| die());
+            sleep_ms(if me == 3 { 600_000 } else { 0 });
+            let error = match pair {
+                Some(pair) => pair.run(Barrier::new().timeout(Duration::from_secs(2))),
+                None => world.subset(&[me, 2])?.unwrap().barrier(),
+            };
+            let error = error.unwrap_err();
+            assert_eq!(error.culprit().map(Culprit::world_rank), Some(3), "{error}");
+            assert_eq!(error.rank(), Some(1), "{error}");
+            Ok(())
+        });
+    }
+}

@@ -1,9 +1,10 @@
 //! Ranks that are blocked on each other.
 
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use ucc::*;
-use ucc_tests::Ranks;
+use ucc_tests::{Ranks, delaying_transport};
 
 use super::*;
 
@@ -115,4 +116,22 @@ fn a_loop_that_only_polls_is_blocked_where_there_is_no_other_way_to_wait() {
             Ok(())
         },
     );
+}
+
+#[test]
+fn a_message_that_the_network_holds_up_closes_no_cycle() {
+    static DOWN_SINCE: OnceLock<Instant> = OnceLock::new();
+    let is_up = || DOWN_SINCE.get().is_none_or(|time| time.elapsed().as_millis() > 4500);
+    let job = Ranks::on_nodes(&[0, 1]).env("UCC_ON_DEADLOCK", "error").run_bare(move |me| {
+        let context = Context::builder().transport(delaying_transport(is_up)).build()?;
+        let world = context.world();
+        if me == 0 {
+            world.run(SendTo::new([0], 1, 0))?;
+            return world.run(RecvFrom::new([0], 1, 0));
+        }
+        DOWN_SINCE.get_or_init(Instant::now);
+        world.run(RecvFrom::new([0], 0, 0))?;
+        world.run(SendTo::new([0], 0, 0))
+    });
+    job.inspect(|outputs| assert_eq!(warnings(outputs), [""; 0]));
 }

@@ -93,7 +93,12 @@ impl Posted {
         waiting.map(|recv| (recv.envelope.key.team, Some(recv.token), Some(recv.envelope.key.tag)))
     }
 
-    /// Whether one of [those](Self::waits) is of this team.
+    /// Whether a message has begun to fill a receive's buffer.
+    pub fn is_receiving(&self) -> bool {
+        self.matched.values().any(|&index| self.recvs[index].sink.is_some())
+    }
+
+    /// Whether one of the [`waits`](Self::waits) is of this team.
     pub(super) fn has_waiting(&mut self, team: u64) -> bool {
         let matched = self.matched.range((team, 0)..=(team, u64::MAX));
         let mut all = matched.chain(self.unmatched.range(Key::all_of(team)));

@@ -49,6 +49,8 @@ enum NextAction {
     /// Act on a FIN or CTS, whose sender has this many of the bytes.
     Reply(usize),
     Credit,
+    Ping,
+    Pong(bool),
 }
 
 impl Endpoint {
@@ -112,6 +114,8 @@ impl Channel<'_> {
             NextAction::Answer(index, key) => self.answer(index, head, key),
             NextAction::Reply(received) => self.on_reply(head, received),
             NextAction::Credit => self.on_credit(head.kind()),
+            NextAction::Ping => self.on_ping(head),
+            NextAction::Pong(is_quiet) => self.on_pong(is_quiet),
         }
     }
 
@@ -143,6 +147,8 @@ impl Peer {
             Kind::CreditRequest | Kind::CreditGranted | Kind::CreditRefused => {
                 return NextAction::Credit;
             }
+            Kind::Ping => return NextAction::Ping,
+            Kind::Pong => return NextAction::Pong(payload == [1]),
             Kind::Probe | Kind::Abort | Kind::TeamClosed | Kind::Unknown => None,
         };
         let Some(index) = index else {

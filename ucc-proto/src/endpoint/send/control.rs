@@ -1,4 +1,4 @@
-//! Packets that are not part of a message: answers, credit, probes and aborts.
+//! Packets that are not part of a message: answers, credit, probes, pings and aborts.
 
 use super::Sends;
 use crate::endpoint::completion::{CompletionQueue, Done};
@@ -74,7 +74,7 @@ impl Channel<'_> {
                 (_, Some(done)) => self.shared.completions.push(done),
                 (_, None) => {}
             }
-            if head.kind() == Kind::Abort {
+            if matches!(head.kind(), Kind::Abort | Kind::Ping) {
                 self.link.transport.alert(self.id);
             }
             control.pop_front();

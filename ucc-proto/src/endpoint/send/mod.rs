@@ -115,6 +115,11 @@ impl Sends {
         !(self.outbox.is_empty() && self.control.is_empty() && self.flushing.is_empty())
     }
 
+    /// Whether the transport has yet to take some packet.
+    pub fn has_unsent(&self) -> bool {
+        !(self.outbox.is_empty() && self.control.is_empty())
+    }
+
     #[inline]
     pub fn is_idle(&self) -> bool {
         self.unanswered.is_empty() && !self.needs_flush()
