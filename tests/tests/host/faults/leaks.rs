@@ -44,7 +44,8 @@ fn ten_thousand_teams_of_which_some_fail() {
                 // It arrives when its team has gone, and must not be kept.
                 teams[0].run(SendTo::new([0u8; 400], 1, 0))?;
             }
-            if round % 10 == 0 {
+            // A context remembers 1,024 failures, and has that many before it is measured.
+            if round % 10 == 0 || round < 1100 {
                 teams[1].abort("enough");
             }
             Ok(())
