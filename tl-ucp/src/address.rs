@@ -1,38 +1,68 @@
 //! What a context tells its peers at set-up.
 
-use ucc_base::{Error, ErrorKind, Result};
+use ucc_base::process::Process;
+use ucc_base::{Error, ErrorKind, Result, host};
+
+use crate::lease::Lease;
 
 /// It stands before the address of the context's worker.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, packed)]
+#[repr(C)]
 pub(crate) struct AddressHeader {
     pub key: u64,
-    /// UCX's major, minor and release.
-    pub version: [u32; 3],
+    /// The address of a lease that holds while the context is open.
+    pub lease: u64,
+    /// The true node, whatever `UCC_NODE_ID` says.
+    node: u64,
+    process: u32,
+    has_peer_failure: u32,
+    /// UCX's major and minor release.
+    version: [u32; 2],
 }
 
 impl AddressHeader {
+    pub fn new(key: u64, lease: &Lease, version: [u32; 3], has_peer_failure: bool) -> Self {
+        Self {
+            key,
+            lease: lease.address(),
+            node: host::node_id(),
+            process: std::process::id(),
+            has_peer_failure: has_peer_failure.into(),
+            version: [version[0], version[1]],
+        }
+    }
+
+    /// The context's process, if this one can see it.
+    pub fn local_process(&self) -> Option<Process> {
+        (self.node == host::node_id()).then(|| Process::new(self.process))
+    }
+
     pub fn with_address(&self, worker: &[u8]) -> Vec<u8> {
         [bytemuck::bytes_of(self), worker].concat()
     }
 
-    /// A peer's key and the address of its worker, if this context can talk to it.
-    pub fn admit<'a>(&self, address: &'a [u8]) -> Result<(u64, &'a [u8])> {
-        let refusal = |cause| Error::new(ErrorKind::Transport, cause);
+    /// A peer's header and the address of its worker, if this context can talk to it.
+    pub fn admit<'a>(&self, address: &'a [u8]) -> Result<(Self, &'a [u8])> {
+        let refusal = |cause: &str| Error::new(ErrorKind::Transport, cause);
         let parts = address.split_at_checked(size_of::<Self>()).filter(|it| !it.1.is_empty());
-        let (header, worker) =
-            parts.ok_or_else(|| refusal("its UCX address is cut short".into()))?;
-        let Self { key, version: theirs } = *bytemuck::from_bytes(header);
-        let ours = self.version;
+        let (header, worker) = parts.ok_or_else(|| refusal("its UCX address is cut short"))?;
+        let header: Self = bytemuck::pod_read_unaligned(header);
         // UCX aborts the process on a message of another release that it does not expect.
-        if theirs[..2] != ours[..2] {
-            let [theirs, ours] = [theirs, ours].map(|[major, minor, _]| format!("{major}.{minor}"));
-            return Err(refusal(format!(
+        if header.version != self.version {
+            let [theirs, ours] =
+                [header.version, self.version].map(|[major, minor]| format!("{major}.{minor}"));
+            return Err(refusal(&format!(
                 "the ranks have different releases of UCX, {ours} and {theirs}; give all the same \
                  one, by UCC_TL_UCP_LIBRARY if need be"
             )));
         }
-        Ok((key, worker))
+        if header.has_peer_failure != self.has_peer_failure {
+            return Err(refusal(
+                "only some ranks use UCX's peer-failure mode; give all the same \
+                 UCC_TL_UCP_PEER_FAILURE, y or n",
+            ));
+        }
+        Ok((header, worker))
     }
 }
 
@@ -41,13 +71,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_whole_address_of_the_same_release_is_admitted() {
-        let ours = AddressHeader { key: 1, version: [1, 22, 0] };
-        let patched = AddressHeader { key: 2, version: [1, 22, 3] }.with_address(b"x");
-        assert_eq!(ours.admit(&patched).unwrap(), (2, &b"x"[..]));
+    fn only_a_whole_address_of_the_same_release_and_mode_is_admitted() {
+        let header = |version, mode| AddressHeader::new(2, &Lease::new(2), version, mode);
+        let ours = header([1, 22, 0], true);
+        let patched = header([1, 22, 3], true).with_address(b"x");
+        assert_eq!(ours.admit(&patched).unwrap().1, b"x");
         assert!((0..patched.len()).all(|length| ours.admit(&patched[..length]).is_err()));
-        let older = AddressHeader { key: 2, version: [1, 13, 1] }.with_address(b"x");
-        let error = ours.admit(&older).unwrap_err().to_string();
-        assert!(error.contains("1.22 and 1.13"), "{error}");
+        let others = [(13, true, "1.22 and 1.13"), (22, false, "UCC_TL_UCP_PEER_FAILURE")];
+        for (minor, mode, words) in others {
+            let address = header([1, minor, 1], mode).with_address(b"x");
+            let error = ours.admit(&address).err().unwrap().to_string();
+            assert!(error.contains(words), "{error}");
+        }
     }
 }

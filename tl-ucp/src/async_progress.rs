@@ -12,6 +12,7 @@ use ucc_base::{Error, ErrorKind, Result, logging};
 use ucc_proto::transport::Caller;
 
 use crate::network::Network;
+use crate::tcp::{Keepalive, Watch};
 
 /// The thread's sleep doubles between these while it finds nothing to do.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(500);
@@ -34,11 +35,12 @@ pub(crate) struct AsyncProgress {
 static OPEN: Mutex<Vec<(u32, Weak<Mutex<State>>)>> = Mutex::new(Vec::new());
 
 impl AsyncProgress {
-    pub fn start(network: Network) -> Result<Self> {
+    pub fn start(network: Network, keepalive: Keepalive) -> Result<Self> {
         let state = State { network: Some(network), was_polled: false, must_stop: false };
         let state = Arc::new(Mutex::new(state));
         let shared = Arc::clone(&state);
-        let thread = std::thread::Builder::new().name("ucc-ucp".into()).spawn(move || run(&shared));
+        let thread = std::thread::Builder::new().name("ucc-ucp".into());
+        let thread = thread.spawn(move || run(&shared, Watch::new(keepalive)));
         let thread = thread.map_err(|error| {
             Error::new(ErrorKind::NoResource, format!("cannot start a thread: {error}"))
         })?;
@@ -67,15 +69,17 @@ impl State {
     }
 }
 
-fn run(state: &Mutex<State>) {
+fn run(state: &Mutex<State>, mut watch: Watch) {
     let mut sleep = LONGEST_SLEEP;
     loop {
         std::thread::park_timeout(sleep);
         sleep = LONGEST_SLEEP.min(sleep * 2);
+        watch.look_if_due();
         let Some(mut state) = state.try_lock() else { continue };
         if state.must_stop {
             return;
         }
+        state.network.iter_mut().for_each(Network::seal_connections);
         // Transfers of device memory are left to the program's threads.
         let catch_up =
             |network: &mut Network| network.may_poll(Caller::Proxy) && network.catch_up();

@@ -5,9 +5,10 @@ use std::ptr::NonNull;
 /// Each size of buffer holds a power of two, and this much more for a packet's headers.
 pub(crate) const HEADROOM: usize = 64;
 const SMALLEST: usize = 1 << 10;
-const SIZES: usize = 8;
-/// What the spare buffers of one size may hold together.
+const SIZES: usize = 9;
+/// What the spare buffers of one size may hold together, and how much more for each peer.
 const SPARE_BYTES: usize = 2 << 20;
+const SPARE_BYTES_PER_PEER: usize = 128 << 10;
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
@@ -24,12 +25,8 @@ impl Buffer {
         self.0.len() * size_of::<Line>()
     }
 
-    pub fn as_ptr(&self) -> *mut u8 {
-        self.0.as_ptr().cast()
-    }
-
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the memory is ours, and whoever lends it to UCX leaves it alone meanwhile.
+        // SAFETY: the memory is ours, and UCX only ever reads it.
         bytemuck::cast_slice(unsafe { self.0.as_ref() })
     }
 
@@ -47,18 +44,25 @@ impl Drop for Buffer {
 }
 
 #[derive(Default)]
-pub(crate) struct Pool([Vec<Buffer>; SIZES]);
+pub(crate) struct Pool {
+    spares: [Vec<Buffer>; SIZES],
+    peers: usize,
+}
 
-/// The capacity of the buffer that [`Pool::take`] returns for `bytes`.
+/// The capacity of the buffer that [`Pool::take`] returns for a payload of `bytes`.
 #[inline]
 pub(crate) fn capacity_for(bytes: usize) -> usize {
-    bytes.saturating_sub(HEADROOM).max(SMALLEST).next_power_of_two() + HEADROOM
+    bytes.max(SMALLEST).next_power_of_two() + HEADROOM
 }
 
 impl Pool {
+    pub fn add_peer(&mut self) {
+        self.peers += 1;
+    }
+
     #[inline]
     fn spares(&mut self, capacity: usize) -> &mut Vec<Buffer> {
-        &mut self.0[(capacity / SMALLEST).ilog2() as usize]
+        &mut self.spares[(capacity / SMALLEST).ilog2() as usize]
     }
 
     #[inline]
@@ -72,8 +76,9 @@ impl Pool {
 
     #[inline]
     pub fn give(&mut self, buffer: Buffer) {
+        let most_bytes = SPARE_BYTES + self.peers * SPARE_BYTES_PER_PEER;
         let spares = self.spares(buffer.capacity());
-        if spares.len() * buffer.capacity() < SPARE_BYTES {
+        if spares.len() * buffer.capacity() < most_bytes {
             spares.push(buffer);
         }
     }

@@ -1,13 +1,13 @@
-//! Anything that UCX reaches: InfiniBand, RoCE and TCP, through UCP's tag API.
+//! Anything that UCX reaches: InfiniBand, RoCE, EFA, TCP and its own shared memory.
 //!
-//! A small message is copied into packets. A large one goes from the sender's buffer into the
-//! receiver's by UCX's rendezvous. A peer that this rank talks to has up to three endpoints:
-//!
-//! | Endpoint | Carries | Why it is separate |
+//! | Message | Module | Way |
 //! |---|---|---|
-//! | packets | all packets, in order | it is never closed while the peer lives |
-//! | lifeline | nothing | TCP sends keepalives only on an idle connection |
-//! | bulk | large messages | UCX stops a transfer only by closing its endpoint |
+//! | Small | `peer` | In packets, which are active messages, as far as credit allows |
+//! | Large | `rendezvous` | From buffer to buffer, where the fabric can do that |
+//! | Large | `pull` | Otherwise as active messages that the receiver has asked for |
+//!
+//! A peer that this rank talks to has one endpoint. Rendezvous adds a second, since closing its
+//! endpoint is the only way to stop a transfer without the peer's help.
 //!
 //! UCX moves only while it is called. So that no peer depends on this rank's next call, a
 //! thread makes progress whenever the program does not, and packets are flushed at exit.
@@ -15,14 +15,17 @@
 mod address;
 mod async_progress;
 mod buffer;
-mod bulk;
-mod fork;
-mod keepalive;
+mod descriptor;
+mod fabric;
+mod flow;
+mod lease;
 mod network;
 mod packet;
 mod peer;
+mod pull;
+mod rendezvous;
 pub mod settings;
-mod sockets;
+mod tcp;
 mod transport;
 mod tuning;
 mod ucx;
@@ -39,5 +42,5 @@ pub fn entry() -> TransportEntry {
 
 /// Loads UCX, and says which it is and what it can use, or else why it is of no use.
 pub fn describe(config: &Config) -> Result<String> {
-    Ok(tuning::open_context(config)?.to_string())
+    Ok(tuning::open_context(config)?.0.to_string())
 }

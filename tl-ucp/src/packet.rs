@@ -1,73 +1,114 @@
-//! A packet on the wire: this transport's prefix, then the protocol's header and the payload.
+//! An active message: this transport's prefix, the protocol's header, and the payload.
 
+use bytemuck::Contiguous;
 use ucc_proto::transport::{Header, Packet};
 
-use crate::buffer::{Buffer, HEADROOM, capacity_for};
+use crate::buffer::{Buffer, HEADROOM, Pool, capacity_for};
+use crate::descriptor::Descriptor;
 
+/// The longest payload of one of the protocol's packets.
 pub(crate) const MAX_PAYLOAD_BYTES: usize = 64 << 10;
-pub(crate) const MAX_PACKET_BYTES: usize = HEADROOM + MAX_PAYLOAD_BYTES;
 
-/// The bit of a tag that tells large messages from packets. A packet's other bits are its
-/// receiver's key, a random number that only the job's ranks have been told.
-pub(crate) const BULK_TAG: u64 = 1 << 63;
+const _: () = assert!(size_of::<Headers>() <= HEADROOM);
 
-const _: () = assert!(size_of::<Prefix>() + size_of::<Header>() == HEADROOM);
-
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Contiguous)]
+#[repr(u16)]
 pub(crate) enum Kind {
-    /// One of the protocol's.
+    /// One of the protocol's packets.
     Protocol,
     /// The protocol should read the packets before this one.
     Alert,
     /// Only the prefix.
     CreditUpdate,
+    /// Asks for a piece of a message.
+    Pull,
+    /// The sender has closed its endpoint for rendezvous.
+    RendezvousClosed,
+    /// Bytes of a pulled piece. The header has its tag and their offset.
+    Fragment,
+    /// The sender has given up a rendezvous. It travels behind that, on the same endpoint.
+    Revoke,
+}
+
+impl Kind {
+    /// Whether it has a place in the sequence.
+    #[inline]
+    pub fn is_ordered(self) -> bool {
+        !matches!(self, Self::Fragment | Self::Revoke)
+    }
 }
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(crate) struct Prefix {
-    /// The sender's key.
-    pub sender: u64,
-    /// UCX starts receives in order, but may finish them in another.
-    pub sequence: u32,
+pub(crate) struct Headers {
+    /// The XOR of both sides' keys: random numbers that only the job's ranks have been told.
+    pub pair: u64,
     /// The cost of all packets that the sender has received and released.
     pub released: u32,
-    /// How many bulk endpoints between the two have been closed.
-    pub generation: u32,
-    pub kind: u32,
+    /// UCX may deliver a message before an earlier one that it is still putting together.
+    pub sequence: u16,
+    pub kind: u16,
+    pub header: Header,
 }
 
-/// A packet in a buffer.
+impl Headers {
+    #[inline]
+    pub fn kind(&self) -> Option<Kind> {
+        Kind::from_integer(self.kind)
+    }
+
+    /// The header of a pull or a revocation.
+    pub fn about(descriptor: &Descriptor, piece: usize) -> Header {
+        let [a, b, c, d] = descriptor.key();
+        [a, b, c, d, piece as u64]
+    }
+
+    /// The reverse of [`about`](Self::about).
+    pub fn subject(&self) -> (Descriptor, usize) {
+        let [key @ .., piece] = self.header;
+        (Descriptor::of(&key), piece as usize)
+    }
+}
+
+/// A message in a buffer.
 pub(crate) struct PacketBuf {
-    pub buffer: Buffer,
-    pub length: usize,
+    buffer: Buffer,
+    payload_bytes: usize,
 }
 
 impl PacketBuf {
     #[inline]
-    pub fn pack(mut buffer: Buffer, prefix: &Prefix, header: &Header, payload: &[u8]) -> Self {
-        let (headers, rest) = buffer.bytes_mut().split_at_mut(HEADROOM);
-        let (for_prefix, for_header) = headers.split_at_mut(size_of::<Prefix>());
-        for_prefix.copy_from_slice(bytemuck::bytes_of(prefix));
-        for_header.copy_from_slice(bytemuck::bytes_of(header));
+    pub fn pack(pool: &mut Pool, headers: &Headers, payload: &[u8]) -> Self {
+        let mut buffer = pool.take(payload.len());
+        let (front, rest) = buffer.bytes_mut().split_at_mut(HEADROOM);
+        front[..size_of::<Headers>()].copy_from_slice(bytemuck::bytes_of(headers));
         rest[..payload.len()].copy_from_slice(payload);
-        Self { buffer, length: HEADROOM + payload.len() }
+        Self { buffer, payload_bytes: payload.len() }
     }
 
     #[inline]
-    pub fn prefix(&self) -> Prefix {
-        *bytemuck::from_bytes(&self.buffer.bytes()[..size_of::<Prefix>()])
+    pub fn headers(&self) -> &Headers {
+        bytemuck::from_bytes(&self.buffer.bytes()[..size_of::<Headers>()])
+    }
+
+    #[inline]
+    pub fn payload(&self) -> &[u8] {
+        &self.buffer.bytes()[HEADROOM..][..self.payload_bytes]
     }
 
     #[inline]
     pub fn packet(&self) -> Packet<'_> {
-        let (headers, payload) = self.buffer.bytes()[..self.length].split_at(HEADROOM);
-        Packet::new(bytemuck::from_bytes(&headers[size_of::<Prefix>()..]), payload)
+        Packet::new(&self.headers().header, self.payload())
+    }
+
+    #[inline]
+    pub fn free(self, pool: &mut Pool) {
+        pool.give(self.buffer);
     }
 }
 
-/// The memory that a packet holds at its receiver.
+/// The memory that a packet with so long a payload holds at its receiver.
 #[inline]
-pub(crate) fn cost(length: usize) -> u32 {
-    capacity_for(length) as u32
+pub(crate) fn cost(payload_bytes: usize) -> u32 {
+    capacity_for(payload_bytes) as u32
 }

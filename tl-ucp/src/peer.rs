@@ -1,116 +1,237 @@
-//! One peer: its endpoints, the packets to and from it, and the credit that bounds them.
+//! One peer: its endpoint and health, and the messages to and from it.
 
 use std::collections::VecDeque;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ucc_base::Error;
+use ucc_base::process::Process;
+use ucc_base::{Error, ErrorKind, descriptors};
 use ucc_proto::transport::Header;
 
-use crate::buffer::{HEADROOM, Pool};
-use crate::bulk::{Bulk, Transfers};
-use crate::packet::{Kind, PacketBuf, Prefix, cost};
-use crate::ucx::{Endpoint, Place, Request, Status, Worker};
+use crate::address::AddressHeader;
+use crate::buffer::Pool;
+use crate::descriptor::Descriptor;
+use crate::fabric::{Policy, Route, TCP_SEGMENT_BYTES};
+use crate::flow::Flow;
+use crate::lease::Lease;
+use crate::packet::{Headers, Kind, MAX_PAYLOAD_BYTES, PacketBuf};
+use crate::pull::{Fragment, Pulls};
+use crate::rendezvous::{DevicePieces, Rendezvous, Side};
+use crate::ucx::{Endpoint, Request, Status, Worker};
 
-/// How much of a receiver's memory one sender's packets may hold.
-const WINDOW_BYTES: u32 = 1 << 20;
-/// One endpoint may fail while another still delivers a peer's last packets.
+/// An endpoint may fail while the peer's last packets are still arriving.
 const GRACE: Duration = Duration::from_millis(100);
+/// How often a peer that is long waited for is sent something, where only sending finds a loss.
+const PING_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What all peers share.
 pub(crate) struct Local {
     pub worker: Worker,
     pub pool: Pool,
+    pub policy: Policy,
     pub key: u64,
-    pub transfers: Transfers,
+    pub on_device: DevicePieces,
+    /// How many peers have been heard from or sent to.
+    pub connections: usize,
 }
 
-#[derive(Default)]
-pub(crate) enum Health {
-    #[default]
+enum Health {
     Fine,
-    /// An endpoint has failed, and no packet has come since this time.
+    /// It seems gone, and no packet has come since this time.
     Failing(Error, Instant),
     Lost(Error),
 }
 
-#[derive(Default)]
+/// What has arrived and needs a call of UCX, which is not made from within its callback.
+enum Todo {
+    /// Whoever is heard from is watched, even if nothing is ever sent to it.
+    Reach,
+    Discard(Descriptor),
+    CloseRendezvous,
+}
+
+/// A TCP connection that is being made. A message that is left with UCX meanwhile makes release
+/// 1.13 ask the peer for a reply, which aborts a peer that cannot connect back.
+struct Connecting {
+    flush: Request,
+    held: Vec<PacketBuf>,
+}
+
 pub(crate) struct Peer {
-    key: u64,
+    header: AddressHeader,
     address: Box<[u8]>,
-    packets: Option<Endpoint>,
-    lifeline: Option<Endpoint>,
-    pub health: Health,
-    pub bulk: Bulk,
+    route: Route,
+    /// If it is on this machine.
+    process: Option<Process>,
+    endpoint: Option<Endpoint>,
+    connecting: Option<Connecting>,
+    is_connected: bool,
+    health: Health,
+    last_ping: Option<Instant>,
+    flow: Flow,
+    /// The protocol's packets that UCX has not finished with, or has failed to send.
+    unsent: usize,
+    needs_alert: bool,
+    /// Messages that UCX has not finished with.
+    leaving: VecDeque<(Request, PacketBuf)>,
+    todo: Vec<Todo>,
+    pub inbox: VecDeque<PacketBuf>,
+    pub pulls: Pulls,
+    pub rendezvous: Rendezvous,
     /// Whether the network's list of peers to attend has it.
     pub is_attended: bool,
-
-    /// Packets that UCX has not finished with.
-    leaving: VecDeque<(Request, PacketBuf)>,
-    has_dropped_packets: bool,
-    next_to_send: u32,
-    /// These count the cost of the protocol's packets, and wrap around.
-    sent: u32,
-    credited: u32,
-    released: u32,
-    reported: u32,
-    needs_alert: bool,
-
-    next_to_receive: u32,
-    out_of_order: Vec<PacketBuf>,
-    pub inbox: VecDeque<PacketBuf>,
 }
 
 impl Peer {
-    pub fn new(key: u64, address: &[u8]) -> Self {
-        Self { key, address: address.into(), ..Self::default() }
-    }
-
-    fn new_endpoint(&self, worker: &Worker) -> Result<Endpoint, Status> {
-        // SAFETY: the address came whole from a rank of the job, by its bootstrap.
-        unsafe { worker.connect(&self.address) }
-    }
-
-    /// Starts to connect if that is still to do, and says whether the peer seems reachable.
-    #[inline]
-    pub fn reach(&mut self, worker: &Worker) -> bool {
-        if self.packets.is_none() && matches!(self.health, Health::Fine) {
-            let made = self.new_endpoint(worker).and_then(|packets| {
-                self.packets = Some(packets);
-                self.new_endpoint(worker)
-            });
-            match made {
-                Ok(lifeline) => self.lifeline = Some(lifeline),
-                Err(status) => self.suspect(worker, status),
-            }
+    pub fn new(header: AddressHeader, address: &[u8], local: &Local) -> Self {
+        let process = header.local_process();
+        let lease = process.as_ref().and_then(|it| Lease::holds(it, header.lease, header.key));
+        Self {
+            header,
+            address: address.into(),
+            route: local.policy.route(process.is_some(), lease.is_some()),
+            process,
+            endpoint: None,
+            connecting: None,
+            is_connected: false,
+            health: Health::Fine,
+            last_ping: None,
+            flow: Flow::default(),
+            unsent: 0,
+            needs_alert: false,
+            leaving: VecDeque::new(),
+            todo: Vec::new(),
+            inbox: VecDeque::new(),
+            pulls: Pulls::default(),
+            rendezvous: Rendezvous::new(Lease::new(local.key), local.on_device.clone()),
+            is_attended: false,
         }
+    }
+
+    pub fn route(&self) -> Route {
+        self.route
+    }
+
+    #[inline]
+    pub fn is_fine(&self) -> bool {
         matches!(self.health, Health::Fine)
     }
 
-    /// Starts to connect the bulk endpoint if that is still to do, and says whether it is open.
-    pub fn open_bulk(&mut self, worker: &Worker) -> bool {
-        // SAFETY: as in `new_endpoint`.
-        self.reach(worker) && self.bulk.open(|| unsafe { worker.connect(&self.address) }.ok())
-    }
-
-    #[cold]
-    fn suspect(&mut self, worker: &Worker, status: Status) {
-        if matches!(self.health, Health::Fine) {
-            self.health = Health::Failing(worker.explain(status), Instant::now());
+    /// Starts to connect if that is still to do, and says whether the peer can be sent to. One that
+    /// is failing is neither that nor lost yet.
+    #[inline]
+    pub fn reach(&mut self, worker: &Worker) -> Result<bool, Error> {
+        if self.endpoint.is_none() && self.is_fine() {
+            self.connect(worker).unwrap_or_else(|status| self.on_error(worker, status));
+        }
+        match &self.health {
+            Health::Lost(error) => Err(error.clone()),
+            _ => Ok(self.is_fine()),
         }
     }
 
-    /// Closes those of the two lasting endpoints that have failed.
-    pub fn note_failures(&mut self, worker: &Worker) {
-        let close_if_failed = |slot: &mut Option<Endpoint>| {
-            let status = worker.failure_of(slot.as_ref()?)?;
-            worker.close(slot.take()?);
-            Some(status)
-        };
-        let [of_packets, of_lifeline] =
-            [&mut self.packets, &mut self.lifeline].map(close_if_failed);
-        if let Some(status) = of_packets.or(of_lifeline) {
-            self.suspect(worker, status);
+    #[cold]
+    fn connect(&mut self, worker: &Worker) -> Result<(), Status> {
+        // SAFETY: the address came whole from a rank of the job, by its bootstrap.
+        let endpoint = self.endpoint.insert(unsafe { worker.connect(&self.address) }?);
+        if self.route.is_tcp {
+            self.connecting =
+                worker.flush(endpoint)?.map(|flush| Connecting { flush, held: Vec::new() });
+        }
+        Ok(())
+    }
+
+    /// Sends what was held back, once the connection is made. Says whether the attempt has ended.
+    fn finish_connecting(&mut self, local: &mut Local) -> bool {
+        let test = self.connecting.as_ref().map(|it| local.worker.test(&it.flush));
+        let Some(Poll::Ready(outcome)) = test else { return false };
+        let Some(Connecting { flush, held }) = self.connecting.take() else { return false };
+        local.worker.release(flush);
+        match outcome {
+            Ok(()) => {
+                held.into_iter().for_each(|packet| self.send_packet(local, packet));
+                self.note_connection(local);
+            }
+            Err(status) => self.on_error(&local.worker, status),
+        }
+        true
+    }
+
+    /// Starts to connect the endpoint for rendezvous if need be, and says whether it is open.
+    pub fn open_rendezvous(&mut self, worker: &Worker) -> bool {
+        // UCX pairs the two sides' endpoints in the order in which they are made.
+        matches!(self.reach(worker), Ok(true))
+            // SAFETY: as in `connect`.
+            && self.rendezvous.open(|| unsafe { worker.connect(&self.address) }.ok())
+    }
+
+    /// Makes all transfers by rendezvous fail, at both ends.
+    #[cold]
+    pub fn close_rendezvous(&mut self, local: &mut Local) {
+        if !self.rendezvous.is_closed() {
+            self.rendezvous.close(&local.worker);
+            self.post(local, Kind::RendezvousClosed, &Header::default(), &[]);
+        }
+    }
+
+    /// Whether transfers that UCX has not ended can no longer move.
+    pub fn is_cut_off(&self, worker: &Worker, side: Side) -> bool {
+        let is_shared = self.route.is_shared_memory;
+        match worker.can_close() {
+            // UCX ends a closed endpoint's sends only once the peer's queue has room.
+            true => is_shared && self.rendezvous.is_closed() && matches!(side, Side::Send),
+            // Without peer-failure mode it never ends them.
+            false => {
+                self.rendezvous.has_failed(worker) || is_shared && !self.holds(self.header.lease)
+            }
+        }
+    }
+
+    /// Whether the peer still held this lease, as far as that can be seen.
+    pub fn holds(&self, lease: u64) -> bool {
+        self.process.as_ref().and_then(|it| Lease::holds(it, lease, self.header.key)) != Some(false)
+    }
+
+    /// Looks for a loss that UCX would not report by itself.
+    #[cold]
+    pub fn check(&mut self, local: &mut Local) {
+        if self.route.is_shared_memory {
+            if self.is_fine() && !self.holds(self.header.lease) {
+                let cause = "its process has ended or closed the context";
+                self.suspect(Error::new(ErrorKind::PeerLost, cause));
+            }
+        } else if local.policy.fabric.has_rdma
+            && self.is_idle()
+            && self.last_ping.is_none_or(|last| last.elapsed() >= PING_INTERVAL)
+        {
+            // An adapter acknowledges this for a rank that is stopped. UCX's keepalives go over
+            // datagrams, which only the rank itself can answer.
+            self.last_ping = Some(Instant::now());
+            self.send_credit_update(local);
+        }
+    }
+
+    #[cold]
+    fn on_error(&mut self, worker: &Worker, status: Status) {
+        if self.is_fine() {
+            // The engine asks only after the grace period, when failed connections have freed some.
+            descriptors::exhausted();
+            self.suspect(worker.explain(status));
+        }
+    }
+
+    fn suspect(&mut self, cause: Error) {
+        self.health = Health::Failing(cause, Instant::now());
+    }
+
+    /// Closes the endpoints that have failed.
+    pub fn note_failures(&mut self, local: &mut Local) {
+        if let Some(status) = self.endpoint.as_ref().and_then(|it| local.worker.failure_of(it)) {
+            self.on_error(&local.worker, status);
+            self.endpoint.take().into_iter().for_each(|endpoint| local.worker.close(endpoint));
+        }
+        if self.rendezvous.has_failed(&local.worker) {
+            self.close_rendezvous(local);
         }
     }
 
@@ -124,31 +245,43 @@ impl Peer {
 
     pub fn disconnect(&mut self, worker: &Worker, cause: &Error) {
         self.health = Health::Lost(cause.clone());
-        let endpoints = [self.packets.take(), self.lifeline.take()];
-        endpoints.into_iter().flatten().for_each(|endpoint| worker.close(endpoint));
-        self.bulk.close(worker);
+        self.endpoint.take().into_iter().for_each(|endpoint| worker.close(endpoint));
+        self.rendezvous.close(worker);
     }
 
     #[inline]
     pub fn has_credit(&self) -> bool {
-        self.sent.wrapping_sub(self.credited) < WINDOW_BYTES
+        self.flow.has_credit()
     }
 
     /// Whether UCX has taken every packet.
     #[inline]
     pub fn is_flushed(&self) -> bool {
-        self.leaving.is_empty() && !self.has_dropped_packets
+        self.unsent == 0
     }
 
-    /// Whether [`reap`](Self::reap) or [`give_up`](Self::give_up) has work ahead.
+    /// Whether no message waits to leave.
+    #[inline]
+    fn is_idle(&self) -> bool {
+        self.leaving.is_empty() && self.connecting.is_none()
+    }
+
+    /// Whether a packet would leave at once, as far as that shows.
+    #[inline]
+    pub fn is_clear(&self) -> bool {
+        self.is_connected && self.is_fine() && self.is_idle() && self.has_credit()
+    }
+
+    /// Whether [`attend`](Self::attend) or [`give_up`](Self::give_up) has work ahead.
     #[inline]
     pub fn needs_attention(&self) -> bool {
-        !self.leaving.is_empty() || matches!(self.health, Health::Failing(..))
+        !(self.is_idle() && self.todo.is_empty())
+            || self.pulls.has_requests()
+            || matches!(self.health, Health::Failing(..))
     }
 
     #[inline]
     pub fn send(&mut self, local: &mut Local, header: &Header, payload: &[u8]) {
-        self.sent = self.sent.wrapping_add(cost(HEADROOM + payload.len()));
         self.needs_alert = true;
         self.post(local, Kind::Protocol, header, payload);
     }
@@ -160,29 +293,46 @@ impl Peer {
         }
     }
 
-    /// Tells the peer its credit and the bulk endpoint's generation.
     pub fn send_credit_update(&mut self, local: &mut Local) {
         self.post(local, Kind::CreditUpdate, &Header::default(), &[]);
     }
 
+    /// Sends a message. UCX reads the payload in place if it can take it all at once, and gets a
+    /// copy otherwise, since it could not be made to let go of it.
     #[inline]
-    fn post(&mut self, local: &mut Local, kind: Kind, header: &Header, payload: &[u8]) {
-        let is_reachable = self.reach(&local.worker);
-        let Some(endpoint) = self.packets.as_ref().filter(|_| is_reachable) else { return };
-        let prefix = Prefix {
-            sender: local.key,
-            sequence: self.next_to_send,
-            released: self.released,
-            generation: self.bulk.generation,
-            kind: kind as u32,
-        };
-        self.next_to_send = self.next_to_send.wrapping_add(1);
-        self.reported = self.released;
-        let buffer = local.pool.take(HEADROOM + payload.len());
-        let packet = PacketBuf::pack(buffer, &prefix, header, payload);
-        let bytes = (packet.buffer.as_ptr().cast_const(), packet.length, Place::Host);
+    pub fn post(&mut self, local: &mut Local, kind: Kind, header: &Header, payload: &[u8]) {
+        let is_reachable = matches!(self.reach(&local.worker), Ok(true));
+        if !is_reachable && kind != Kind::Revoke {
+            return;
+        }
+        let (sequence, released) = self.flow.send(kind, payload.len());
+        let (pair, header) = (local.key ^ self.header.key, *header);
+        let headers = Headers { pair, released, sequence, kind: kind as u16, header };
+        if self.is_idle()
+            && let Some(endpoint) = self.endpoint_for(Some(kind))
+            && local.worker.try_send(endpoint, bytemuck::bytes_of(&headers), payload)
+        {
+            return;
+        }
+        self.unsent += usize::from(kind == Kind::Protocol);
+        let packet = PacketBuf::pack(&mut local.pool, &headers, payload);
+        match &mut self.connecting {
+            Some(connecting) => connecting.held.push(packet),
+            None => self.send_packet(local, packet),
+        }
+    }
+
+    #[inline]
+    fn endpoint_for(&self, kind: Option<Kind>) -> Option<&Endpoint> {
+        if kind == Some(Kind::Revoke) { self.rendezvous.endpoint() } else { self.endpoint.as_ref() }
+    }
+
+    #[inline]
+    fn send_packet(&mut self, local: &mut Local, packet: PacketBuf) {
+        let Some(endpoint) = self.endpoint_for(packet.headers().kind()) else { return };
+        let headers = bytemuck::bytes_of(packet.headers());
         // SAFETY: the packet is kept with its request.
-        match unsafe { local.worker.send(endpoint, self.key, bytes) } {
+        match unsafe { local.worker.send(endpoint, headers, packet.payload()) } {
             Ok(Some(request)) => self.leaving.push_back((request, packet)),
             outcome => self.finish_send(local, packet, outcome.map(drop)),
         }
@@ -190,37 +340,76 @@ impl Peer {
 
     #[inline]
     fn finish_send(&mut self, local: &mut Local, packet: PacketBuf, outcome: Result<(), Status>) {
-        if let Err(status) = outcome {
-            self.has_dropped_packets |= packet.prefix().kind == Kind::Protocol as u32;
-            self.suspect(&local.worker, status);
+        match (outcome, packet.headers().kind()) {
+            (_, Some(Kind::Revoke)) => {}
+            (Err(status), _) => self.on_error(&local.worker, status),
+            (Ok(()), kind) => {
+                self.unsent -= usize::from(kind == Some(Kind::Protocol));
+                self.note_connection(local);
+            }
         }
-        local.pool.give(packet.buffer);
+        packet.free(&mut local.pool);
     }
 
-    /// Takes back the packets that have left.
-    pub fn reap(&mut self, local: &mut Local) {
+    #[inline]
+    fn note_connection(&mut self, local: &mut Local) {
+        if !std::mem::replace(&mut self.is_connected, true) {
+            local.connections += 1;
+            local.pool.add_peer();
+        }
+    }
+
+    /// Does what arrivals have left to do, takes back the messages that have left, and sends pulled
+    /// fragments. Says whether anything moved.
+    pub fn attend(&mut self, local: &mut Local) -> bool {
+        for todo in std::mem::take(&mut self.todo) {
+            match todo {
+                Todo::Reach => {
+                    let _ = self.reach(&local.worker);
+                    self.note_connection(local);
+                }
+                Todo::Discard(descriptor) => self.rendezvous.discard(&local.worker, &descriptor),
+                Todo::CloseRendezvous => self.rendezvous.close(&local.worker),
+            }
+        }
+        let mut moved = self.finish_connecting(local);
         while let Some((request, packet)) = self.leaving.pop_front() {
             let Poll::Ready(outcome) = local.worker.test(&request) else {
-                return self.leaving.push_front((request, packet));
+                self.leaving.push_front((request, packet));
+                return moved;
             };
             local.worker.release(request);
             self.finish_send(local, packet, outcome);
+            moved = true;
         }
+        // No more than this, so that receiving gets its turn while the bytes are in the cache.
+        for _ in 0..TCP_SEGMENT_BYTES / self.route.fragment_bytes {
+            let most_bytes = self.is_idle().then_some(self.route.fragment_bytes);
+            let fragment = most_bytes.and_then(|bytes| self.pulls.next_fragment(bytes));
+            let Some(Fragment { tag, offset, bytes }) = fragment else { break };
+            // SAFETY: its message is still exposed.
+            self.post(local, Kind::Fragment, &[tag, offset as u64, 0, 0, 0], unsafe { &*bytes });
+            moved = true;
+        }
+        moved
     }
 
-    /// Whether packets are still leaving for a peer that may yet take them.
-    pub fn is_sending(&self) -> bool {
-        !self.leaving.is_empty() && matches!(self.health, Health::Fine)
+    /// How many messages are still leaving, if the peer may yet take them.
+    pub fn backlog(&self) -> usize {
+        let held = self.connecting.as_ref().map_or(0, |connecting| connecting.held.len());
+        if self.is_fine() { self.leaving.len() + held } else { 0 }
     }
 
     /// Starts to make sure that the peer has all packets, unless it is known to.
     pub fn flush(&self, worker: &Worker) -> Option<Request> {
-        let is_in_doubt = self.sent != self.credited && matches!(self.health, Health::Fine);
-        worker.flush(self.packets.as_ref().filter(|_| is_in_doubt)?).ok()?
+        let is_in_doubt = !self.flow.is_all_read() && self.is_fine();
+        worker.flush(self.endpoint.as_ref().filter(|_| is_in_doubt)?).ok()?
     }
 
     /// Gives back the requests that are left, and returns their packets, which UCX may still read.
     pub fn abandon(&mut self, worker: &Worker) -> Vec<PacketBuf> {
+        self.rendezvous.abandon(worker);
+        self.connecting.take().into_iter().for_each(|it| worker.release(it.flush));
         let keep = |(request, packet)| {
             worker.release(request);
             packet
@@ -228,41 +417,58 @@ impl Peer {
         self.leaving.drain(..).map(keep).collect()
     }
 
-    /// Takes a packet that has arrived. Returns whether the protocol should be alerted, and the
-    /// peer's generation of the bulk endpoint.
+    /// Takes a message that has arrived, and says whether the protocol should be alerted.
     #[inline]
-    pub fn accept(&mut self, pool: &mut Pool, mut packet: PacketBuf) -> (bool, u32) {
+    pub fn accept(&mut self, pool: &mut Pool, headers: &Headers, payload: &[u8]) -> bool {
         if let Health::Failing(_, since) = &mut self.health {
             *since = Instant::now();
+        } else if !self.is_connected && self.todo.is_empty() {
+            self.todo.push(Todo::Reach);
         }
-        let (mut is_alerted, generation) = (false, packet.prefix().generation);
-        if packet.prefix().sequence != self.next_to_receive {
-            self.out_of_order.push(packet);
-            return (is_alerted, generation);
+        let [tag, offset, ..] = headers.header;
+        match headers.kind() {
+            Some(Kind::Fragment) => self.pulls.on_fragment(tag, offset as usize, payload),
+            Some(Kind::Revoke) => self.todo.push(Todo::Discard(headers.subject().0)),
+            _ if payload.len() > MAX_PAYLOAD_BYTES => {}
+            _ => return self.accept_in_order(PacketBuf::pack(pool, headers, payload), pool),
         }
-        loop {
-            let prefix = packet.prefix();
-            self.credited = prefix.released;
-            is_alerted |= prefix.kind == Kind::Alert as u32;
-            if prefix.kind == Kind::Protocol as u32 {
-                self.inbox.push_back(packet);
-            } else {
-                pool.give(packet.buffer);
-            }
-            self.next_to_receive = self.next_to_receive.wrapping_add(1);
-            let is_next = |packet: &PacketBuf| packet.prefix().sequence == self.next_to_receive;
-            match self.out_of_order.iter().position(is_next) {
-                Some(index) => packet = self.out_of_order.swap_remove(index),
-                None => return (is_alerted, generation),
-            }
-        }
+        false
     }
 
-    /// Counts a packet as read, and says whether the sender should hear of its credit. Where
-    /// packets flow both ways, they have told it already.
     #[inline]
-    pub fn release(&mut self, length: usize) -> bool {
-        self.released = self.released.wrapping_add(cost(length));
-        self.released.wrapping_sub(self.reported) >= WINDOW_BYTES / 2
+    fn accept_in_order(&mut self, packet: PacketBuf, pool: &mut Pool) -> bool {
+        let mut is_alerted = false;
+        self.flow.receive(packet, |packet| {
+            let headers = packet.headers();
+            match headers.kind() {
+                Some(Kind::Protocol) => return self.inbox.push_back(packet),
+                Some(Kind::Alert) => is_alerted = true,
+                Some(Kind::Pull) => {
+                    let (descriptor, piece) = headers.subject();
+                    self.pulls.on_request(&descriptor, piece);
+                }
+                Some(Kind::RendezvousClosed) => self.todo.push(Todo::CloseRendezvous),
+                _ => {}
+            }
+            packet.free(pool);
+        });
+        is_alerted
+    }
+
+    /// Counts an arriving packet as read where UCX has it, if it is the next to read. `Some` is as
+    /// for [`release`](Self::release).
+    #[inline]
+    pub fn accept_in_place(&mut self, headers: &Headers, bytes: usize) -> Option<bool> {
+        let is_plain = self.is_connected && self.is_fine() && self.inbox.is_empty();
+        (is_plain && headers.kind() == Some(Kind::Protocol) && self.flow.receive_alone(headers))
+            .then(|| self.flow.release(bytes))
+    }
+
+    /// Frees a packet that has been read, and says whether the sender should hear of its credit.
+    #[inline]
+    pub fn release(&mut self, pool: &mut Pool, packet: PacketBuf) -> bool {
+        let bytes = packet.payload().len();
+        packet.free(pool);
+        self.flow.release(bytes)
     }
 }

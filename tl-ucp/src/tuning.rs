@@ -2,84 +2,84 @@
 
 use std::path::{Path, PathBuf};
 
-use ucc_base::config::Config;
-use ucc_base::{Error, ErrorKind, Result, logging};
+use ucc_base::config::{Config, core};
+use ucc_base::{Error, ErrorKind, MAX_TEAM_SIZE, Result, descriptors, logging};
+use ucc_proto::transport::SHORT_BYTES;
 use ucc_ucx_sys::Library;
 
-use crate::keepalive::Keepalive;
-use crate::packet::MAX_PACKET_BYTES;
+use crate::descriptor::SHORTEST_BYTES;
+use crate::fabric::{Fabric, Policy, TCP_SEGMENT_BYTES};
 use crate::settings::{CUDA_DIRECT, LIBRARY, NET_DEVICES, PEER_TIMEOUT};
-use crate::sockets;
-use crate::ucx::{Context, Worker};
-
-/// Messages of this size and more go by rendezvous, the only protocol that can be stopped.
-pub(crate) const RENDEZVOUS_BYTES: usize = MAX_PACKET_BYTES + 1;
+use crate::tcp::{self, Keepalive};
+use crate::ucx::{Context, JobSize, Worker};
 
 /// A bound on the files that UCX's `posix` transport makes in shared memory.
 const POSIX_FILE_BYTES: u64 = 64 << 20;
 
-type Options = Vec<(String, String)>;
+/// A short message then fits an element of UCX's queues in shared memory, with its headers. Only
+/// such a one is written straight from the user's buffer.
+const FIFO_ELEMENT_BYTES: usize = SHORT_BYTES + 128;
 
-/// The kinds of transport that a context has, on which its options depend.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Fabric {
-    has_tcp: bool,
-    has_rdma: bool,
-}
+/// Each of UCX's settings has the prefix of its transport, if any, its name and its value.
+type Options = Vec<(&'static str, &'static str, String)>;
 
-impl Fabric {
-    fn guess() -> Self {
-        let adapters = std::fs::read_dir("/sys/class/infiniband");
-        Self { has_tcp: true, has_rdma: adapters.is_ok_and(|mut all| all.next().is_some()) }
+/// Whether the user has given one of UCX's settings, to UCX or to this library alone.
+fn users_settings(config: &Config) -> impl Fn(&str) -> bool + Copy {
+    move |name| {
+        let variable = format!("UCX_{name}");
+        std::env::var_os(&variable).is_some() || config.entries().contains_key(&variable)
     }
-
-    fn of(context: &Context) -> Self {
-        let resources = context.resources();
-        let has = |start: &str| resources.iter().any(|resource| resource.starts_with(start));
-        Self { has_tcp: has("tcp/"), has_rdma: ["rc_", "dc_", "ud_", "srd/"].into_iter().any(has) }
-    }
-}
-
-fn is_set(name: &str) -> bool {
-    std::env::var_os(format!("UCX_{name}")).is_some()
 }
 
 pub(crate) fn keepalive(config: &Config) -> Result<Keepalive> {
     Ok(Keepalive::within(config.get(&PEER_TIMEOUT)?))
 }
 
-pub(crate) fn open_context(config: &Config) -> Result<Context> {
-    let library = load(config)?;
-    let keepalive = keepalive(config)?;
-    let devices = config.get(&NET_DEVICES)?;
-    let open = |fabric: Fabric| {
-        let mut options = general_options(fabric, keepalive, is_set);
-        // UCX warns of options that none of its transports takes.
-        if fabric.has_tcp {
-            options.extend(tcp_options(library.version, keepalive, is_set));
-        }
+fn job_size(config: &Config) -> Result<JobSize> {
+    let ranks = config.get(&core::ESTIMATED_NUM_EPS)?.max(1);
+    Ok(JobSize { ranks, per_node: config.get(&core::ESTIMATED_NUM_PPN)?.max(1) })
+}
+
+pub(crate) fn open_context(config: &Config) -> Result<(Context, Policy)> {
+    let (library, size) = (load(config)?, job_size(config)?);
+    let (devices, is_set) = (config.get(&NET_DEVICES)?, users_settings(config));
+    let options_for = |policy: &Policy| -> Result<_> {
+        let uses_tags = policy.may_zero_copy() || config.get(&CUDA_DIRECT)? == Some(true);
+        let defaults = defaults(policy, uses_tags, keepalive(config)?, is_set);
+        // Older releases take a transport's options only without its prefix.
+        let takes_prefix = library.version >= [1, 17, 0];
+        let full_name = |(prefix, name, value): (&str, &str, _)| {
+            (format!("{}{name}", if takes_prefix { prefix } else { "" }), value)
+        };
+        let mut options = Vec::from_iter(defaults.into_iter().map(full_name));
+        options.extend(config.entries().iter().filter_map(|(name, entry)| {
+            Some((name.strip_prefix("UCX_")?.to_owned(), entry.value.clone()))
+        }));
         if !devices.is_empty() && devices != "all" {
             options.push(("NET_DEVICES".into(), devices.clone()));
         }
-        if !is_set("TLS") && ucc_base::host::max_file_bytes() < POSIX_FILE_BYTES {
-            options.push(("TLS".into(), "^posix".into()));
-        }
-        Context::new(library, &options)
+        Ok(options)
     };
-    let guess = Fabric::guess();
-    let context = open(guess)?;
-    check_devices(&context, &devices)?;
-    let fabric = Fabric::of(&context);
-    if fabric == guess { Ok(context) } else { open(fabric) }
+    // The options depend on the fabric, which only a context can tell.
+    let adapters = std::fs::read_dir("/sys/class/infiniband");
+    let has_rdma = adapters.is_ok_and(|mut all| all.next().is_some());
+    let guess = Fabric { has_tcp: true, has_rdma, ..Fabric::default() };
+    let guessed = options_for(&Policy::new(config, guess, is_set)?)?;
+    let context = Context::new(library, &guessed, size)?;
+    let resources = context.resources();
+    let policy = Policy::new(config, Fabric::of(&resources), is_set)?;
+    if !(policy.shares_memory && (size.ranks <= size.per_node || is_set("MM_ERROR_HANDLING"))) {
+        check_devices(&resources, &devices)?;
+    }
+    let options = options_for(&policy)?;
+    Ok((if options == guessed { context } else { Context::new(library, &options, size)? }, policy))
 }
 
-/// UCX starts without a network device, and would fail only when a peer is first talked to. Its
-/// shared memory is no way out: unless the user says so, that cannot report a failed peer.
-fn check_devices(context: &Context, devices: &str) -> Result<()> {
+/// UCX starts without a network device, and would fail only when a peer is first talked to.
+fn check_devices(resources: &[String], devices: &str) -> Result<()> {
     let local = ["self", "posix", "sysv", "cma", "knem", "xpmem", "cuda_", "gdr_", "rocm_", "ze_"];
     let is_local = |resource: &String| local.iter().any(|start| resource.starts_with(start));
-    let resources = context.resources();
-    if resources.is_empty() || !resources.iter().all(is_local) || is_set("MM_ERROR_HANDLING") {
+    if resources.is_empty() || !resources.iter().all(is_local) {
         return Ok(());
     }
     let theirs = |name| std::env::var(name).unwrap_or_else(|_| "all".into());
@@ -92,21 +92,35 @@ fn check_devices(context: &Context, devices: &str) -> Result<()> {
 }
 
 /// Whether device memory is given to UCX.
-pub(crate) fn takes_device_memory(config: &Config, context: &Context) -> Result<bool> {
+pub(crate) fn takes_device_memory(
+    config: &Config,
+    context: &Context,
+    policy: &Policy,
+) -> Result<bool> {
     let wish = config.get(&CUDA_DIRECT)?;
     if wish == Some(true) && !context.is_cuda_aware() {
         logging::emit!(Warn, "UCC_TL_UCP_CUDA_DIRECT has no effect with {context}");
     }
-    Ok(context.is_cuda_aware() && wish.unwrap_or_else(|| Fabric::of(context).has_rdma))
+    let is_direct = policy.fabric.has_rdma && policy.may_zero_copy();
+    Ok(context.is_cuda_aware() && wish.unwrap_or(is_direct))
 }
 
 /// Makes a worker, and returns it with its address.
-pub(crate) fn open_worker(context: Context, keepalive: Keepalive) -> Result<(Worker, Vec<u8>)> {
-    let others = sockets::listeners();
-    let (worker, address) = Worker::new(context)?;
-    if !["KEEPIDLE", "KEEPINTVL", "KEEPCNT"].iter().any(|name| is_set(&format!("TCP_{name}"))) {
+pub(crate) fn open_worker(
+    config: &Config,
+    context: Context,
+    policy: &Policy,
+) -> Result<(Worker, Vec<u8>)> {
+    if policy.fabric.has_tcp {
+        // Two ranks that connect at the same time have two sockets for a moment.
+        descriptors::make_room_for(2 * job_size(config)?.ranks.min(MAX_TEAM_SIZE));
+    }
+    let (keepalive, others) = (keepalive(config)?, tcp::listeners());
+    let (worker, address) = Worker::new(context, policy.has_peer_failure)?;
+    if !has_own_keepalive(users_settings(config)) {
         keepalive.apply(&address, &others);
     }
+    tcp::cover(&address, keepalive);
     Ok((worker, address))
 }
 
@@ -136,39 +150,65 @@ fn library_at(path: &Path) -> PathBuf {
     files.find(|file| file.exists()).unwrap_or_else(|| path.join("libucp.so.0"))
 }
 
-fn general_options(fabric: Fabric, keepalive: Keepalive, is_set: impl Fn(&str) -> bool) -> Options {
-    // UCP's own probes are data, and TCP sends no keepalive while data is unacknowledged.
-    let needs_probes = fabric.has_rdma || !fabric.has_tcp || is_set("MM_ERROR_HANDLING");
-    let interval = if needs_probes { format!("{}s", keepalive.interval) } else { "inf".into() };
-    let options = [("KEEPALIVE_INTERVAL", interval), ("RNDV_THRESH", RENDEZVOUS_BYTES.to_string())];
-    let defaults = options.into_iter().filter(|(name, _)| !is_set(name));
-    defaults.map(|(name, value)| (name.to_owned(), value)).collect()
+fn has_own_keepalive(is_set: impl Fn(&str) -> bool) -> bool {
+    let names = ["KEEPIDLE", "KEEPINTVL", "KEEPCNT"];
+    names.iter().any(|name| is_set(name) || is_set(&format!("TCP_{name}")))
 }
 
-fn tcp_options(version: [u32; 3], keepalive: Keepalive, is_set: impl Fn(&str) -> bool) -> Options {
-    let Keepalive { interval, count } = keepalive;
-    // The kernel gives up a connection attempt after 2^(retries + 1) - 1 seconds.
-    let syn_retries = (keepalive.seconds() + 1).ilog2().max(2) - 1;
-    let mut options = vec![
-        ("KEEPIDLE", format!("{interval}s")),
-        ("KEEPINTVL", format!("{interval}s")),
-        ("KEEPCNT", count.to_string()),
-        ("CONN_NB", "y".into()),
-        ("MAX_CONN_RETRIES", "3".into()),
-    ];
-    let is_set = |name: &str| is_set(name) || is_set(&format!("TCP_{name}"));
-    // Setting the first overwrites the second in UCX 1.13.
-    if !is_set("SYN_CNT") && !is_set("TX_MAX_BUFS") {
-        options.extend([("SYN_CNT", syn_retries.to_string()), ("TX_MAX_BUFS", "-1".into())]);
+/// Only those for transports that the fabric has: UCX warns of options that none takes.
+fn defaults(
+    policy: &Policy,
+    uses_tags: bool,
+    Keepalive { interval, count }: Keepalive,
+    is_set: impl Fn(&str) -> bool,
+) -> Options {
+    let is_given = |prefix: &str, name: &str| is_set(name) || is_set(&format!("{prefix}{name}"));
+    let mut options = Options::new();
+    let mut add =
+        |prefix, name, value: &dyn ToString| options.push((prefix, name, value.to_string()));
+    // A lost peer is found by other means, which a stopped rank does not set off.
+    add("", "KEEPALIVE_INTERVAL", &"inf");
+    if uses_tags {
+        add("", "RNDV_THRESH", &SHORTEST_BYTES);
+        // An endpoint is then wholly connected once it has been flushed.
+        add("", "RESOLVE_REMOTE_EP_ID", &"on");
+    } else {
+        // Only below both does UCX write from the caller's buffer without keeping it.
+        add("", "RNDV_THRESH", &"inf");
+        add("", "ZCOPY_THRESH", &"inf");
     }
-    // Each segment costs a system call. The two sizes must fit each other.
-    if !is_set("TX_SEG_SIZE") && !is_set("RX_SEG_SIZE") {
-        options.extend([("TX_SEG_SIZE", "256K".into()), ("RX_SEG_SIZE", "256K".into())]);
+    if ucc_base::host::max_file_bytes() < POSIX_FILE_BYTES {
+        add("", "TLS", &"^posix");
     }
-    // Older releases take a transport's options only without its prefix.
-    let prefix = if version >= [1, 17, 0] { "TCP_" } else { "" };
-    let defaults = options.into_iter().filter(|(name, _)| !is_set(name));
-    defaults.map(|(name, value)| (format!("{prefix}{name}"), value)).collect()
+    if policy.shares_memory && policy.has_peer_failure {
+        // UCX would pass over these in that mode. Leases do what they lack for it.
+        add("", "MM_ERROR_HANDLING", &"y");
+        if policy.fabric.has_cma {
+            add("CMA_", "MEMORY_INVALIDATE", &"y");
+        }
+    }
+    let sizes = ["MM_", "POSIX_", "SYSV_"].map(|it| [(it, "FIFO_ELEM_SIZE"), (it, "SEG_SIZE")]);
+    if policy.shares_memory && !sizes.concat().iter().any(|(prefix, name)| is_given(prefix, name)) {
+        add("", "MM_FIFO_ELEM_SIZE", &FIFO_ELEMENT_BYTES);
+    }
+    if policy.fabric.has_tcp {
+        add("TCP_", "CONN_NB", &"y");
+        add("TCP_", "MAX_CONN_RETRIES", &3);
+        // A put writes to its buffer even after its endpoint is closed.
+        add("TCP_", "PUT_ENABLE", &"n");
+        if !has_own_keepalive(&is_set) {
+            add("TCP_", "KEEPIDLE", &format!("{interval}s"));
+            add("TCP_", "KEEPINTVL", &format!("{interval}s"));
+            add("TCP_", "KEEPCNT", &count);
+        }
+        // Each segment costs a system call. The two sizes must fit each other.
+        if !is_given("TCP_", "TX_SEG_SIZE") && !is_given("TCP_", "RX_SEG_SIZE") {
+            add("TCP_", "TX_SEG_SIZE", &TCP_SEGMENT_BYTES);
+            add("TCP_", "RX_SEG_SIZE", &TCP_SEGMENT_BYTES);
+        }
+    }
+    options.retain(|(prefix, name, _)| !is_given(prefix, name));
+    options
 }
 
 #[cfg(test)]
@@ -178,12 +218,12 @@ mod tests {
     #[test]
     fn a_users_variables_are_left_alone() {
         let is_set = |name: &str| ["TCP_RX_SEG_SIZE", "KEEPCNT", "RNDV_THRESH"].contains(&name);
-        let keepalive = Keepalive { interval: 1, count: 3 };
-        let mut options = general_options(Fabric::guess(), keepalive, is_set);
-        options.extend(tcp_options([1, 22, 0], keepalive, is_set));
-        let names: Vec<_> = options.iter().map(|(name, _)| name.as_str()).collect();
-        assert!(names.contains(&"TCP_KEEPIDLE") && names.contains(&"KEEPALIVE_INTERVAL"));
-        for word in ["SEG_SIZE", "KEEPCNT", "RNDV"] {
+        let (config, fabric) = (Config::default(), Fabric { has_tcp: true, ..Fabric::default() });
+        let policy = Policy::new(&config, fabric, is_set).unwrap();
+        let options = defaults(&policy, false, keepalive(&config).unwrap(), is_set);
+        let names: Vec<_> = options.iter().map(|(_, name, _)| *name).collect();
+        assert!(names.contains(&"CONN_NB") && names.contains(&"KEEPALIVE_INTERVAL"));
+        for word in ["SEG_SIZE", "KEEPCNT", "KEEPIDLE", "RNDV"] {
             assert!(!names.iter().any(|name| name.contains(word)), "{word} in {names:?}");
         }
     }

@@ -4,6 +4,7 @@ pub mod chooser;
 pub mod config;
 pub mod copy;
 mod datatype;
+pub mod descriptors;
 mod error;
 pub mod host;
 mod index;

@@ -26,6 +26,8 @@ pub(crate) struct Routes {
     pub within_node_otherwise: Option<&'static str>,
     pub between_nodes: Option<&'static str>,
     pub device: Option<&'static str>,
+    /// Whether each rank has a core, so that a receive may spin for its packet.
+    pub may_spin: bool,
 }
 
 impl TeamMembers {

@@ -294,7 +294,7 @@ impl RecordFile {
 
     pub fn create(token: Token) -> io::Result<Self> {
         let file = memfd::create(LABEL, PAGE_BYTES)?;
-        if file.as_raw_fd() as u64 > (system::descriptor_limit() / 8 * 7).max(64) {
+        if file.as_raw_fd() as u64 > (ucc_base::descriptors::limit() / 8 * 7).max(64) {
             return Err(io::Error::other("the program has few descriptors left (ulimit -n)"));
         }
         let this = Self::map(file)?;

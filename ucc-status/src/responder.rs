@@ -11,7 +11,6 @@ use crate::card::Card;
 use crate::datagram::{self, Answer};
 use crate::record::{RecordFile, Request};
 use crate::snapshot::{Snapshot, State};
-use crate::system;
 
 pub(crate) struct Responder {
     socket: Arc<(UdpSocket, AtomicBool)>,
@@ -59,7 +58,7 @@ impl Responder {
 
 fn serve(file: &RecordFile, own: &Card, request: &Request) -> Snapshot {
     if request.subject == own.token {
-        let exhausted_descriptors = system::exhausted_descriptors().unwrap_or(0) as u32;
+        let exhausted_descriptors = ucc_base::descriptors::exhausted().unwrap_or(0) as u32;
         return Snapshot { exhausted_descriptors, ..file.record().serve(request) };
     }
     let is_subject = |card: &Card| card.token == request.subject && card.node == own.node;

@@ -4,12 +4,9 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 
-use rustix::process::{self, DumpableBehavior, Resource};
+use rustix::process::{self, DumpableBehavior};
 use ucc_base::host;
 use ucc_base::process::Process;
-
-/// A failed connection gives its descriptors back, so a process that has run out has a few free.
-const SPARE_DESCRIPTORS: usize = 4;
 
 /// The clock of all records, in milliseconds.
 #[inline]
@@ -32,18 +29,6 @@ pub fn access_id(node: u64) -> u64 {
     let is_open = process::dumpable_behavior() == Ok(DumpableBehavior::Dumpable);
     let own = (!is_open).then(std::process::id);
     host::digest((node, namespace("user"), process::geteuid().as_raw(), own))
-}
-
-pub(crate) fn descriptor_limit() -> u64 {
-    process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(i32::MAX as u64)
-}
-
-/// This process's limit on descriptors, if it has reached it.
-pub fn exhausted_descriptors() -> Option<u64> {
-    let limit = descriptor_limit();
-    // SAFETY: the call only reads a descriptor's flags.
-    let is_free = |&fd: &u64| unsafe { libc::fcntl(fd as i32, libc::F_GETFD) } < 0;
-    (0..limit).rev().filter(is_free).nth(SPARE_DESCRIPTORS).is_none().then_some(limit)
 }
 
 /// How many processes the kernel has killed for lack of memory, on the machine or in a cgroup.

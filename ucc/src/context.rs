@@ -206,7 +206,7 @@ impl ContextBuilder {
         }
         // Each rank's shared memory holds a descriptor.
         let in_use = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
-        let descriptors = bootstrap::make_room_for(ranks).saturating_sub(in_use);
+        let descriptors = ucc_core::descriptors::make_room_for(ranks).saturating_sub(in_use);
         let problem = if !self.transports.is_empty() {
             return Ok(());
         } else if ranks > MAX_PEERS {

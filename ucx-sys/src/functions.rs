@@ -45,11 +45,15 @@ functions! {
         -> ucs_status_t;
     fn ucp_worker_query(ucp_worker_h, *mut ucp_worker_attr_t) -> ucs_status_t;
     fn ucp_worker_release_address(ucp_worker_h, *mut c_void);
+    fn ucp_worker_set_am_recv_handler(ucp_worker_h, *const ucp_am_handler_param_t) -> ucs_status_t;
     fn ucp_worker_progress(ucp_worker_h) -> c_uint;
     fn ucp_worker_destroy(ucp_worker_h);
     fn ucp_ep_create(ucp_worker_h, *const ucp_ep_params_t, *mut ucp_ep_h) -> ucs_status_t;
     fn ucp_ep_flush_nbx(ucp_ep_h, *const ucp_request_param_t) -> ucs_status_ptr_t;
     fn ucp_ep_close_nbx(ucp_ep_h, *const ucp_request_param_t) -> ucs_status_ptr_t;
+    fn ucp_am_send_nbx(
+        ucp_ep_h, c_uint, *const c_void, usize, *const c_void, usize, *const ucp_request_param_t
+    ) -> ucs_status_ptr_t;
     fn ucp_tag_send_nbx(ucp_ep_h, *const c_void, usize, ucp_tag_t, *const ucp_request_param_t)
         -> ucs_status_ptr_t;
     fn ucp_tag_recv_nbx(

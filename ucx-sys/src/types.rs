@@ -1,7 +1,7 @@
 //! UCP's types and constants. `ucp.h` documents them.
 #![allow(non_camel_case_types, missing_docs)]
 
-use std::ffi::{c_uint, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 
 pub type ucs_status_t = i8;
 /// Null for success, a small negative status, or else a request.
@@ -13,6 +13,14 @@ pub type ucp_worker_h = *mut c_void;
 pub type ucp_ep_h = *mut c_void;
 pub type ucp_tag_message_h = *mut c_void;
 pub type ucp_err_handler_cb_t = unsafe extern "C" fn(*mut c_void, ucp_ep_h, ucs_status_t);
+pub type ucp_am_recv_callback_t = unsafe extern "C" fn(
+    *mut c_void,
+    *const c_void,
+    usize,
+    *mut c_void,
+    usize,
+    *const ucp_am_recv_param_t,
+) -> ucs_status_t;
 
 macro_rules! declare {
     (
@@ -58,7 +66,10 @@ declare! {
     const UCS_MEMORY_TYPE_HOST: c_uint = 0;
     const UCS_MEMORY_TYPE_CUDA: c_uint = 1;
     const UCP_PARAM_FIELD_FEATURES: u64 = 1;
+    const UCP_PARAM_FIELD_ESTIMATED_NUM_EPS: u64 = 1 << 6;
+    const UCP_PARAM_FIELD_ESTIMATED_NUM_PPN: u64 = 1 << 7;
     const UCP_FEATURE_TAG: u64 = 1;
+    const UCP_FEATURE_AM: u64 = 1 << 6;
     const UCP_ATTR_FIELD_MEMORY_TYPES: u64 = 1 << 2;
     const UCP_WORKER_PARAM_FIELD_THREAD_MODE: u64 = 1;
     const UCP_WORKER_ATTR_FIELD_THREAD_MODE: u64 = 1;
@@ -66,15 +77,32 @@ declare! {
     const UCP_EP_PARAM_FIELD_REMOTE_ADDRESS: u64 = 1;
     const UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE: u64 = 1 << 1;
     const UCP_EP_PARAM_FIELD_ERR_HANDLER: u64 = 1 << 2;
+    const UCP_ERR_HANDLING_MODE_NONE: c_uint = 0;
     const UCP_ERR_HANDLING_MODE_PEER: c_uint = 1;
     const UCP_EP_CLOSE_FLAG_FORCE: u32 = 1;
     const UCP_OP_ATTR_FIELD_FLAGS: u32 = 1 << 4;
     const UCP_OP_ATTR_FIELD_MEMORY_TYPE: u32 = 1 << 6;
     const UCP_OP_ATTR_FLAG_NO_IMM_CMPL: u32 = 1 << 16;
+    const UCP_OP_ATTR_FLAG_FAST_CMPL: u32 = 1 << 17;
+    const UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL: u32 = 1 << 18;
+    const UCP_AM_HANDLER_PARAM_FIELD_ID: u64 = 1;
+    const UCP_AM_HANDLER_PARAM_FIELD_FLAGS: u64 = 1 << 1;
+    const UCP_AM_HANDLER_PARAM_FIELD_CB: u64 = 1 << 2;
+    const UCP_AM_HANDLER_PARAM_FIELD_ARG: u64 = 1 << 3;
+    const UCP_AM_FLAG_WHOLE_MSG: u32 = 1;
+    const UCP_AM_SEND_FLAG_EAGER: u32 = 1 << 1;
+    const UCP_AM_RECV_ATTR_FLAG_RNDV: u64 = 1 << 17;
 
     struct ucp_params_t {
         field_mask: u64,
         features: u64,
+        request_size: usize,
+        request_init: *mut c_void,
+        request_cleanup: *mut c_void,
+        tag_sender_mask: u64,
+        mt_workers_shared: c_int,
+        estimated_num_eps: usize,
+        estimated_num_ppn: usize,
     }
     struct ucp_context_attr_t {
         field_mask: u64,
@@ -112,6 +140,16 @@ declare! {
         user_data: *mut c_void,
         reply_buffer: *mut c_void,
         memory_type: c_uint,
+    }
+    struct ucp_am_handler_param_t {
+        field_mask: u64,
+        id: c_uint,
+        flags: u32,
+        cb: Option<ucp_am_recv_callback_t>,
+        arg: *mut c_void,
+    }
+    struct ucp_am_recv_param_t {
+        recv_attr: u64,
     }
     struct ucp_tag_recv_info_t {
         sender_tag: ucp_tag_t,

@@ -3,7 +3,10 @@
 use ucc::*;
 use ucc_tests::{Case, Ranks, force_each};
 
-use crate::{HUGE, LARGE, assert_silent, carried_by, on_nodes, over_tcp};
+use crate::{
+    HUGE, LARGE, NO_PEER_FAILURE, PULLED, SHARED_MEMORY, ZERO_COPY, assert_silent, carried_by,
+    connect_for_zero_copy, on_nodes, over_tcp, with,
+};
 
 #[test]
 #[ignore = "needs UCX"]
@@ -55,12 +58,18 @@ fn threads_as_ranks_with_whatever_ucx_picks_on_one_machine() {
 #[test]
 #[ignore = "needs UCX"]
 fn sizes_on_both_sides_of_each_limit() {
-    for eager_max in ["0", "128K", "inf"] {
-        let job =
-            over_tcp(Ranks::new(2)).env("UCC_TLS", "ucp").env("UCC_TL_UCP_EAGER_MAX", eager_max);
+    let others = [PULLED, ZERO_COPY, NO_PEER_FAILURE, SHARED_MEMORY].map(|way| (way, "auto"));
+    for (way, eager_max) in
+        [(PULLED, "0"), (PULLED, "inf"), (SHARED_MEMORY, "0")].into_iter().chain(others)
+    {
+        let job = with(way, over_tcp(Ranks::new(2))).env("UCC_TLS", "ucp");
+        let job = job.env("UCC_TL_UCP_EAGER_MAX", eager_max);
         let job = job.env("UCC_FAST_PATHS", if eager_max == "inf" { "^all" } else { "all" });
         let job = job.env("UCC_TUNE", "allreduce:inf:@knomial").run(|context| {
-            let limits = [448, 1 << 10, 32 << 10, 64 << 10, (64 << 10) + 64, 128 << 10];
+            if way != PULLED {
+                connect_for_zero_copy(context)?;
+            }
+            let limits = [448, 1 << 10, 8128, 8191, 16 << 10, 64 << 10, 128 << 10, 262_016];
             for count in limits.into_iter().flat_map(|limit| [limit, limit + 1]) {
                 for collective in [Collective::Bcast, Collective::Allreduce] {
                     let case = Case { datatype: Datatype::Uint8, ..Case::new(collective, count) };

@@ -7,7 +7,10 @@ use ucc::*;
 use ucc_tests::usage::{descriptors, threads};
 use ucc_tests::{Case, die};
 
-use crate::{HUGE, LARGE, assert_silent, on_nodes};
+use crate::{
+    HUGE, LARGE, NO_PEER_FAILURE, PULLED, SHARED_MEMORY, ZERO_COPY, assert_silent,
+    connect_for_zero_copy, on_nodes, with,
+};
 
 const MARKER: u32 = 0xabad_cafe;
 
@@ -36,8 +39,9 @@ fn await_stop(process: i32) {
 #[test]
 #[ignore = "needs UCX"]
 fn a_killed_rank_is_named_and_the_others_carry_on() {
-    for moment in ["before any call", "between calls", "in a transfer"] {
-        on_nodes(&[0, 1, 2]).expect_death(2).run(|context| {
+    let moments = ["before any call", "between calls", "in a transfer"];
+    for (moment, way) in moments.into_iter().flat_map(|it| [(it, PULLED), (it, SHARED_MEMORY)]) {
+        with(way, on_nodes(&[0, 1, 2])).expect_death(2).run(|context| {
             let world = context.world();
             if moment != "before any call" {
                 Case::new(Collective::Alltoall, 40_000).check(world)?;
@@ -112,11 +116,12 @@ fn a_stopped_rank_is_not_taken_for_dead() {
 #[test]
 #[ignore = "needs UCX"]
 fn after_a_timeout_a_late_rank_fails_and_buffers_are_left_alone() {
-    // The second lets the receiver read the sender's memory without its help.
-    for transports in ["tcp", "tcp,sm"] {
-        on_nodes(&[0, 1]).env("UCX_TLS", transports).run(|context| {
+    for way in [PULLED, ZERO_COPY, NO_PEER_FAILURE, SHARED_MEMORY] {
+        with(way, on_nodes(&[0, 1])).run(|context| {
             let (world, side) = (context.world(), context.world().duplicate()?);
-            Case::new(Collective::Alltoall, 40_000).check(world)?;
+            if way != PULLED {
+                connect_for_zero_copy(context)?;
+            }
             let (mut src, mut dst) = (vec![1; 2 * LARGE], vec![0; 2 * LARGE]);
             if world.rank() == 0 {
                 let call = Alltoall::new(&src, &mut dst).timeout(Duration::from_millis(300));
@@ -142,7 +147,11 @@ fn after_a_timeout_a_late_rank_fails_and_buffers_are_left_alone() {
 #[test]
 #[ignore = "needs UCX"]
 fn a_transfer_that_has_begun_is_stopped_and_another_teams_survives() {
-    on_nodes(&[0, 1]).env("UCC_TUNE", "allreduce:inf:@knomial").run(|context| {
+    [PULLED, ZERO_COPY, SHARED_MEMORY].into_iter().for_each(stop_a_transfer_from_a_stopped_rank);
+}
+
+fn stop_a_transfer_from_a_stopped_rank(way: &[(&str, &str)]) {
+    with(way, on_nodes(&[0, 1])).env("UCC_TUNE", "allreduce:inf:@knomial").run(|context| {
         let (world, side) = (context.world(), context.world().duplicate()?);
         for round in 0..3 {
             let doomed = world.duplicate()?;
@@ -158,11 +167,15 @@ fn a_transfer_that_has_begun_is_stopped_and_another_teams_survives() {
             if world.rank() == 0 {
                 let send = doomed.post(SendTo::new(data, 1, 0))?;
                 stop_self();
-                assert!(send.wait().is_err());
+                assert!(send.wait().is_err() || way == SHARED_MEMORY);
             } else {
                 await_stop(ids[0]);
                 let call = RecvFrom::new(&mut data, 0, 0).timeout(Duration::from_millis(200));
-                assert_eq!(doomed.run(call).unwrap_err().kind(), ErrorKind::TimedOut);
+                // A receiver that reads by itself needs nothing of the sender.
+                match doomed.run(call) {
+                    Ok(()) if way == SHARED_MEMORY => doomed.abort("it has come"),
+                    outcome => assert_eq!(outcome.unwrap_err().kind(), ErrorKind::TimedOut),
+                }
                 data.fill(MARKER);
                 signal(ids[0], libc::SIGCONT);
                 world.run(RecvFrom::new([0], 0, 0))?;
@@ -174,6 +187,35 @@ fn a_transfer_that_has_begun_is_stopped_and_another_teams_survives() {
             assert!(sum.wait()?.dst.iter().zip(0..).all(|(&sum, index)| sum == 2 * index));
         }
         Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_stopped_receiver_does_not_take_a_buffer_that_was_given_back() {
+    with(SHARED_MEMORY, on_nodes(&[0, 1])).run(|context| {
+        let (world, side) = (context.world(), context.world().duplicate()?);
+        connect_for_zero_copy(context)?;
+        let (ids, mut data) = (process_ids(world)?, vec![1u32; LARGE]);
+        if world.rank() == 1 {
+            stop_self();
+            assert!(world.run(RecvFrom::new(&mut data, 0, 0)).is_err());
+        } else {
+            await_stop(ids[1]);
+            // These fill the receiver's queue, so that the news of the failure stays behind.
+            let send = SendTo::new(&data, 1, 0).timeout(Duration::from_millis(200));
+            std::thread::scope(|scope| {
+                let failed = scope.spawn(|| world.run(send).unwrap_err().kind());
+                sleep(Duration::from_millis(50));
+                let fillers =
+                    Vec::from_iter((0..600).map(|tag| side.post(SendTo::new([0], 1, tag))));
+                assert_eq!(failed.join().unwrap(), ErrorKind::TimedOut);
+                std::mem::forget(fillers);
+            });
+            data.fill(MARKER);
+            signal(ids[1], libc::SIGCONT);
+        }
+        side.barrier()
     });
 }
 
@@ -226,7 +268,6 @@ fn a_rank_may_leave_before_the_others_have_read_its_messages() {
 #[test]
 #[ignore = "needs UCX"]
 fn a_rank_that_aborts_and_leaves_is_heard_whatever_the_protocol() {
-    // A flush does not wait for a send by rendezvous.
     for threshold in ["inf", "0"] {
         on_nodes(&[0, 1]).env("UCX_RNDV_THRESH", threshold).run(|context| {
             let world = context.world();
@@ -273,8 +314,10 @@ fn closing_does_not_wait_for_a_stopped_rank_and_leaves_nothing() {
 fn an_eager_sender_is_held_back_without_holding_back_others() {
     on_nodes(&[0, 1, 2]).run(|context| {
         let (world, messages, count) = (context.world(), 1000, 8000);
+        let ids = process_ids(world)?;
         match world.rank() {
             0 => {
+                await_stop(ids[1]);
                 let send = |tag| world.post(SendTo::new(vec![tag; count], 1, tag));
                 let mut sends = (0..messages).map(send).collect::<Result<Vec<_>>>()?;
                 let end = Instant::now() + Duration::from_millis(500);
@@ -284,20 +327,19 @@ fn an_eager_sender_is_held_back_without_holding_back_others() {
                 let left: usize = sends.iter_mut().map(|send| usize::from(send.test())).sum();
                 assert!(left * count * 4 <= 1 << 20, "{left} messages have left");
                 world.run(SendTo::new(vec![0; LARGE], 2, 0))?;
+                signal(ids[1], libc::SIGCONT);
                 sends.into_iter().try_for_each(|send| send.wait().map(drop))
             }
             1 => {
-                world.run(RecvFrom::new([0], 2, 0))?;
+                // One that waited in a call would come to read the packets.
+                stop_self();
                 (0..messages).try_for_each(|tag| {
                     let data = world.post(RecvFrom::new(vec![0; count], 0, tag))?.wait()?.buffer;
                     assert!(data == vec![tag; count]);
                     Ok(())
                 })
             }
-            _ => {
-                world.run(RecvFrom::new(vec![0; LARGE], 0, 0))?;
-                world.run(SendTo::new([0], 1, 0))
-            }
+            _ => world.run(RecvFrom::new(vec![0; LARGE], 0, 0)).map(drop),
         }
     });
 }
@@ -305,8 +347,8 @@ fn an_eager_sender_is_held_back_without_holding_back_others() {
 #[test]
 #[ignore = "needs UCX"]
 fn large_calls_that_fail_again_and_again_crash_nobody() {
-    for warm_up_calls in [0, 3] {
-        on_nodes(&[0, 1, 2]).run(|context| {
+    for (warm_up_calls, way) in [(0, PULLED), (0, ZERO_COPY), (3, ZERO_COPY), (3, SHARED_MEMORY)] {
+        with(way, on_nodes(&[0, 1, 2])).run(|context| {
             let world = context.world();
             let sum = |team: &Team, count| {
                 let mut data = vec![1u32; count];
@@ -352,6 +394,51 @@ fn a_forked_child_does_not_hide_its_parents_death() {
         // SAFETY: takes no pointer.
         unsafe { libc::kill(children[0], libc::SIGKILL) };
         assert_eq!((error.kind(), error.rank()), (ErrorKind::PeerLost, Some(1)), "{error}");
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_spawned_helper_does_not_hide_its_parents_death() {
+    for by_system in [false, true] {
+        on_nodes(&[0, 1]).env("UCC_TIMEOUT", "5s").expect_death(1).run(|context| {
+            let world = context.world();
+            world.barrier()?;
+            // The helper outlives the timeout, unless rank 0 has ended by then.
+            let helper =
+                format!("timeout 9 tail -s 0.1 --pid {} -f /dev/null", process_ids(world)?[0]);
+            if world.rank() == 1 && by_system {
+                let command = std::ffi::CString::new(helper + " &").unwrap();
+                // SAFETY: it is a C string.
+                assert_eq!(unsafe { libc::system(command.as_ptr()) }, 0);
+                die();
+            } else if world.rank() == 1 {
+                assert!(std::process::Command::new("sh").args(["-c", &helper]).spawn().is_ok());
+                die();
+            }
+            let error = world.barrier().unwrap_err();
+            assert_eq!((error.kind(), error.rank()), (ErrorKind::PeerLost, Some(1)), "{error}");
+            Ok(())
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_rank_that_closes_its_context_is_missed_in_shared_memory() {
+    with(SHARED_MEMORY, on_nodes(&[0, 1])).run_bare(|me| {
+        let context = Context::from_env()?;
+        let ids = process_ids(context.world())?;
+        if me == 0 {
+            let error = context.world().barrier().unwrap_err();
+            assert_eq!(error.rank(), Some(1), "{error}");
+            await_stop(ids[1]);
+            signal(ids[1], libc::SIGCONT);
+        } else {
+            drop(context);
+            stop_self();
+        }
         Ok(())
     });
 }

@@ -20,9 +20,8 @@ fn own_sockets() -> impl Iterator<Item = TcpStream> {
         Some(TcpStream::from(descriptor.try_clone_to_owned().ok()?))
     };
     let sockets = Vec::from_iter(entries.into_iter().filter_map(copy));
-    sockets
-        .into_iter()
-        .filter(|socket| socket.local_addr().is_ok_and(|address| address.port() != 0))
+    // Only TCP has that option.
+    sockets.into_iter().filter(|socket| socket.nodelay().is_ok())
 }
 
 fn listening_addresses() -> Vec<SocketAddr> {
@@ -60,7 +59,9 @@ fn ucx_settings_and_net_devices_are_honoured() {
         assert!(error.to_string().contains("UCX_NET_DEVICES"), "{error}");
         let context = configured(&[("UCC_NET_DEVICES", "lo")])?.build()?;
         assert!(matches!(listening_addresses()[..], [address] if address.ip().is_loopback()));
-        context.world().barrier()
+        context.world().barrier()?;
+        // This is for the library's own UCX context, whatever an MPI beside it is given.
+        configured(&[("UCC_UCX_NET_DEVICES", "lo")])?.build()?.world().barrier()
     });
     // Small segments, and no rendezvous.
     let job = on_nodes(&[0, 1]).env("UCX_TCP_TX_SEG_SIZE", "4k").env("UCX_RNDV_THRESH", "inf");
@@ -73,7 +74,7 @@ fn ucx_settings_and_net_devices_are_honoured() {
 
 #[test]
 #[ignore = "needs UCX"]
-fn all_ranks_fall_back_from_shared_memory_with_one_warning() {
+fn a_rank_without_shared_memory_is_reached_by_ucx_with_one_warning() {
     let job = over_tcp(Ranks::new(3)).run_bare(|me| {
         if me == 1 {
             // The shared segment is a file, and cannot be given its size.
@@ -82,11 +83,11 @@ fn all_ranks_fall_back_from_shared_memory_with_one_warning() {
             assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &limit) }, 0);
         }
         let context = Context::from_env()?;
-        for count in [2, LARGE] {
-            Case::new(Collective::Allreduce, count).check(context.world())?;
+        for (collective, count) in [(Collective::Alltoall, 2), (Collective::Allreduce, LARGE)] {
+            Case::new(collective, count).check(context.world())?;
         }
         assert!(carried_by(&context, "ucp").unwrap().bytes_sent > 0);
-        assert_eq!(carried_by(&context, "shm").map_or(0, |shm| shm.messages_sent), 0);
+        assert_eq!(carried_by(&context, "shm").is_some_and(|shm| shm.messages_sent > 0), me != 1);
         Ok(())
     });
     job.inspect(|outputs| assert_eq!(outputs.concat().matches("fall back to ucp").count(), 1));
@@ -102,10 +103,20 @@ fn connections_grow_only_with_the_peers_that_a_rank_talks_to() {
             let (mine, mut theirs) = (vec![1u32; count], vec![0u32; count]);
             world.run((SendTo::new(&mine, peer, 0), RecvFrom::new(&mut theirs, peer, 0)))?;
         }
-        let connections = own_sockets().filter(|socket| socket.peer_addr().is_ok()).count();
-        // Two ranks that connect at the same time have two sockets for a moment.
-        assert!((1..=6).contains(&connections), "{connections} connections");
+        assert_eq!(own_sockets().filter(|socket| socket.peer_addr().is_ok()).count(), 1);
         world.run((SendTo::new([0], peer, 0), RecvFrom::new([0], peer, 0)))
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn ucx_is_told_the_size_of_the_job() {
+    let job = on_nodes(&[0, 0, 1]).env("UCX_LOG_LEVEL", "debug");
+    job.rank_env(2, "UCC_ESTIMATED_NUM_EPS", 4096).run(|_| Ok(())).inspect(|outputs| {
+        for (output, ranks) in outputs.iter().zip([3, 3, 4096]) {
+            assert!(output.contains(&format!("number of endpoints is {ranks}\n")), "{output}");
+            assert!(output.contains("number of endpoints per node is 2\n"), "{output}");
+        }
     });
 }
 

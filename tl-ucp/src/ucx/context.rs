@@ -12,9 +12,20 @@ pub(crate) struct Context {
     pub(super) handle: ucp_context_h,
 }
 
+/// By these UCX chooses between transports that need more or less memory for each peer.
+#[derive(Clone, Copy)]
+pub(crate) struct JobSize {
+    pub ranks: usize,
+    pub per_node: usize,
+}
+
 impl Context {
     /// Reads UCX's own settings, and overrides them with `options`.
-    pub fn new(library: &'static Library, options: &[(String, String)]) -> Result<Self> {
+    pub fn new(
+        library: &'static Library,
+        options: &[(String, String)],
+        size: JobSize,
+    ) -> Result<Self> {
         let ucp = &library.functions;
         let check = |status, what: &str| super::check(library, status, what);
         let mut config = null_mut();
@@ -30,8 +41,15 @@ impl Context {
             let status = unsafe { (ucp.ucp_config_modify)(config, key.as_ptr(), text.as_ptr()) };
             check(status, &refusal)
         });
-        let params =
-            ucp_params_t { field_mask: UCP_PARAM_FIELD_FEATURES, features: UCP_FEATURE_TAG };
+        let params = ucp_params_t {
+            field_mask: UCP_PARAM_FIELD_FEATURES
+                | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS
+                | UCP_PARAM_FIELD_ESTIMATED_NUM_PPN,
+            features: UCP_FEATURE_TAG | UCP_FEATURE_AM,
+            estimated_num_eps: size.ranks,
+            estimated_num_ppn: size.per_node,
+            ..Default::default()
+        };
         let mut handle = null_mut();
         let [major, minor] = OLDEST_VERSION;
         let started = modified.and_then(|()| {

@@ -2,7 +2,8 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use parking_lot::Mutex;
 use ucc_ucx_sys::{ucp_ep_h, ucp_err_handler_t};
@@ -13,8 +14,8 @@ use super::Status;
 pub(super) struct Failures {
     /// By the address of the endpoint.
     list: Mutex<Vec<(usize, Status)>>,
-    /// Spares each round of progress the lock.
-    has_any: AtomicBool,
+    /// Whether the list has grown since that was last asked.
+    has_news: AtomicBool,
 }
 
 impl Failures {
@@ -25,14 +26,14 @@ impl Failures {
             let failures = unsafe { &*failures.cast::<Failures>() };
             let mut list = failures.list.lock();
             list.push((endpoint.addr(), status));
-            failures.has_any.store(true, Relaxed);
+            failures.has_news.store(true, Release);
         }
         ucp_err_handler_t { cb: Some(add), arg: Arc::as_ptr(self).cast_mut().cast() }
     }
 
     #[inline]
-    pub fn has_any(&self) -> bool {
-        self.has_any.load(Relaxed)
+    pub fn take_news(&self) -> bool {
+        self.has_news.load(Relaxed) && self.has_news.swap(false, Acquire)
     }
 
     pub fn of(&self, endpoint: ucp_ep_h) -> Option<Status> {
@@ -40,9 +41,7 @@ impl Failures {
     }
 
     pub fn forget(&self, endpoint: ucp_ep_h) {
-        let mut list = self.list.lock();
-        list.retain(|(failed, _)| *failed != endpoint.addr());
-        self.has_any.store(!list.is_empty(), Relaxed);
+        self.list.lock().retain(|(failed, _)| *failed != endpoint.addr());
     }
 }
 
@@ -61,14 +60,17 @@ mod tests {
                 // SAFETY: the list is live.
                 (1..=1000).for_each(|number| unsafe { cb.unwrap()(arg, endpoint(number), -3) });
             });
-            for number in 1..=1000 {
-                while !failures.has_any() {
+            let mut next = 1;
+            while next <= 1000 {
+                while !failures.take_news() {
                     std::thread::yield_now();
                 }
-                assert_eq!(failures.of(endpoint(number)), Some(-3));
-                failures.forget(endpoint(number));
+                while failures.of(endpoint(next)) == Some(-3) {
+                    failures.forget(endpoint(next));
+                    next += 1;
+                }
             }
         });
-        assert!(!failures.has_any());
+        assert!(failures.list.lock().is_empty());
     }
 }

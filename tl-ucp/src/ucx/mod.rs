@@ -4,10 +4,10 @@ mod context;
 mod failures;
 mod worker;
 
-pub(crate) use context::Context;
+pub(crate) use context::{Context, JobSize};
 use ucc_base::{Error, ErrorKind, Result};
 use ucc_ucx_sys::{Library, UCS_OK, ucs_status_t};
-pub(crate) use worker::{Endpoint, Place, Request, Worker};
+pub(crate) use worker::{Endpoint, Request, Worker};
 
 /// A failure as UCX reports it.
 pub(crate) type Status = ucs_status_t;

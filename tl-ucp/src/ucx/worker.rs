@@ -1,10 +1,13 @@
 //! UCP's worker, with its endpoints and requests.
 //!
-//! Requests are polled, so the only callback is the one for a failed endpoint. An endpoint or a
-//! request is a plain handle: it is used only with the worker that made it, and given back to it.
+//! Requests are polled, so the only callbacks are for active messages and failed endpoints. An
+//! endpoint or a request is a plain handle: it is used only with the worker that made it, and given
+//! back to it.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
 
@@ -19,6 +22,9 @@ pub(crate) struct Worker {
     handle: ucp_worker_h,
     ucp: &'static Functions,
     failures: Arc<Failures>,
+    /// Points to a `&mut Receiver` during [`progress`](Self::progress).
+    receiver: Rc<Cell<*mut c_void>>,
+    has_peer_failure: bool,
     context: Context,
 }
 
@@ -27,24 +33,50 @@ pub(crate) struct Endpoint(ucp_ep_h);
 #[must_use]
 pub(crate) struct Request(NonNull<c_void>);
 
-/// What is known about a buffer's memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Place {
-    Host,
-    /// UCX looks it up.
-    Any,
+/// Takes the header and the payload of an active message.
+pub(crate) type Receiver<'a> = dyn FnMut(&[u8], &[u8]) + 'a;
+
+/// The one kind of active message.
+const MESSAGE_ID: u32 = 0;
+
+/// UCX looks up what is not known to be host memory.
+#[inline(always)]
+fn request_params(is_on_device: bool, attributes: u32, flags: u32) -> ucp_request_param_t {
+    let known = if is_on_device { 0 } else { UCP_OP_ATTR_FIELD_MEMORY_TYPE };
+    ucp_request_param_t {
+        op_attr_mask: known | attributes | UCP_OP_ATTR_FIELD_FLAGS,
+        flags,
+        memory_type: UCS_MEMORY_TYPE_HOST,
+        ..Default::default()
+    }
 }
 
-impl Place {
-    pub fn of(range: &MemoryRange) -> Self {
-        if range.is_on_device { Self::Any } else { Self::Host }
-    }
+/// The tag and mask that match one tag, or any.
+fn matching(tag: Option<u64>) -> (u64, u64) {
+    tag.map_or((0, 0), |tag| (tag, u64::MAX))
+}
 
-    fn params(self, flags: u32) -> ucp_request_param_t {
-        let known = if self == Self::Host { UCP_OP_ATTR_FIELD_MEMORY_TYPE } else { 0 };
-        let (op_attr_mask, memory_type) = (known | flags, UCS_MEMORY_TYPE_HOST);
-        ucp_request_param_t { op_attr_mask, memory_type, ..Default::default() }
+unsafe extern "C" fn on_message(
+    slot: *mut c_void,
+    header: *const c_void,
+    header_bytes: usize,
+    payload: *mut c_void,
+    payload_bytes: usize,
+    params: *const ucp_am_recv_param_t,
+) -> Status {
+    // SAFETY: the slot outlives its worker, and holds a receiver only while that is borrowed. UCX
+    // vouches for the rest, unless the payload is yet to be fetched, as none of this library's is.
+    unsafe {
+        let bytes = |start: *const c_void, length| match length {
+            0 => &[][..],
+            _ => std::slice::from_raw_parts(start.cast(), length),
+        };
+        let receiver = (*slot.cast::<Cell<*mut c_void>>()).get().cast::<&mut Receiver>();
+        if !receiver.is_null() && (*params).recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV == 0 {
+            (*receiver)(bytes(header, header_bytes), bytes(payload, payload_bytes));
+        }
     }
+    UCS_OK
 }
 
 /// `Ok(None)` is a call that has completed at once.
@@ -66,7 +98,7 @@ fn outcome(status: Status) -> Poll<Result<(), Status>> {
 
 impl Worker {
     /// Makes a worker that threads may take turns at, and returns it with its address.
-    pub fn new(context: Context) -> Result<(Self, Vec<u8>)> {
+    pub fn new(context: Context, has_peer_failure: bool) -> Result<(Self, Vec<u8>)> {
         let (library, ucp) = (context.library, &context.library.functions);
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
@@ -76,7 +108,22 @@ impl Worker {
         // SAFETY: the context is live, and the call writes one handle.
         let status = unsafe { (ucp.ucp_worker_create)(context.handle, &params, &mut handle) };
         check(library, status, "UCX cannot open its devices")?;
-        let worker = Self { handle, ucp, failures: Arc::default(), context };
+        let (failures, receiver) = (Arc::default(), Rc::new(Cell::new(null_mut())));
+        let worker = Self { handle, ucp, failures, receiver, has_peer_failure, context };
+
+        let handler = ucp_am_handler_param_t {
+            field_mask: UCP_AM_HANDLER_PARAM_FIELD_ID
+                | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+                | UCP_AM_HANDLER_PARAM_FIELD_CB
+                | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+            id: MESSAGE_ID,
+            flags: UCP_AM_FLAG_WHOLE_MSG,
+            cb: Some(on_message),
+            arg: Rc::as_ptr(&worker.receiver).cast_mut().cast(),
+        };
+        // SAFETY: the worker is live, and the argument lives as long.
+        let status = unsafe { (ucp.ucp_worker_set_am_recv_handler)(handle, &handler) };
+        check(library, status, "UCX has no active messages")?;
 
         let field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE | UCP_WORKER_ATTR_FIELD_ADDRESS;
         let mut attributes = ucp_worker_attr_t { field_mask, ..Default::default() };
@@ -106,11 +153,14 @@ impl Worker {
         Error::new(ErrorKind::PeerLost, format!("it has ended, or its link is down (UCX: {cause})"))
     }
 
-    /// Says whether anything happened.
+    /// Gives the active messages that have come to `receiver`. Says whether anything happened.
     #[inline]
-    pub fn progress(&self) -> bool {
+    pub fn progress(&self, mut receiver: &mut Receiver) -> bool {
+        self.receiver.set((&raw mut receiver).cast());
         // SAFETY: the worker is live.
-        unsafe { (self.ucp.ucp_worker_progress)(self.handle) > 0 }
+        let moved = unsafe { (self.ucp.ucp_worker_progress)(self.handle) > 0 };
+        self.receiver.set(null_mut());
+        moved
     }
 
     /// Starts to connect. UCX pairs each side's n-th endpoint with the other's n-th.
@@ -123,7 +173,10 @@ impl Worker {
                 | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
                 | UCP_EP_PARAM_FIELD_ERR_HANDLER,
             address: address.as_ptr().cast(),
-            err_mode: UCP_ERR_HANDLING_MODE_PEER,
+            err_mode: match self.has_peer_failure {
+                true => UCP_ERR_HANDLING_MODE_PEER,
+                false => UCP_ERR_HANDLING_MODE_NONE,
+            },
             err_handler: self.failures.handler(),
         };
         let mut endpoint = null_mut();
@@ -134,24 +187,29 @@ impl Worker {
         }
     }
 
-    /// Whether an endpoint that is still open has failed.
+    /// Whether an endpoint has failed since this was last asked.
     #[inline]
-    pub fn has_failures(&self) -> bool {
-        self.failures.has_any()
+    pub fn has_new_failures(&self) -> bool {
+        self.failures.take_news()
     }
 
     pub fn failure_of(&self, endpoint: &Endpoint) -> Option<Status> {
         self.failures.of(endpoint.0)
     }
 
+    /// Whether [`close`](Self::close) has an effect.
+    pub fn can_close(&self) -> bool {
+        self.has_peer_failure
+    }
+
     /// Closes at once, without the peer's help. The endpoint's requests fail in later progress.
+    /// Only peer-failure mode can do that. Without it, the endpoint stays until the worker goes.
     pub fn close(&self, endpoint: Endpoint) {
-        let (op_attr_mask, flags) = (UCP_OP_ATTR_FIELD_FLAGS, UCP_EP_CLOSE_FLAG_FORCE);
-        let params = ucp_request_param_t { op_attr_mask, flags, ..Default::default() };
-        // SAFETY: the endpoint is live, and this is its last use.
-        let closing = unsafe { (self.ucp.ucp_ep_close_nbx)(endpoint.0, &params) };
-        if let Ok(Some(request)) = started(closing) {
-            self.release(request);
+        if self.has_peer_failure {
+            let params = request_params(false, 0, UCP_EP_CLOSE_FLAG_FORCE);
+            // SAFETY: the endpoint is live, and this is its last use.
+            let closing = unsafe { (self.ucp.ucp_ep_close_nbx)(endpoint.0, &params) };
+            started(closing).into_iter().flatten().for_each(|request| self.release(request));
         }
         self.failures.forget(endpoint.0);
     }
@@ -163,46 +221,82 @@ impl Worker {
         started(unsafe { (self.ucp.ucp_ep_flush_nbx)(endpoint.0, &Default::default()) })
     }
 
+    /// Sends an active message if UCX can be done with its bytes at once. If not, nothing happens.
+    #[inline]
+    pub fn try_send(&self, endpoint: &Endpoint, header: &[u8], payload: &[u8]) -> bool {
+        // SAFETY: with this flag there is no request.
+        let sent =
+            unsafe { self.send_as(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL, endpoint, header, payload) };
+        sent.is_null()
+    }
+
+    /// Sends an active message.
+    ///
     /// # Safety
     /// The bytes stay as they are until the request completes or the worker is dropped.
     #[inline]
     pub unsafe fn send(
         &self,
         endpoint: &Endpoint,
-        tag: u64,
-        (data, bytes, place): (*const u8, usize, Place),
+        header: &[u8],
+        payload: &[u8],
     ) -> Result<Option<Request>, Status> {
-        let params = place.params(0);
+        // SAFETY: the caller's contract.
+        started(unsafe { self.send_as(UCP_OP_ATTR_FLAG_FAST_CMPL, endpoint, header, payload) })
+    }
+
+    #[inline(always)]
+    unsafe fn send_as(
+        &self,
+        attribute: u32,
+        endpoint: &Endpoint,
+        header: &[u8],
+        payload: &[u8],
+    ) -> ucs_status_ptr_t {
+        let params = request_params(false, attribute, UCP_AM_SEND_FLAG_EAGER);
+        let [(header, header_bytes), (payload, bytes)] =
+            [header, payload].map(|it| (it.as_ptr().cast(), it.len()));
+        let send = self.ucp.ucp_am_send_nbx;
+        // SAFETY: the caller's contract.
+        unsafe { send(endpoint.0, MESSAGE_ID, header, header_bytes, payload, bytes, &params) }
+    }
+
+    /// # Safety
+    /// As for [`send`](Self::send).
+    pub unsafe fn send_tagged(
+        &self,
+        endpoint: &Endpoint,
+        tag: u64,
+        from: MemoryRange,
+    ) -> Result<Option<Request>, Status> {
+        let params = request_params(from.is_on_device, 0, 0);
         // SAFETY: the caller's contract.
         started(unsafe {
-            (self.ucp.ucp_tag_send_nbx)(endpoint.0, data.cast(), bytes, tag, &params)
+            (self.ucp.ucp_tag_send_nbx)(endpoint.0, from.address.cast(), from.bytes, tag, &params)
         })
     }
 
-    /// Receives a message whose tag has the bits of `mask` in common with `tag`. A longer message
-    /// than `bytes` fails the request.
+    /// Receives a message with this tag, or any. One that is longer than `to` fails the request.
     ///
     /// # Safety
     /// The bytes are UCX's to write until the request completes or the worker is dropped.
-    #[inline]
-    pub unsafe fn receive(
+    pub unsafe fn receive_tagged(
         &self,
-        (tag, mask): (u64, u64),
-        (to, bytes, place): (*mut u8, usize, Place),
+        tag: Option<u64>,
+        to: MemoryRange,
     ) -> Result<Request, Status> {
         // Some releases do not report the length of a receive that completes at once.
-        let params = place.params(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+        let params = request_params(to.is_on_device, UCP_OP_ATTR_FLAG_NO_IMM_CMPL, 0);
+        let ((tag, mask), receive) = (matching(tag), self.ucp.ucp_tag_recv_nbx);
         // SAFETY: the caller's contract.
-        let pointer = unsafe {
-            (self.ucp.ucp_tag_recv_nbx)(self.handle, to.cast(), bytes, tag, mask, &params)
-        };
+        let pointer =
+            unsafe { receive(self.handle, to.address.cast(), to.bytes, tag, mask, &params) };
         started(pointer)?.ok_or(UCS_ERR_CANCELED)
     }
 
-    /// Whether such a message has come and found no receive.
-    #[inline]
-    pub fn has_unexpected(&self, (tag, mask): (u64, u64)) -> bool {
-        let mut info = ucp_tag_recv_info_t::default();
+    /// Whether a message with this tag, or any, has come and found no receive.
+    pub fn has_unexpected(&self, tag: Option<u64>) -> bool {
+        let ((tag, mask), mut info) = (matching(tag), ucp_tag_recv_info_t::default());
         // SAFETY: the worker is live, and the message is left where it is.
         !unsafe { (self.ucp.ucp_tag_probe_nb)(self.handle, tag, mask, 0, &mut info) }.is_null()
     }
@@ -213,13 +307,13 @@ impl Worker {
         outcome(unsafe { (self.ucp.ucp_request_check_status)(request.0.as_ptr()) })
     }
 
-    /// Tests a receive, and gives its message's tag and length.
+    /// Tests a receive, and gives its message's length.
     #[inline]
-    pub fn test_receive(&self, request: &Request) -> Poll<Result<(u64, usize), Status>> {
+    pub fn test_receive(&self, request: &Request) -> Poll<Result<usize, Status>> {
         let mut info = ucp_tag_recv_info_t::default();
         // SAFETY: the request has not been released.
         let status = unsafe { (self.ucp.ucp_tag_recv_request_test)(request.0.as_ptr(), &mut info) };
-        outcome(status).map_ok(|()| (info.sender_tag, info.length))
+        outcome(status).map_ok(|()| info.length)
     }
 
     /// Ends a receive that no message has matched. It does nothing to any other request.

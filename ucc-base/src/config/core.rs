@@ -42,6 +42,11 @@ crate::settings! {
          ../share/ucc.conf from the library's folder, if one exists. An empty value reads no file.";
     NODE_ID: String = "NODE_ID", "",
         "Overrides this rank's node: ranks with different values are taken to be on different nodes.";
+    ESTIMATED_NUM_EPS: usize = "ESTIMATED_NUM_EPS", "0",
+        "The ranks in the job, by which UCX chooses its transports. With 0 it is the size of the \
+         first team that needs UCX.";
+    ESTIMATED_NUM_PPN: usize = "ESTIMATED_NUM_PPN", "0",
+        "The ranks on a node, likewise. With 0 it is the most that this team has on one.";
     STALL_TIME: Duration = "STALL_TIME", "60s",
         "How long a call waits before the job reports, once, which rank holds it up.";
     ON_DEADLOCK: OnDeadlock = "ON_DEADLOCK", "warn",

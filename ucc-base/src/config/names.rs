@@ -8,21 +8,21 @@ const ANY_TRANSPORT: &str = "TL_<NAME>_";
 /// The transports that UCC or this library has.
 const TRANSPORTS: [&str; 8] = ["UCP", "SHM", "CUDA", "SELF", "NCCL", "RCCL", "SHARP", "MLX5"];
 
-/// Settings of UCC's that have no effect here, and variables of launchers and installers. The
-/// first word is the prefix of the others, and `*` stands for any ending.
+/// Settings of UCC's that have no effect here, variables of launchers and installers, and UCX's.
+/// The first word is the prefix of the others, and `*` stands for any ending.
 const WITHOUT_EFFECT: [(&str, &str); 6] = [
     (
         "",
         "PROFILE_* LOG_FILE LOG_FILE_SIZE LOG_FILE_ROTATE LOG_BUFFER LOG_DATA_SIZE \
-         LOG_PRINT_ENABLE LOG_LEVEL_TRIGGER CHECK_ASYMMETRIC_DT ESTIMATED_NUM_EPS \
-         ESTIMATED_NUM_PPN LOCK_FREE_PROGRESS_Q TEAM_IDS_POOL_SIZE INTERNAL_OOB THROTTLE_PROGRESS \
+         LOG_PRINT_ENABLE LOG_LEVEL_TRIGGER CHECK_ASYMMETRIC_DT \
+         LOCK_FREE_PROGRESS_Q TEAM_IDS_POOL_SIZE INTERNAL_OOB THROTTLE_PROGRESS \
          NODE_LOCAL_ID USE_TUNING MIN_TEAM_SIZE WARN_UNUSED_ENV_VARS MC_* EC_* \
          CL_DOCA_* TL_SELF_* TL_NCCL_* TL_RCCL_* TL_SHARP_* TL_MLX5_* TLCP_* PT_*",
     ),
     (
         "",
         "JOB_* RANK SIZE WORLD_SIZE LOCAL_RANK LOCAL_SIZE MASTER_ADDR MASTER_PORT BOOTSTRAP_TIMEOUT \
-         RUN_* TEST_* \
+         RUN_* TEST_* UCX_* \
          HOME DIR ROOT PATH PREFIX VERSION INSTALL_* INCLUDE_* LIB_*",
     ),
     ("CL_BASIC_", "LOG_LEVEL USE_TUNING MIN_TEAM_SIZE"),

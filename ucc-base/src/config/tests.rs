@@ -117,7 +117,7 @@ fn misspelt_names_get_the_nearest_match() {
 
 #[test]
 fn what_only_ucc_has_is_no_fault() {
-    let names = "TL_NCCL_SYNC TL_UCP_NPOLLS MC_CUDA_STREAM CL_HIER_NET_SBGP_TLS ESTIMATED_NUM_EPS \
+    let names = "TL_NCCL_SYNC TL_UCP_NPOLLS MC_CUDA_STREAM CL_HIER_NET_SBGP_TLS UCX_TLS \
                  JOB_KEY TL_CUDA_SCRATCH_SIZE TL_MINE_DEPTH TL_MINE_TUNE";
     let mut config = config(&[("TLS", "sharp,nccl,mine"), ("CLS", "basic,doca_urom")]);
     for name in names.split_whitespace() {

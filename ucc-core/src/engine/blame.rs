@@ -1,9 +1,9 @@
 //! Says who a failed peer is, and whether it only lacks descriptors or memory.
 
-use ucc_base::{Error, ErrorKind};
+use ucc_base::{Error, ErrorKind, descriptors};
 use ucc_proto::endpoint::SELF;
 use ucc_proto::transport::PeerId;
-use ucc_status::{Shortage, system};
+use ucc_status::Shortage;
 
 use super::{Engine, TeamSlot};
 
@@ -14,7 +14,7 @@ impl Engine {
         let rank = members.rank_of(peer);
         // A connection that cannot be made looks the same at both ends, whichever is at fault.
         let needs_connection = !self.endpoint.is_near(peer);
-        if needs_connection && let Some(limit) = system::exhausted_descriptors() {
+        if needs_connection && let Some(limit) = descriptors::exhausted() {
             let (own, shortage) = (members.rank, Shortage::Descriptors(limit));
             self.recorder.tell(&members.peers, shortage);
             let message =

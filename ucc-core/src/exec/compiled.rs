@@ -91,7 +91,7 @@ impl CompiledPlan {
         program.compile(&plan, accumulates, &members.peers, traffic);
         Ok(Self {
             inline: InlineProgram::new(&program, op).filter(|_| !on_device),
-            spins: if topology.oversubscribed { 0 } else { EAGER_SPINS },
+            spins: if members.routes.may_spin { EAGER_SPINS } else { 0 },
             signature: Signature::new(&shape, choice.id),
             origin: Some((shape, choice)),
             shared: OnceCell::new(),

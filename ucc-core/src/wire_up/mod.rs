@@ -67,6 +67,7 @@ pub(crate) async fn wire_up(shared: &Shared, oob: &mut dyn Oob) -> Result<(u64, 
     let peers = Vec::from_iter(hellos.iter().map(|hello| shared.lock().peer(hello.token)));
     let processes = hellos.iter().map(|hello| hello.process).collect();
     let mut members = TeamMembers { rank, peers, processes, topology, routes: Routes::default() };
+    members.routes.may_spin = !members.topology.oversubscribed;
     let all_share = hellos.iter().all(|hello| hello.shares_device != 0);
     let accelerator = shared.components.accelerator.as_ref().filter(|_| all_share);
     members.routes.device = accelerator.and_then(|it| it.transport_name());

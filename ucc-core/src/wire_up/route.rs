@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use ucc_base::config::{AnySetting, Config, core};
 use ucc_proto::endpoint::SELF;
 use ucc_proto::transport::{PeerId, Reach, TransportEntry};
 
@@ -30,6 +31,7 @@ pub(super) async fn route(
     // Of the whole job, so that all ranks take the same steps.
     let mut near_pairs: usize = sizes.iter().map(|size| size * (size - 1) / 2).sum();
     let mut lacks_far = nodes > 1;
+    let config = with_job_size(&shared.config, &sizes)?;
     let mut failures = Vec::new();
     for entry in &shared.components.transports {
         let is_network = entry.reach() == Reach::Network;
@@ -38,10 +40,10 @@ pub(super) async fn route(
             continue;
         }
         let served = [&near_peers[..], if far { &far_peers } else { &[] }].concat();
-        let mut outcome = connect(shared, oob, entry, &served).await?;
+        let mut outcome = connect(shared, oob, entry, &config, &served).await?;
         if outcome.cause.is_some() && !is_network && entry.is_built_in() {
             outcome.link.inspect(|&link| shared.lock().endpoint.link(link).prepare_second_try());
-            outcome = connect(shared, oob, entry, &served).await?;
+            outcome = connect(shared, oob, entry, &config, &served).await?;
         }
         if let Some(cause) = &outcome.cause {
             failures.push(format!("{} failed: {cause}", entry.name()));
@@ -91,6 +93,19 @@ pub(super) async fn route(
     Ok(())
 }
 
+/// The settings for a transport: a size that the user has not given is this team's.
+fn with_job_size(config: &Config, node_sizes: &[usize]) -> Result<Config> {
+    let (mut config, largest) = (config.clone(), node_sizes.iter().copied().max().unwrap_or(1));
+    for (setting, ranks) in
+        [(&core::ESTIMATED_NUM_EPS, node_sizes.iter().sum()), (&core::ESTIMATED_NUM_PPN, largest)]
+    {
+        if config.get(setting)? == 0 {
+            config.set(setting.name(), &ranks.to_string());
+        }
+    }
+    Ok(config)
+}
+
 fn pair(one: usize, other: usize) -> (usize, usize) {
     (one.min(other), one.max(other))
 }
@@ -112,9 +127,10 @@ async fn connect(
     shared: &Shared,
     oob: &mut CheckedOob<'_>,
     entry: &TransportEntry,
+    config: &Config,
     served: &[Peer],
 ) -> Result<Outcome> {
-    let link = open(shared, entry);
+    let link = open(shared, entry, config);
     let address = link.clone().map(|link| shared.lock().endpoint.link(link).address());
     let addresses = oob.share_each(address).await?;
     let mut outcome = Outcome { link: link.ok(), ..Outcome::default() };
@@ -185,12 +201,12 @@ impl Report {
 }
 
 /// The index of the transport's link, which is opened if it is not yet.
-fn open(shared: &Shared, entry: &TransportEntry) -> Result<usize> {
+fn open(shared: &Shared, entry: &TransportEntry, config: &Config) -> Result<usize> {
     if let Some(index) = shared.lock().endpoint.find_link(entry.name()) {
         return Ok(index);
     }
     // Opening may take long, so other teams are left to run meanwhile.
-    let link = entry.open(&shared.config);
+    let link = entry.open(config);
     ucc_base::ptracer::restore();
     let link = link?;
     let endpoint = &mut shared.lock().endpoint;

@@ -27,7 +27,7 @@ use std::time::Duration;
 #[cfg(feature = "mpi")]
 pub use mpi::MpiOob;
 pub use rendezvous::Rendezvous;
-pub(crate) use socket::make_room_for;
+
 pub use threads::ThreadOob;
 
 use crate::config::Setting;

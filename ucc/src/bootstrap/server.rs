@@ -44,7 +44,7 @@ impl Relay {
 
     fn admit(&mut self, job: &Job, listener: Listener) -> Result<()> {
         let deadline = Instant::now() + job.timeout;
-        socket::make_room_for(job.size + SPARE_CONNECTIONS);
+        ucc_core::descriptors::make_room_for(job.size + SPARE_CONNECTIONS);
         let mut time_to_doubt = Some(Instant::now() + TIME_TO_DOUBT).filter(|&it| it < deadline);
         let mut pending = VecDeque::new();
         let mut last_refusal = String::new();

@@ -10,7 +10,7 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
-use rustix::process::{Resource, geteuid, getrlimit, setrlimit};
+use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
 use ucc_core::host::socket_peer;
 
@@ -155,18 +155,6 @@ pub(super) fn is_loopback(host: &str) -> bool {
 /// Whether `host` has an address of this machine's. It sends nothing.
 pub(super) fn is_this_node(host: &str) -> bool {
     UdpSocket::bind((host, 0)).is_ok()
-}
-
-/// Raises the soft limit on descriptors, where it must and may, to leave room for `count` more.
-/// Returns the limit.
-pub(crate) fn make_room_for(count: usize) -> usize {
-    const USUAL_NEED: u64 = 512;
-    let (mut limit, wanted) = (getrlimit(Resource::Nofile), count as u64 + USUAL_NEED);
-    if limit.current.is_some_and(|current| current < wanted) {
-        limit.current = Some(wanted.min(limit.maximum.unwrap_or(u64::MAX)));
-        let _ = setrlimit(Resource::Nofile, limit);
-    }
-    limit.current.unwrap_or(u64::MAX) as usize
 }
 
 /// Sleeps until a socket is ready or a signal comes. It is false if `deadline` has passed.

@@ -1,5 +1,5 @@
-//! Takes UCX's sockets away from a forked child, which would keep them open and so hide its
-//! parent's death from other nodes.
+//! Finds UCX's sockets, and keeps them from child processes, which would hold them open and so hide
+//! their parent's death from other nodes.
 //!
 //! They are those with this library's keepalives and, at one end, a worker's port.
 
@@ -7,17 +7,25 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Once;
 
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 
-use crate::keepalive::Keepalive;
-use crate::sockets::{Port, Socket, possible_ports};
+use super::keepalive::Keepalive;
+use super::socket::{Port, Socket, possible_ports};
 
 struct Marks {
     keepalives: Vec<Keepalive>,
     ports: BTreeSet<Port>,
 }
 
-static MARKS: Mutex<Marks> = Mutex::new(Marks { keepalives: Vec::new(), ports: BTreeSet::new() });
+impl Marks {
+    fn are_on(&self, socket: Socket, keepalives: &[Keepalive]) -> bool {
+        let ends = || [socket.own_address(), socket.peer_address()].into_iter().flatten();
+        Keepalive::of(socket).is_some_and(|keepalive| keepalives.contains(&keepalive))
+            && ends().any(|address| self.ports.contains(&address.port()))
+    }
+}
+
+static MARKS: RwLock<Marks> = RwLock::new(Marks { keepalives: Vec::new(), ports: BTreeSet::new() });
 
 thread_local! {
     /// Found before the fork, since the child of a threaded process may do very little.
@@ -31,27 +39,35 @@ pub(crate) fn cover(address: &[u8], keepalive: Keepalive) {
         // SAFETY: neither function unwinds, and the second only makes system calls.
         unsafe { libc::pthread_atfork(Some(find_sockets), None, Some(drop_sockets)) };
     });
-    let mut marks = MARKS.lock();
+    let mut marks = MARKS.write();
     marks.ports.extend(possible_ports(address));
     if !marks.keepalives.contains(&keepalive) {
         marks.keepalives.push(keepalive);
     }
 }
 
+pub(super) fn is_owned(socket: Socket, keepalive: Keepalive) -> bool {
+    MARKS.read().are_on(socket, &[keepalive])
+}
+
+/// Those of all contexts that have this keepalive.
+pub(super) fn sockets(keepalive: Keepalive) -> impl Iterator<Item = Socket> {
+    Socket::all().filter(move |&socket| is_owned(socket, keepalive))
+}
+
+/// `system` and `posix_spawn` run no fork handler, and UCX makes its sockets without this flag.
+pub(crate) fn close_on_exec(keepalive: Keepalive) {
+    sockets(keepalive).for_each(Socket::close_on_exec);
+}
+
 extern "C" fn find_sockets() {
     // In a child that forks again, the lock may be held by a thread that does not exist there.
-    let Some(marks) = MARKS.try_lock_for(std::time::Duration::from_millis(10)) else {
+    let Some(marks) = MARKS.try_read_for(std::time::Duration::from_millis(10)) else {
         let _ = SOCKETS.try_with(RefCell::take);
         return;
     };
-    let is_ours = |&socket: &Socket| {
-        [socket.own_port(), socket.peer_port()]
-            .iter()
-            .flatten()
-            .any(|port| marks.ports.contains(port))
-            && Keepalive::of(socket).is_some_and(|keepalive| marks.keepalives.contains(&keepalive))
-    };
-    let _ = SOCKETS.try_with(|sockets| sockets.replace(Socket::all().filter(is_ours).collect()));
+    let owned = Socket::all().filter(|&socket| marks.are_on(socket, &marks.keepalives));
+    let _ = SOCKETS.try_with(|sockets| sockets.replace(owned.collect()));
 }
 
 extern "C" fn drop_sockets() {
