@@ -25,7 +25,7 @@ const LONGEST_DEADLOCK_PAUSE: Duration = Duration::from_secs(60);
 /// The search for a timeout's cause starts this early, or in its last quarter, while ranks that time
 /// out together still wait. The error is held back for it by at most the second time.
 const LAST_STRETCH: Duration = Duration::from_millis(400);
-const LONGEST_DELAY: Duration = Duration::from_secs(1);
+const LONGEST_DELAY: Duration = Duration::from_secs(3);
 /// A thread that has not polled for so long was elsewhere, or stopped.
 const LONGEST_GAP: Duration = Duration::from_secs(1);
 /// A program that spends less than this on each poll, apart from the pauses, does nothing else. That

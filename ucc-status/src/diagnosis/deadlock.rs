@@ -39,7 +39,7 @@ struct Stuck<'a> {
 impl<'a> Stuck<'a> {
     fn new(survey: &'a Survey, among: &HashSet<Node>, settled: Duration) -> Self {
         let with_next = |&node: &Node| {
-            let wait = wait_at(survey, node);
+            let wait = snapshot_of(survey, node.0).polled_waits().get(node.1)?;
             Some((node, next(node.0, wait, &survey.get(wait.peer)?.1)))
         };
         let mut this =

@@ -95,6 +95,17 @@ fn select(rank: &Snapshot, is_wanted: impl Fn(&Wait) -> bool) -> Vec<usize> {
     (0..waits.len()).filter(|&index| is_wanted(&waits[index])).collect()
 }
 
+/// The waits that may be what keeps a rank which is not known to be blocked. One that was blocked
+/// and has stopped polling may only lack a core.
+fn possible_waits(rank: &Snapshot, settled: Duration) -> Vec<usize> {
+    let (waits, polls) = (rank.waits(), !rank.polled_waits().is_empty());
+    let is_possible = |wait: &Wait| match polls {
+        true => !wait.is_standing() && wait.age() >= settled,
+        false => wait.is_blocked() && rank.state() != State::Stopped,
+    };
+    (0..waits.len()).filter(|&index| waits[index].peer != 0 && is_possible(&waits[index])).collect()
+}
+
 fn next(from: Token, wait: &Wait, peer: &Snapshot) -> Next {
     let is_same_call = |other: &Wait| (other.team, other.call) == (wait.team, wait.call);
     let is_other_end = |other: &Wait| {
@@ -120,7 +131,7 @@ enum Evidence {
     Lasting,
     /// It has long been waited for, and has made other calls.
     Busy,
-    /// It has long posted nothing, and polls a call that has stalled.
+    /// It has long posted nothing, and may be waiting for a call that has stalled.
     Polling,
     /// It ends a chain at this moment, as any rank does while a delay passes through the job.
     Passing,
@@ -185,8 +196,7 @@ fn follow<'a>(
                 continue;
             }
             _ => {
-                let stalled =
-                    select(peer, |it| it.peer != 0 && !it.is_standing() && it.age() >= settled);
+                let stalled = possible_waits(peer, settled);
                 let least = if stalled.is_empty() { Evidence::Lasting } else { Evidence::Polling };
                 suspects.push((as_end.0.max(least), rank));
                 stalled

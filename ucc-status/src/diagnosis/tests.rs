@@ -178,3 +178,12 @@ fn a_rank_that_polls_a_stalled_collective_is_the_cause_only_if_that_leads_to_no_
     assert_eq!(found(&[first, polling(2), outside()]), (vec![], Some(2)));
     assert_eq!(found(&[first, polling(0), outside()]), (vec![], Some(1)));
 }
+
+#[test]
+fn a_blocked_rank_that_gets_no_core_passes_the_blame_on_unless_it_is_stopped() {
+    let first = waiting(&[collective(5, Recv, 1)]);
+    let starved = Snapshot { poll_age_ms: LONG_MS.into(), ..waiting(&[collective(5, Recv, 2)]) };
+    assert_eq!(found(&[first, starved, outside()]), (vec![], Some(2)));
+    let stopped = Snapshot { process: State::Stopped as u8, ..starved };
+    assert_eq!(found(&[first, stopped, outside()]), (vec![], Some(1)));
+}
