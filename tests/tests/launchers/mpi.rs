@@ -73,8 +73,8 @@ fn as_root_the_program_may_start_mpi_before_or_after() {
         (OPEN_MPI_5, "mpirun", within("UCC_TEST_OPENMPI_PREFIX")),
         (MPICH, "mpiexec", within("UCC_TEST_MPICH_PREFIX")),
     ] {
-        // On a busy machine, the server of PMIx 5.0 can take a client that has ended its session for
-        // lost. The fence in a later MPI_Init then hangs.
+        // The server of PMIx 5.0 can take a client that has ended its session for lost, and the
+        // fence in a later MPI_Init then hangs.
         for mpi_is_first in [true, false].into_iter().filter(|&it| it || command != OPEN_MPI_5) {
             launch("login", &format!(r#"{command} --host node-a,node-b -n 2 "$@""#), 2, || {
                 if !mpi_is_first {

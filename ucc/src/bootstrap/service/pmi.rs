@@ -10,7 +10,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
+use rustix::io::{Errno, ioctl_fionread};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::farewell;
@@ -54,9 +54,21 @@ pub(in crate::bootstrap) fn position(address: &str, id: u32) -> Result<(usize, u
 /// After a failed meeting it has the launcher end the ranks that are still waiting.
 fn finalize(has_failed: bool) {
     if let Some(Ok(session)) = SESSION.get() {
+        has_failed.then(drain_output);
         let request = if has_failed { "cmd=abort exitcode=1" } else { "cmd=finalize" };
         // It fails if an MPI has been first.
         let _ = session.request(request, Duration::from_secs(2));
+    }
+}
+
+/// An abort drops the output that the launcher has not yet read, and with it the error's message.
+fn drain_output() {
+    let give_up = Instant::now() + Duration::from_secs(2);
+    // SAFETY: a null pointer stands for all of C's streams.
+    unsafe { libc::fflush(std::ptr::null_mut()) };
+    let unread = || [ioctl_fionread(io::stdout()), ioctl_fionread(io::stderr())];
+    while unread().iter().flatten().any(|&bytes| bytes > 0) && Instant::now() < give_up {
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 
