@@ -242,6 +242,21 @@ impl Request {
         }
     }
 
+    /// Fails the team unless the running call ends within `timeout` from now.
+    #[doc(hidden)] // Not API.
+    pub fn restart_timeout(&self, timeout: Duration) {
+        if !self.context.is_inherited() {
+            self.context.shared().lock().restart_timeout(self.id, timeout);
+        }
+    }
+
+    /// The rank whose message a receive from any rank has taken, once it has succeeded.
+    #[doc(hidden)] // Not API.
+    pub fn source(&self) -> Option<usize> {
+        self.outcome()?.ok()?;
+        self.context.shared().lock().source(self.id)
+    }
+
     /// The context that the request belongs to.
     #[inline]
     pub fn context(&self) -> &Context {

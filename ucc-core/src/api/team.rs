@@ -10,7 +10,7 @@ use ucc_plan::Topology;
 use super::context::block_on;
 use super::request::{run_to_end, run_with_wait};
 use super::{Context, Request};
-use crate::call::{Buffer, Call, Memory, Transfer};
+use crate::call::{Buffer, Call, Direction, Memory, Transfer};
 use crate::engine::TeamSlot;
 use crate::members::TeamMembers;
 use crate::{Collective, Datatype, Error, ErrorKind, Result, host};
@@ -91,6 +91,31 @@ impl Team {
         let device = self.context.shared().locator.device_of_transfers(transfers);
         let id =
             self.context.shared().lock().init_transfers(self.slot, transfers, timeout, device)?;
+        Ok(Request::new(self.context.clone(), id))
+    }
+
+    /// Makes the request of a receive into host memory whose message may be shorter than `bytes`.
+    /// Without a `source` it takes one of any other rank, which [`Request::source`] then names.
+    /// Receives that name that rank go first.
+    ///
+    /// # Safety
+    /// As for [`init`](Self::init).
+    #[doc(hidden)] // Not API.
+    pub unsafe fn init_open_receive(
+        &self,
+        source: Option<usize>,
+        tag: u32,
+        (data, bytes): (*mut u8, usize),
+        timeout: Option<Duration>,
+    ) -> Result<Request> {
+        self.context.check_owner()?;
+        if source.is_none() && self.size() == 1 {
+            return Err(Error::invalid("receive: a team of 1 has no other rank to receive from"));
+        }
+        let peer = source.unwrap_or(self.rank());
+        let receive = Transfer::new(Direction::Recv, peer, tag, data, bytes, Memory::Host);
+        let mut engine = self.context.shared().lock();
+        let id = engine.init_open_receive(self.slot, receive, source.is_none(), timeout)?;
         Ok(Request::new(self.context.clone(), id))
     }
 

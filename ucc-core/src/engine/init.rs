@@ -1,9 +1,10 @@
 //! Turns a call into a task, or gives a task another call.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ucc_base::{ErrorKind, Result, logging};
+use ucc_proto::endpoint::Token;
 use ucc_proto::signature::Signature;
 use ucc_status::Shortage;
 
@@ -55,6 +56,31 @@ impl Engine {
         self.tasks[id].timer_mut().set_timeout(timeout.or(self.default_timeout));
         self.tasks.claim(id);
         Ok(id)
+    }
+
+    /// Makes a task of one receive on the host, whose message may be shorter. With `is_from_any`, its
+    /// peer is ignored.
+    pub fn init_open_receive(
+        &mut self,
+        slot: TeamSlot,
+        receive: Transfer,
+        is_from_any: bool,
+        timeout: Option<Duration>,
+    ) -> Result<TaskId> {
+        let id = self.init_transfers(slot, &[receive], timeout, Ok(None))?;
+        self.tasks[id].open_receive(is_from_any.then_some(&self.teams[slot].members().peers));
+        Ok(id)
+    }
+
+    /// The rank whose message a receive from any has taken.
+    pub fn source(&self, id: TaskId) -> Option<usize> {
+        let peer = self.endpoint.source(Token { task: id.0, lane: 0, step: 0 })?;
+        self.members_of(id).peers.iter().position(|&member| member == peer)
+    }
+
+    /// Gives a running task a timeout that counts from now.
+    pub fn restart_timeout(&mut self, id: TaskId, timeout: Duration) {
+        self.tasks[id].timer_mut().restart_timeout(timeout, Instant::now());
     }
 
     /// See [`Request::rebind`](crate::Request::rebind). After an error nothing has changed.

@@ -238,6 +238,11 @@ impl Timer {
         self.deadline = self.timeout.and_then(|timeout| now().checked_add(timeout));
     }
 
+    /// Gives the present run a timeout that counts from `now`.
+    pub fn restart_timeout(&mut self, timeout: Duration, now: Instant) {
+        (self.timeout, self.deadline) = (Some(timeout), now.checked_add(timeout));
+    }
+
     #[inline(always)]
     pub fn note_progress(&mut self) {
         self.stall = None;

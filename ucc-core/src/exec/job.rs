@@ -7,6 +7,7 @@ use ucc_base::{Op, Reducer};
 use ucc_plan::{Area, BlockTable};
 use ucc_proto::endpoint::{Envelope, Key};
 use ucc_proto::signature::Signature;
+use ucc_proto::transport::PeerId;
 
 use super::CompiledPlan;
 use super::program::Operand;
@@ -130,6 +131,13 @@ impl Job {
         }
         CompiledPlan::set_transfers(&mut self.compiled, transfers, members);
         (self.signature, self.bases) = (Signature::TRANSFER, Default::default());
+    }
+
+    /// Lets the one receive that has just been set take a shorter message, and one from any of
+    /// `senders` if they are given.
+    pub fn open_receive(&mut self, senders: Option<&[PeerId]>) {
+        let compiled = Rc::get_mut(&mut self.compiled).expect("a job's transfers are its own");
+        compiled.program.open_receive(senders);
     }
 
     /// The envelope of the call as a whole.

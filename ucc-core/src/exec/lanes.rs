@@ -122,6 +122,7 @@ impl Lane<'_> {
                         self.recv(peer, tag, &to, Sink::copy(to.data, to.bytes), 0)?;
                     }
                 }
+                Step::RecvAtMost { tag, peer, ref to } => self.recv_at_most(peer, tag, to)?,
                 Step::RecvReduce { peer_is_left, tag, later, peer, ref local, ref to } => {
                     if let Some(to) = self.resolve(to) {
                         let sink = match local.as_ref().and_then(|local| self.resolve(local)) {
@@ -201,6 +202,28 @@ impl Lane<'_> {
         unsafe { self.endpoint.recv(from, self.job.envelope(tag, to), sink, to.bytes, token) };
         self.position.pending += 1;
         Ok(false)
+    }
+
+    #[inline(never)]
+    fn recv_at_most(&mut self, from: Option<PeerId>, tag: u32, to: &Operand) -> Result<()> {
+        let Some(to) = self.resolve(to) else { return Ok(()) };
+        let (envelope, room) = (self.job.envelope(tag, &to), (to.data, to.bytes));
+        let (endpoint, sink) = (&mut *self.endpoint, Sink::copy(to.data, to.bytes));
+        let senders = &self.job.compiled().program.senders;
+        // SAFETY: see the module.
+        unsafe {
+            match from {
+                Some(from)
+                    if endpoint.try_recv_eager(from, envelope, sink, to.bytes, &mut 0)? =>
+                {
+                    return Ok(());
+                }
+                Some(from) => endpoint.recv_at_most(from, envelope, room, self.token),
+                None => endpoint.recv_from_any(senders, envelope, room, self.token),
+            }
+        }
+        self.position.pending += 1;
+        Ok(())
     }
 
     #[inline(always)]

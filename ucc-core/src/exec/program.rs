@@ -51,6 +51,12 @@ pub(super) enum Step {
         peer: PeerId,
         to: Operand,
     },
+    /// Receives a message that may be shorter than `to`. Without a peer, any other may send it.
+    RecvAtMost {
+        tag: u32,
+        peer: Option<PeerId>,
+        to: Operand,
+    },
     /// Receives an input of a reduction, and reduces it with `local` if there is one. The
     /// reduction's `later` steps wait for it, which fixes their order and needs no scratch.
     RecvReduce {
@@ -115,6 +121,8 @@ pub(super) struct Program {
     pub ranks: usize,
     /// The plan's scratch, and after it the room to stage the inputs of reductions.
     pub scratch_bytes: usize,
+    /// The team's peers, if a step receives from any.
+    pub senders: Vec<PeerId>,
     /// Keeps its capacity, since a group of transfers is compiled for each call.
     sources: Vec<usize>,
 }
@@ -171,6 +179,13 @@ impl Program {
             self.steps.pop_if(|step| matches!(step, Step::EndRound));
             self.steps.push(Step::EndLane);
         }
+    }
+
+    /// Lets a program that is one receive take a shorter message, and from any of `senders` if given.
+    pub fn open_receive(&mut self, senders: Option<&[PeerId]>) {
+        let Step::Recv { tag, peer, to } = self.steps[0] else { unreachable!("it only receives") };
+        self.steps[0] = Step::RecvAtMost { tag, peer: senders.is_none().then_some(peer), to };
+        senders.unwrap_or_default().clone_into(&mut self.senders);
     }
 
     /// Sends go first and receives last, so that the local work is done while the messages travel.

@@ -25,7 +25,7 @@ pub use device_pause::DevicePause;
 pub use eager::FastPaths;
 use links::OpenLink;
 use ping::Pings;
-use recv::{Gets, Posted, Unexpected};
+use recv::{Gets, Posted, Unexpected, Wildcards};
 use send::Sends;
 pub use send::{SendHandle, SendHints};
 pub use sink::{Folder, Sink};
@@ -102,6 +102,7 @@ struct Shared {
     backlog: Backlog,
     gets: Gets,
     device_pause: DevicePause,
+    wildcards: Wildcards,
     payloads: BufferPool<32>,
     bounce_buffer: Vec<u8>,
     recallable: Vec<(wire::Head, Option<RemoteKey>, usize)>,
@@ -203,6 +204,9 @@ impl Endpoint {
             moved |= link.transport.progress_as(caller, &mut self.shared.link_events);
         }
         moved |= self.poll_gets(caller);
+        if !self.shared.wildcards.is_empty() {
+            moved |= self.poll_senders();
+        }
         self.grant_refused();
         while let Some(event) = self.shared.link_events.pop() {
             match event {
@@ -243,19 +247,23 @@ impl Endpoint {
     fn lose(&mut self, id: PeerId, error: Error) {
         // Its last packets may be all that was needed.
         self.drain(id);
+        let is_alive = |&other: &PeerId| other != id && self.peers[other.0].lost.is_none();
+        let mut teams = self.shared.wildcards.teams_left_by(id, is_alive);
         let (peer, completions) = (&mut self.peers[id.0], &mut self.shared.completions);
         peer.sends.drop_control(completions);
-        let mut teams: Vec<u64> = peer.waits().map(|(team, _)| team).collect();
+        teams.extend(peer.waits().map(|(team, _)| team));
         teams.sort_unstable();
         teams.dedup();
         teams.into_iter().for_each(|team| completions.fail(id, team, error.clone()));
         peer.lost = Some(error);
     }
 
-    /// Each peer that is waited for, with the token of what waits.
+    /// Each peer that is waited for, with the token of what waits. A receive from any peer needs
+    /// none of them in particular, so it gives no token.
     pub fn waits(&self) -> impl Iterator<Item = (PeerId, Option<Token>)> {
         let of_peer = |&id: &PeerId| self.peers[id.0].waits().map(move |(_, token)| (id, token));
-        self.active.iter().flat_map(of_peer)
+        let senders = self.shared.wildcards.senders().map(|id| (id, None));
+        self.active.iter().flat_map(of_peer).chain(senders)
     }
 
     /// Those of the [`waits`](Self::waits) that have a token, in more detail.
@@ -274,6 +282,7 @@ impl Endpoint {
     /// peer that is reading them fails.
     pub fn cancel(&mut self, team: u64, peer: PeerId) {
         self.drop_unexpected(team, peer);
+        self.shared.wildcards.remove_team(team);
         let mut channel = self.channel(peer);
         channel.cancel_gets(team);
         channel.cancel_sends(team);

@@ -13,7 +13,7 @@ use simulation::{Dice, run};
 const CASES: &str = "full queue, partial packet, queued packet, credit refused, mapped, read, \
     failed read, get, failed get, cancelled get, push, recalled, revoked, short send, short recv, \
     eager recv, withheld, accepted descriptor, fragments, get to device, unexpected, mismatch, \
-    aborted, lost";
+    aborted, lost, at most, from any";
 
 fn chosen_seeds() -> Option<Range<u64>> {
     let text = std::env::var("UCC_TEST_SIM_SEEDS").ok()?;

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use ucc_base::{Reducer, Result};
 use ucc_plan::Capacity;
+use ucc_proto::transport::PeerId;
 
 use super::{Role, Task};
 use crate::accelerator::DeviceId;
@@ -58,6 +59,11 @@ impl Task {
         (self.cached_call, self.series, self.device) = (None, Series::Transfers, device);
         let sends = transfers.iter().any(|transfer| transfer.direction == Direction::Send);
         self.join(slot, team, if sends { Role::Plain } else { Role::Receiver });
+    }
+
+    /// See [`Job::open_receive`](crate::exec::Job::open_receive).
+    pub(in crate::engine) fn open_receive(&mut self, senders: Option<&[PeerId]>) {
+        self.job.open_receive(senders);
     }
 
     /// Makes it a copy of `original` for a graph.

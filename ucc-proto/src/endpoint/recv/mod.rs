@@ -3,11 +3,13 @@
 mod external;
 mod get;
 mod matching;
+mod open;
 mod rendezvous;
 mod unexpected;
 
 pub(super) use get::Gets;
 pub(super) use matching::Posted;
+pub(super) use open::Wildcards;
 use ucc_base::copy::Method;
 use ucc_base::{Error, ErrorKind, Result};
 pub(super) use unexpected::Unexpected;
@@ -37,6 +39,8 @@ pub struct PostedRecv {
     kept: Vec<u8>,
     /// Whether `kept` is the payload of an RTS, and not data.
     keeps_rts: bool,
+    /// Whether a shorter message may match it.
+    is_open: bool,
 }
 
 /// What a packet leaves to do once it is released to the transport.
@@ -51,6 +55,8 @@ enum NextAction {
     Credit,
     Ping,
     Pong(bool),
+    /// Offer the message, which is now unexpected, to the receives from any peer.
+    Offer,
 }
 
 impl Endpoint {
@@ -116,6 +122,7 @@ impl Channel<'_> {
             NextAction::Credit => self.on_credit(head.kind()),
             NextAction::Ping => self.on_ping(head),
             NextAction::Pong(is_quiet) => self.on_pong(is_quiet),
+            NextAction::Offer => self.match_wildcard(head.envelope.key),
         }
     }
 
@@ -153,7 +160,11 @@ impl Peer {
         };
         let Some(index) = index else {
             self.accept_unexpected(id, head, payload, shared);
-            return NextAction::Nothing;
+            return if shared.wildcards.is_empty() {
+                NextAction::Nothing
+            } else {
+                NextAction::Offer
+            };
         };
         let recv = &mut self.posted[index];
         let fits =
@@ -190,8 +201,8 @@ impl Peer {
 impl PostedRecv {
     #[inline(always)]
     fn new(envelope: Envelope, token: Token, sink: Option<Sink>, bytes: usize) -> Self {
-        let (received, message_id, kept, keeps_rts) = Default::default();
-        Self { envelope, token, sink, bytes, received, message_id, kept, keeps_rts }
+        let (received, message_id, kept, keeps_rts, is_open) = Default::default();
+        Self { envelope, token, sink, bytes, received, message_id, kept, keeps_rts, is_open }
     }
 
     /// Makes a receive into host memory as short as its message, if its call allows that.
@@ -200,11 +211,14 @@ impl PostedRecv {
         let (theirs, expected) = (head.envelope.signature, self.bytes);
         let sent = theirs.bytes as usize;
         let is_new = self.sink.is_some() && self.message_id.is_none();
-        let is_allowed = self.envelope.signature.takes_shorter(theirs) && sent < expected;
-        let may_shorten = is_new && is_allowed && head.has_length(sent);
+        let is_open = self.is_open && self.envelope.signature.for_message(sent) == theirs;
+        let is_allowed = is_open || self.envelope.signature.takes_shorter(theirs);
+        let may_shorten = is_new && is_allowed && sent < expected && head.has_length(sent);
         if may_shorten {
             (self.envelope.signature, self.bytes) = (theirs, sent);
-            shared.completions.report(ProtocolEvent::Shortened { sent, expected });
+            if !is_open {
+                shared.completions.report(ProtocolEvent::Shortened { sent, expected });
+            }
         }
         may_shorten
     }

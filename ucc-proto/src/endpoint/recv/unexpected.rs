@@ -27,6 +27,10 @@ impl Unexpected {
         self.first_packets.is_empty()
     }
 
+    pub(super) fn has(&mut self, key: Key) -> bool {
+        self.first_packets.get(key).is_some()
+    }
+
     /// The memory that they hold.
     pub fn bytes(&self) -> usize {
         self.bytes

@@ -12,6 +12,9 @@ use super::Dice;
 pub const ELEMENT_BYTES: usize = 24;
 /// What a buffer is filled with once its owner has it back.
 pub const POISON: u8 = 0xdd;
+const SPARE: u8 = 0xcc;
+/// That of the messages which are received from any peer.
+pub const WILDCARD_TAG: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Side {
@@ -49,6 +52,8 @@ pub struct Message {
     pub sends_in_flight: usize,
     /// Whether the bytes pass through a link, which then counts them.
     pub is_carried: bool,
+    /// Whether a receive from any peer has taken it.
+    pub is_taken: bool,
 }
 
 impl Message {
@@ -67,6 +72,7 @@ impl Message {
             handle: None,
             sends_in_flight: 0,
             is_carried: true,
+            is_taken: false,
         }
     }
 
@@ -83,6 +89,17 @@ impl Message {
             key: self.key,
             signature: Signature::TRANSFER.for_message(self.buffer(side).len()),
         }
+    }
+
+    /// Lengthens the target by bytes that must stay as they are.
+    pub fn make_room(&mut self, bytes: usize) -> (*mut u8, usize) {
+        self.target = vec![SPARE; bytes];
+        (self.target.as_mut_ptr(), bytes)
+    }
+
+    /// Whether the target has `bytes`, and nothing was written after them.
+    pub fn holds(&self, bytes: &[u8]) -> bool {
+        self.target.strip_prefix(bytes).is_some_and(|rest| rest.iter().all(|&byte| byte == SPARE))
     }
 
     /// A sink that reduces into the target, which then is expected to hold the result.

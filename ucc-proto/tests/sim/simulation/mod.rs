@@ -11,7 +11,7 @@ mod rank;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use dice::Dice;
-use message::{ELEMENT_BYTES, Message, POISON, Side, State};
+use message::{ELEMENT_BYTES, Message, POISON, Side, State, WILDCARD_TAG};
 use network::{Network, SimLink, peer_id};
 use ucc_base::Reducer;
 use ucc_base::copy::{Copier, Method};
@@ -51,7 +51,7 @@ struct World {
 pub fn run(mut dice: Dice) -> Vec<&'static str> {
     let fault = dice.pick(&[Fault::None, Fault::None, Fault::Mismatch, Fault::Abort, Fault::Death]);
     let (fault_step, faulty_team) = (dice.below(1000), dice.below(TEAMS));
-    let mut world = World::new(dice);
+    let mut world = World::new(dice, fault);
     let faulty_rank = world.pick_rank();
     if fault == Fault::Mismatch {
         let message = &mut world.messages[0];
@@ -101,11 +101,17 @@ fn workload(dice: &mut Dice, ranks: usize, is_flooded: bool) -> Vec<Message> {
 }
 
 impl World {
-    fn new(mut dice: Dice) -> Self {
+    fn new(mut dice: Dice, fault: Fault) -> Self {
         let (ranks, is_flooded, has_fast_paths) =
             (2 + dice.below(3), dice.one_in(10), !dice.one_in(4));
         let is_blocking = dice.one_in(3);
-        let messages = workload(&mut dice, ranks, is_flooded);
+        let mut messages = workload(&mut dice, ranks, is_flooded);
+        // A receive from any peer outlasts a death while another peer lives. The first message is
+        // the one that mismatches.
+        if dice.one_in(3) && (fault != Fault::Death || ranks == 2) {
+            let others = messages[1..].iter_mut().filter(|it| it.from != it.to && dice.one_in(2));
+            others.for_each(|message| message.key.tag = WILDCARD_TAG);
+        }
         let eager_max = if is_flooded { 32 << 10 } else { dice.pick(&[0, 1000, 32 << 10]) };
         let (reach, unexpected_max) = (dice.pick(&[Reach::Node, Reach::Network]), dice.below(2));
         let network = Arc::new(Mutex::new(Network::new(dice, ranks, eager_max)));

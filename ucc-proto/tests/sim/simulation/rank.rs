@@ -5,7 +5,7 @@ use ucc_proto::endpoint::{Completion, Envelope, Kind, ProtocolEvent, SELF, Sink,
 use ucc_proto::transport::{CHUNK_MULTIPLE, Caller, SHORT_BYTES};
 
 use super::World;
-use super::message::{POISON, Side, State};
+use super::message::{POISON, Side, State, WILDCARD_TAG};
 use super::network::peer_id;
 
 fn token(index: usize, side: Side) -> Token {
@@ -72,7 +72,13 @@ impl World {
         if self.is_blocking && !is_alone {
             return;
         }
-        let way = self.net().dice.below(10);
+        let way = self.net().dice.below(11);
+        let message = &self.messages[index];
+        if message.key.tag == WILDCARD_TAG
+            || way == 10 && message.target.len() == message.source.len()
+        {
+            return self.post_open_recv(index);
+        }
         let message = &mut self.messages[index];
         let (endpoint, from) = (&mut self.endpoints[message.to], peer_id(message.to, message.from));
         let (envelope, token) = (message.envelope(Side::Recv), token(index, Side::Recv));
@@ -99,6 +105,27 @@ impl World {
         };
         self.net().note(case);
         self.end_received(index);
+    }
+
+    /// Posts a receive that has room for any message of the run.
+    fn post_open_recv(&mut self, index: usize) {
+        let longest = self.messages.iter().map(|message| message.source.len()).max().unwrap();
+        let message = &mut self.messages[index];
+        let peers = Vec::from_iter((0..self.endpoints.len()).map(|rank| peer_id(message.to, rank)));
+        let (room, token) = (message.make_room(longest), token(index, Side::Recv));
+        let (endpoint, envelope) = (&mut self.endpoints[message.to], message.envelope(Side::Recv));
+        message.states[1] = State::Posted;
+        // SAFETY: as in `post_recv`.
+        let case = unsafe {
+            if message.key.tag == WILDCARD_TAG {
+                endpoint.recv_from_any(&peers, envelope, room, token);
+                "from any"
+            } else {
+                endpoint.recv_at_most(peers[message.from], envelope, room, token);
+                "at most"
+            }
+        };
+        self.net().note(case);
     }
 
     fn send_fragment(&mut self, index: usize, offset: usize) {
@@ -198,7 +225,18 @@ impl World {
 
     fn end_received(&mut self, index: usize) {
         let message = &self.messages[index];
-        assert!(message.target == message.expected, "message {index} has wrong data");
+        if message.key.tag == WILDCARD_TAG {
+            // Receives that match in order may end in another.
+            let source = self.endpoints[message.to].source(token(index, Side::Recv));
+            let sent = self.messages.iter().position(|sent| {
+                (sent.to, sent.key, sent.is_taken) == (message.to, message.key, false)
+                    && Some(peer_id(sent.to, sent.from)) == source
+                    && message.holds(&sent.expected)
+            });
+            self.messages[sent.expect("a receive from any peer has wrong data")].is_taken = true;
+        } else {
+            assert!(message.holds(&message.expected), "message {index} has wrong data");
+        }
         self.end(index, Side::Recv);
     }
 
