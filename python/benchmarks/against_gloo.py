@@ -17,6 +17,10 @@ import ucc_rs
 
 Call = Callable[[], object]
 
+# Older releases have only the older names.
+ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 def all_reduce(count: int, group: dist.ProcessGroup) -> Call:
     return functools.partial(dist.all_reduce, torch.zeros(count), group=group)
@@ -31,13 +35,13 @@ def all_to_all_single(count: int, group: dist.ProcessGroup) -> Call:
 
 def all_gather_single(count: int, group: dist.ProcessGroup) -> Call:
     block = torch.ones(math.ceil(count / group.size()))
-    return functools.partial(dist.all_gather_single, block.repeat(group.size()), block, group)
+    return functools.partial(ALL_GATHER, block.repeat(group.size()), block, group)
 
 
 def reduce_scatter_single(count: int, group: dist.ProcessGroup) -> Call:
     block = torch.ones(math.ceil(count / group.size()))
     whole = block.repeat(group.size())
-    return functools.partial(dist.reduce_scatter_single, block, whole, group=group)
+    return functools.partial(REDUCE_SCATTER, block, whole, group=group)
 
 
 def all_reduce_async(count: int, group: dist.ProcessGroup) -> Call:
@@ -104,7 +108,9 @@ def main() -> None:
     )
     parser.add_argument("--turns", type=positive, default=7)
     parser.add_argument("--turn-ms", type=positive, default=30)
-    parser.add_argument("--whole-group", action="store_true", help="see ucc_rs.register")
+    parser.add_argument(
+        "--whole-group", action=argparse.BooleanOptionalAction, help="see ucc_rs.register"
+    )
     arguments = parser.parse_args()
 
     ucc_rs.register(whole_group=arguments.whole_group)

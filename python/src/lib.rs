@@ -9,6 +9,7 @@ mod arguments;
 mod call;
 mod context;
 mod dlpack;
+mod queue;
 mod request;
 mod streams;
 mod team;
@@ -24,11 +25,15 @@ mod native {
     #[pymodule_export]
     use crate::context::Context;
     #[pymodule_export]
-    use crate::request::{Request, announce, next_announced};
+    use crate::queue::{announce, next_announced};
+    #[pymodule_export]
+    use crate::request::Request;
     #[pymodule_export]
     use crate::streams::{Streams, Word};
     #[pymodule_export]
     use crate::team::Team;
+    #[pymodule_export]
+    use crate::torch::Predicate;
 
     #[pyo3::pyfunction]
     fn empty_cache(py: pyo3::Python<'_>) {

@@ -1,44 +1,19 @@
-//! A running call, and the queue that tells Python's threads of its end.
+//! A running call, and waits that Ctrl-C can interrupt.
 
-use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use ucc::raw;
 
+use crate::queue::announce;
 use crate::team::{Team, duration};
 
-/// How long a wait with a time limit drives progress before it leaves that to the thread.
-const BUSY_WAIT: Duration = Duration::from_millis(10);
-const NAP: Duration = Duration::from_micros(200);
-
-static ANNOUNCED: Mutex<VecDeque<Py<PyAny>>> = Mutex::new(VecDeque::new());
-static HAS_ANNOUNCEMENT: Condvar = Condvar::new();
-
-/// Hands `news` to one caller of `next_announced`.
-#[pyfunction]
-pub fn announce(news: Py<PyAny>) {
-    ANNOUNCED.lock().push_back(news);
-    HAS_ANNOUNCEMENT.notify_one();
-}
-
-/// Sleeps until something is announced, and returns it.
-#[pyfunction]
-pub fn next_announced(py: Python<'_>) -> Py<PyAny> {
-    py.detach(|| {
-        let mut announced = ANNOUNCED.lock();
-        loop {
-            match announced.pop_front() {
-                Some(news) => return news,
-                None => HAS_ANNOUNCEMENT.wait(&mut announced),
-            }
-        }
-    })
-}
+/// How long a wait leaves Python's signal handlers waiting.
+const SLICE: Duration = Duration::from_millis(50);
 
 /// What to announce when a call ends, or `None` once it has. Moving the objects needs no GIL.
 struct Ending(Mutex<Option<Vec<Py<PyAny>>>>);
@@ -50,13 +25,13 @@ impl Wake for Ending {
     }
 }
 
-/// A request, and the call whose tensors it uses. However it is dropped, they outlive its run.
-struct Running {
+/// A request, and what holds the tensors that it uses. However it is dropped, they outlive its run.
+struct Running<T: Send + 'static> {
     request: ManuallyDrop<raw::Request>,
-    call: Option<Py<PyAny>>,
+    call: Option<T>,
 }
 
-impl Drop for Running {
+impl<T: Send> Drop for Running<T> {
     fn drop(&mut self) {
         // SAFETY: this is the last use.
         let request = unsafe { ManuallyDrop::take(&mut self.request) };
@@ -68,10 +43,43 @@ impl Drop for Running {
     }
 }
 
+/// Runs the request that `init` makes to its end, and gives `held` back. If a signal handler raises,
+/// the call goes on alone, and keeps `held` until it ends.
+#[inline]
+pub fn run<T: Send + 'static>(
+    py: Python<'_>,
+    team: &Team,
+    held: T,
+    init: impl FnOnce(&raw::Team) -> ucc::Result<raw::Request> + Send,
+) -> PyResult<T> {
+    let (request, mut outcome) = team.detached(py, |team| {
+        let mut request = init(team)?;
+        request.post()?;
+        let outcome = request.wait_for(SLICE);
+        Ok((request, outcome))
+    })?;
+    let mut running = Running { request: ManuallyDrop::new(request), call: Some(held) };
+    while outcome.is_none() {
+        if let Err(raised) = py.check_signals() {
+            team.detached(py, |team| team.context().start_progress_thread())?;
+            return Err(raised);
+        }
+        let request = &*running.request;
+        outcome = py.detach(|| request.wait_for(SLICE));
+    }
+    let held = running.call.take().expect("it was put there");
+    match outcome {
+        Some(Err(error)) => Err(team.error(py, &error)),
+        _ => Ok(held),
+    }
+}
+
 /// A call that has been posted.
 #[pyclass(frozen, module = "ucc_rs._native")]
 pub struct Request {
-    running: Running,
+    running: Running<Py<PyAny>>,
+    /// That of a send or receive, which counts from when a wait without a limit begins.
+    pub timeout_in_wait: Option<Duration>,
     ending: Arc<Ending>,
     team: Py<Team>,
 }
@@ -95,19 +103,32 @@ impl Request {
             }
             Ok(running)
         })?;
-        Ok(Self { running, ending, team: team.clone().unbind() })
+        Ok(Self { running, timeout_in_wait: None, ending, team: team.clone().unbind() })
     }
 
-    fn wait_for(&self, limit: Duration) -> ucc::Result<bool> {
-        let start = Instant::now();
+    /// `None` if the call still runs after `limit`.
+    fn outcome_within(
+        &self,
+        py: Python<'_>,
+        limit: Option<Duration>,
+    ) -> PyResult<Option<ucc::Result<()>>> {
+        let (request, start) = (&*self.running.request, Instant::now());
+        if limit == Some(Duration::ZERO) {
+            return Ok(py.detach(|| {
+                request.context().progress();
+                request.outcome()
+            }));
+        }
+        if let (None, Some(timeout)) = (limit, self.timeout_in_wait) {
+            request.restart_timeout(timeout);
+        }
         loop {
-            self.running.request.context().progress();
-            match (self.running.request.outcome(), start.elapsed()) {
-                (Some(outcome), _) => return outcome.map(|()| true),
-                (None, waited) if waited >= limit => return Ok(false),
-                (None, waited) if waited >= BUSY_WAIT => std::thread::sleep(NAP),
-                (None, _) => {}
+            let left = limit.map_or(SLICE, |limit| limit.saturating_sub(start.elapsed()));
+            let outcome = py.detach(|| request.wait_for(left.min(SLICE)));
+            if outcome.is_some() || left.is_zero() {
+                return Ok(outcome);
             }
+            py.check_signals()?;
         }
     }
 }
@@ -117,14 +138,10 @@ impl Request {
     /// Drives progress for at most `seconds`, and returns whether the call has ended and its error.
     /// What this raises is a signal handler's, and says nothing of the call.
     fn wait(&self, py: Python<'_>, seconds: f64) -> PyResult<(bool, Option<Py<PyAny>>)> {
-        let outcome = py.detach(|| match duration(seconds) {
-            Some(limit) => self.wait_for(limit),
-            None => self.running.request.wait().map(|()| true),
-        });
-        match outcome {
-            Ok(has_ended) => Ok((has_ended, None)),
-            Err(error) => Ok((true, Some(self.team.get().exception_for(py, &error)?))),
-        }
+        Ok(match self.outcome_within(py, duration(seconds))? {
+            Some(Err(error)) => (true, Some(self.team.get().exception_for(py, &error)?)),
+            outcome => (outcome.is_some(), None),
+        })
     }
 
     /// Announces `news` when the call ends, or now if it has.
@@ -133,5 +150,10 @@ impl Request {
             Some(watchers) => watchers.push(news),
             None => announce(news),
         }
+    }
+
+    /// The rank whose message a receive from any rank has taken.
+    fn source(&self) -> Option<usize> {
+        self.running.request.source()
     }
 }

@@ -28,7 +28,11 @@ impl Team {
         action: impl FnOnce(&raw::Team) -> ucc::Result<T> + Send,
     ) -> PyResult<T> {
         let outcome = py.detach(|| action(&self.raw));
-        outcome.map_err(|error| exception(self.to_exception.bind(py), &error))
+        outcome.map_err(|error| self.error(py, &error))
+    }
+
+    pub fn error(&self, py: Python<'_>, error: &Error) -> PyErr {
+        exception(self.to_exception.bind(py), error)
     }
 
     pub fn exception_for(&self, py: Python<'_>, error: &Error) -> PyResult<Py<PyAny>> {
@@ -36,11 +40,11 @@ impl Team {
     }
 
     pub fn invalid(&self, py: Python<'_>, problem: String) -> PyErr {
-        exception(self.to_exception.bind(py), &Error::new(ErrorKind::InvalidArgument, problem))
+        self.error(py, &Error::new(ErrorKind::InvalidArgument, problem))
     }
 
     pub fn unsupported(&self, py: Python<'_>, problem: String) -> PyErr {
-        exception(self.to_exception.bind(py), &Error::new(ErrorKind::NotSupported, problem))
+        self.error(py, &Error::new(ErrorKind::NotSupported, problem))
     }
 }
 

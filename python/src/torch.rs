@@ -1,5 +1,7 @@
 //! What the module asks of torch.
 
+use std::num::NonZeroUsize;
+
 use pyo3::intern;
 use pyo3::prelude::*;
 
@@ -38,5 +40,23 @@ impl Torch {
             && bytes > 0
             && address == offset()?.wrapping_mul(view.element_bytes);
         Ok((!is_lazy && !lacks_memory).then_some(view.span))
+    }
+}
+
+/// A function `bool()` of libtorch. Through ctypes, a call would take ten times as long.
+#[pyclass(frozen, module = "ucc_rs._native")]
+pub struct Predicate(extern "C" fn() -> bool);
+
+#[pymethods]
+impl Predicate {
+    #[new]
+    fn new(address: NonZeroUsize) -> Self {
+        let function = std::ptr::with_exposed_provenance::<()>(address.get());
+        // SAFETY: the package passes such a function, of a library that is never unloaded.
+        Self(unsafe { std::mem::transmute::<*const (), extern "C" fn() -> bool>(function) })
+    }
+
+    pub fn ask(&self) -> bool {
+        self.0()
     }
 }

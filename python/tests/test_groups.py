@@ -110,8 +110,9 @@ def test_timeouts_and_mismatches_fail_only_their_group() -> None:
         slow, direct, unheard, mismatched = (dist.new_group() for _ in range(4))
         unheard.set_timeout(SHORT)
         if rank == 0:
+            (options := dist.BarrierOptions()).timeout = SHORT
             for call in [
-                lambda: dist.barrier(slow, timeout=SHORT),
+                lambda: slow.barrier(options).wait(),
                 lambda: direct.barrier(timeout=SHORT).wait(),
                 lambda: sum_of_ranks(unheard),
             ]:

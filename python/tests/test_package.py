@@ -1,8 +1,6 @@
 """The installed package, as new interpreters meet it."""
 
-import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -34,17 +32,9 @@ dist.barrier(async_op=True).get_future().wait()
 """
 
 
-def python(*arguments: object) -> str:
-    # On SIGTERM torchrun ends its ranks, which it cannot do on the SIGKILL of subprocess's timeout.
-    command = ["timeout", "-k", "35", str(ranks.WATCHDOG_SECONDS), sys.executable, *arguments]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    return subprocess.check_output(list(map(str, command)), text=True, env=environment)
-
-
 def test_torchrun_needs_only_the_name(tmp_path: Path) -> None:
     (program := tmp_path / "program.py").write_text(PROGRAM)
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    assert python(*torchrun, "--nproc-per-node=2", program) == "total 3\n"
+    assert ranks.torchrun(program) == "total 3\n"
 
 
 def test_a_broken_native_module_breaks_only_the_backend() -> None:
@@ -57,7 +47,7 @@ try:
 except ImportError as error:
     print(error.name)
 """
-    assert python("-c", program) == "ucc_rs._native\n"
+    assert ranks.python("-c", program) == "ucc_rs._native\n"
 
 
 def test_the_public_names() -> None:
@@ -84,4 +74,4 @@ def test_the_native_module_is_abi3_and_links_neither_torch_nor_python() -> None:
 
 @pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU")
 def test_cuda_tensors() -> None:
-    assert "passed" in python(HERE / "cuda_check.py")
+    assert "passed" in ranks.python(HERE / "cuda_check.py")

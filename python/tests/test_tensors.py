@@ -1,5 +1,7 @@
 """Tensors that Gloo does not take, or that overlap, and arguments that are wrong."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed import ReduceOp
 
 import ranks
+from ucc_rs._release import HAS_PYTHON_BACKENDS
 
 
 class Subclass(torch.Tensor):
@@ -161,7 +164,6 @@ def test_bad_arguments_are_refused_and_the_group_stays_usable() -> None:
             "expanded": lambda: dist.all_reduce(one.expand(2)),
         }
         unsupported = {
-            "any source": lambda: dist.recv(one),
             "torch.bool with ReduceOp.AVG": lambda: dist.all_reduce(one.bool(), ReduceOp.AVG),
             "float8": lambda: dist.all_reduce(one.to(torch.float8_e5m2)),
             "band": lambda: dist.all_reduce(one, ReduceOp.BAND),
@@ -181,7 +183,9 @@ def test_bad_arguments_are_refused_and_the_group_stays_usable() -> None:
         for transform in [torch.func.functionalize, torch.func.grad]:
             with pytest.raises(ValueError, match="no memory"):
                 transform(reduce_tail)(three)
-        with FakeTensorMode(), pytest.raises(ValueError, match="no memory"):
+        # Through torch's dispatcher, the mode takes the call and nothing is sent.
+        refusal = pytest.raises(ValueError, match="no memory")
+        with FakeTensorMode(), contextlib.nullcontext() if HAS_PYTHON_BACKENDS else refusal:
             dist.all_reduce(torch.ones(2))
         dist.all_reduce(one)
         assert one == 2

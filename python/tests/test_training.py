@@ -6,17 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch._dynamo  # DDP and the optimisers import it; here that is paid once.
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import _functional_collectives as functional
-from torch.distributed import checkpoint
+from torch.distributed import checkpoint, pipelining
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import marks
 import ranks
 
 
@@ -114,6 +114,34 @@ def test_fsdp2_loads_steps_to_ddps_weights_and_saves(size: int, tmp_path: Path) 
         torch.testing.assert_close(list(loaded.values()), sharded)
 
     ranks.run(size, body)
+
+
+@marks.each_route
+def test_fsdp2_with_a_gradient_factor(whole_group: bool) -> None:
+    def body(rank: int, _size: int) -> None:
+        mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
+        model = fully_shard(nn.Linear(4, 2, bias=False), mesh=mesh)
+        model.set_gradient_divide_factor(4.0)  # It then reduces with PREMUL_SUM.
+        model(torch.full((1, 4), rank + 1.0)).sum().backward()
+        assert model.weight.grad.full_tensor().eq(0.75).all()
+
+    ranks.run(2, body, whole_group=whole_group)
+
+
+@marks.each_route
+@pytest.mark.parametrize("schedule", [pipelining.ScheduleGPipe, pipelining.Schedule1F1B])
+def test_a_pipeline_has_the_gradients_of_one_process(schedule: type, whole_group: bool) -> None:
+    def body(rank: int, size: int) -> None:
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        (inputs, targets), layer = torch.randn(2, 8, 4), model[rank]
+        (expected,) = torch.autograd.grad(nn.MSELoss()(model(inputs), targets), layer.weight)
+        stage = pipelining.PipelineStage(layer, rank, size, torch.device("cpu"))
+        step = schedule(stage, 4, nn.MSELoss()).step
+        step(inputs) if rank == 0 else step(target=targets)
+        torch.testing.assert_close(layer.weight.grad, expected)
+
+    ranks.run(2, body, whole_group=whole_group)
 
 
 def test_functional_collectives_on_a_mesh() -> None:

@@ -15,7 +15,7 @@ from ._group import Group
 from ._native import Call, Operation, Request
 from ._order import Turn
 from ._tensors import overwrite
-from ._work import DONE, Finisher, Work
+from ._work import ANY, DONE, Finisher, Work
 
 Side = Tensor | list[Tensor] | tuple[Tensor, Sequence[int]] | None
 """A tensor, one for each rank, or one with its split sizes."""
@@ -71,8 +71,8 @@ def collective(
     return work
 
 
-def transfer(group: Group, tensor: Tensor, peer: int, tag: int, is_send: bool) -> Work:
-    """A send or a receive."""
+def transfer(group: Group, tensor: Tensor, peer: int | None, tag: int, is_send: bool) -> Work:
+    """A send, or a receive from ``peer`` or else from any rank. It times out only in ``wait``."""
     if (team := group.team) is None:
         raise invalid(_DESTROYED)
     if _is_tracing():
@@ -82,7 +82,7 @@ def transfer(group: Group, tensor: Tensor, peer: int, tag: int, is_send: bool) -
     call = team.transfer(is_send, tensor, peer, tag, group.timeout)
     if (device := call.device) is None:
         request = call.post()
-    elif group.streams.orders_transfers_with(peer):
+    elif peer is not None and group.streams.orders_transfers_with(peer):
         work = group.streams.transfer(call, tensor, peer, tag, is_send)
         group.track(work, is_collective=False)
         return work
@@ -90,7 +90,8 @@ def transfer(group: Group, tensor: Tensor, peer: int, tag: int, is_send: bool) -
         torch.cuda.current_stream(device).synchronize()
         with torch.cuda.device(device):
             request = call.post()
-    return _hand_over(group, call, request, [tensor], False, None if is_send else peer)
+    source = ANY if peer is None else peer
+    return _hand_over(group, call, request, [tensor], False, None if is_send else source)
 
 
 def _hand_over(

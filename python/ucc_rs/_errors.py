@@ -29,6 +29,8 @@ def to_exception(
         return ValueError(message)
     if kind == "NotSupported":
         return NotImplementedError(message)
+    if kind == "TimedOut":
+        message += " (the timeout has run out)"  # Handlers that are written for Gloo look for it.
     if rank is not None and rank < len(global_ranks) and global_ranks[rank] != rank:
         message += f" (rank {rank} of this group is global rank {global_ranks[rank]})"
         rank = global_ranks[rank]

@@ -1,19 +1,16 @@
-"""The life of a group: meeting through torch's store, calls in flight, and closing."""
+"""The life of a group: joining, calls in flight, and closing."""
 
 import contextlib
 import functools
-import itertools
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from datetime import timedelta
+from collections.abc import Callable
 
-from torch._C._distributed_c10d import Store
-
-from . import _NAME, _callbacks, _completion, _native
+from . import _callbacks, _completion, _fp16_hook, _native
 from ._errors import to_exception
+from ._meeting import Meeting
 from ._order import Order
 from ._streams import Streams
 from ._work import Work
@@ -32,34 +29,32 @@ _watchdog: "_Watchdog | None" = None
 class Group:
     """One rank's part in a process group."""
 
-    def __init__(
-        self,
-        store: Store,
-        rank: int,
-        size: int,
-        timeout: timedelta,
-        global_ranks: Sequence[int],
-    ) -> None:
-        self.rank = rank
-        self.size = size
-        self.timeout = timeout.total_seconds()
+    def __init__(self, meeting: Meeting, backend: str) -> None:
+        self.rank = meeting.rank
+        self.size = meeting.size
+        self.global_ranks = meeting.global_ranks
+        self.timeout = meeting.timeout.total_seconds()
+        self.store = meeting.store
+        self.backend = backend
+        """The name that the program has asked for."""
+        self.name = ""
+        self.backends: list[object] = []
+        """torch may hold only their C++ parts."""
         self.batch: list[Work] | None = None
         """The calls so far, inside torch's coalescing manager."""
         self._process = os.getpid()
         self._pending: dict[Work, bool] = {}
         self._next_sweep = _FIRST_SWEEP
-        self._context: _native.Context | None = _shared_context()
-        make_exception = functools.partial(to_exception, global_ranks)
-        # A store can outlive its groups, and torch gives the old names to new ones.
-        prefix = f"{_NAME}/{store.add(f'{_NAME}/generation/{rank}', 1)}"
-        allgather = _store_allgather(store, prefix, rank, size, timeout, make_exception)
-        team = self._context.team(rank, size, allgather, make_exception)
+        self._context: _native.Context | None = shared_context()
+        make_exception = functools.partial(to_exception, self.global_ranks)
+        team = self._context.team(self.rank, self.size, meeting.allgather, make_exception)
         # The rank that serves the store may exit once all the others have read it.
         team.collective(_native.Operation("barrier"), None, None, 0, self.timeout, True, None)
         self.team: _native.Team | None = team
-        self.streams = Streams(team, rank, global_ranks)
-        self.order = Order(team, size, store, f"{prefix}/stalled callback")
+        self.streams = Streams(team, self.rank, self.global_ranks)
+        self.order = Order(team, self.size, self.store, "stalled callback")
         _callbacks.wrap_futures()
+        _fp16_hook.listen()
         _set_open(self, True)
 
     def refuse(self, error: Exception) -> Exception:
@@ -130,17 +125,17 @@ def _set_open(group: Group, is_open: bool) -> None:
     with _lock:
         if is_open:
             _open_groups[group] = None
-            if _watchdog is None or not _watchdog.is_alive():
+            if _watchdog is None:
                 (_watchdog := _Watchdog()).start()
             return
         _open_groups.pop(group, None)
-        if _watchdog is not None and all(it._process != os.getpid() for it in _open_groups):
+        if _watchdog is not None and not _open_groups:
             _watchdog.must_stop.set()
             _watchdog.join()
             _watchdog = None
 
 
-def _shared_context() -> _native.Context:
+def shared_context() -> _native.Context:
     """The context of the open groups, or a new one with the environment's present settings."""
     global _context
     with _lock:
@@ -149,35 +144,19 @@ def _shared_context() -> _native.Context:
         return context
 
 
-def _store_allgather(
-    store: Store,
-    prefix: str,
-    rank: int,
-    size: int,
-    timeout: timedelta,
-    make_exception: Callable[[str, str, int], Exception],
-) -> Callable[[bytes], bytes]:
-    rounds = itertools.count()
-
-    def allgather(mine: bytes) -> bytes:
-        number = next(rounds)
-        keys = [f"{prefix}/{number}/rank {peer}" for peer in range(size)]
-        store.set(keys[rank], mine)  # type: ignore[arg-type]
-        try:
-            store.wait(keys, timeout)
-        except RuntimeError as error:
-            late = [peer for peer, key in enumerate(keys) if not store.check([key])]
-            if not late:
-                raise
-            message = f"rank {late[0]} did not join the group within {timeout}"
-            raise make_exception("TimedOut", message, late[0]) from error
-        return b"".join(store.multi_get(keys))
-
-    return allgather
-
-
 def close_all() -> None:
     """Get ready for the interpreter's exit."""
     for group in reversed(list(_open_groups)):
         group.close()
     _completion.stop()
+
+
+def _leave_to_parent() -> None:
+    """A forked child makes groups of its own, and has none of its parent's threads."""
+    global _lock, _context, _watchdog
+    _lock, _context, _watchdog = threading.Lock(), lambda: None, None
+    _open_groups.clear()
+    _callbacks.listeners.clear()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

@@ -1,7 +1,6 @@
-"""The methods that torch calls, whichever of its classes they are mixed into."""
+"""Each call of ``torch.distributed`` in the library's terms."""
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from itertools import zip_longest
 from typing import Any, TypeVar
 
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from . import _NAME
 from ._call import collective, transfer
 from ._errors import invalid, unsupported
 from ._group import Group
@@ -30,24 +28,34 @@ _GATHER = Operation("gather")
 _GATHERV = Operation("gatherv")
 _SCATTERV = Operation("scatterv")
 _SUM = ReduceOp(ReduceOp.SUM)
+_SUM_NUMBER = hash(_SUM)
+_PREMUL_SUM = ReduceOp.PREMUL_SUM.value
 
 
 class Operations:
     """Every call of ``torch.distributed``. Ranks are those of the group."""
 
-    _group: Group
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._sums: dict[torch.dtype, Operation] = {}
+        """The commonest allreduces, which this finds faster than ``reduction``."""
 
     def allreduce(self, tensors: _Tensors, opts: Any = None) -> Work:
-        tensor = self._only(tensors)
+        tensor = tensors[0] if len(tensors) == 1 else self._only(tensors)
         op = _SUM if opts is None else opts.reduceOp
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, op)
+        if hash(op) == _SUM_NUMBER and (operation := self._sums.get(tensor.dtype)):
+            return collective(self._group, operation, None, tensor, opts)
         operation = reduction(self._group, "allreduce", tensor.dtype, op)
-        return collective(self._group, operation, None, tensor, opts)
+        if hash(op) == _SUM_NUMBER:
+            self._sums[tensor.dtype] = operation
+        return collective(self._group, operation, None, self._scaled(tensor, op, True), opts)
 
     def reduce(self, tensors: _Tensors, opts: Any) -> Work:
         tensor, root = self._only(tensors), self._root(opts.rootRank)
         operation = reduction(self._group, "reduce", tensor.dtype, opts.reduceOp)
+        tensor = self._scaled(tensor, opts.reduceOp, in_place=root == self._group.rank)
         return collective(self._group, operation, None, tensor, opts, root)
 
     def broadcast(self, tensors: _Tensors, opts: Any) -> Work:
@@ -80,12 +88,13 @@ class Operations:
     def reduce_scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any = None) -> Work:
         output, op = self._only(outputs), _SUM if opts is None else opts.reduceOp
         operation = reduction(self._group, "reduce_scatterv", output.dtype, op)
-        return collective(self._group, operation, list(self._only(inputs)), output, opts)
+        blocks = [self._scaled(block, op) for block in self._only(inputs)]
+        return collective(self._group, operation, blocks, output, opts)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         op = _SUM if opts is None else opts.reduceOp
         operation = reduction(self._group, "reduce_scatter", output.dtype, op)
-        return collective(self._group, operation, tensor, output, opts)
+        return collective(self._group, operation, self._scaled(tensor, op), output, opts)
 
     def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any = None) -> Work:
         return collective(self._group, _ALLTOALLV, list(inputs), list(outputs), opts)
@@ -116,8 +125,8 @@ class Operations:
     def recv(self, tensors: _Tensors, peer: int, tag: int) -> Work:
         return self._transfer(tensors, peer, tag, is_send=False)
 
-    def recv_anysource(self, _tensors: _Tensors, _tag: int) -> Work:
-        raise unsupported("cannot receive from any source: give recv or irecv its src")
+    def recv_anysource(self, tensors: _Tensors, tag: int) -> Work:
+        return self._transfer(tensors, None, tag, is_send=False)
 
     def allreduce_coalesced(self, tensors: _Tensors, opts: Any = None) -> Work:
         return self._each(self.allreduce, opts, [[tensor] for tensor in tensors])
@@ -138,32 +147,21 @@ class Operations:
     ) -> Work:
         return self._each(self.reduce_scatter_single, opts, outputs, inputs)
 
-    def start_coalescing(self) -> None:
-        self._group.batch = []
+    allreduce_sparse = allreduce
 
-    def end_coalescing(self) -> Work:
-        works, self._group.batch = self._group.batch or [], None
-        return Work.joining(works)
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._group.timeout = timeout.total_seconds()
-
-    def abort(self) -> None:
-        self._group.abort("the process group's abort() was called")
-        self._group.close()
-
-    def shutdown(self) -> None:
-        self._group.close()
-
-    def getBackendName(self) -> str:
-        return _NAME
-
-    # The names of earlier releases of PyTorch.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    alltoall_base = all_to_all_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    def _scaled(self, tensor: Tensor, op: ReduceOp, in_place: bool = False) -> Tensor:
+        """The input of a sum, which ``PREMUL_SUM`` first multiplies."""
+        if hash(op) != _PREMUL_SUM:
+            return tensor
+        factor = op.__getstate__()[1]  # type: ignore[index]
+        try:
+            product = tensor.detach().clone().mul_(factor)
+        except (RuntimeError, TypeError) as error:
+            problem = f"PREMUL_SUM cannot multiply {tensor.dtype} by {factor}: {error}"
+            raise self._group.refuse(invalid(problem)) from None
+        if in_place:
+            overwrite(tensor, product)
+        return tensor if in_place else product
 
     def _allreduce_sparse(self, tensor: Tensor, op: ReduceOp) -> Work:
         """Every rank gathers all entries and adds them in rank order. It blocks, to learn sizes."""
@@ -191,10 +189,10 @@ class Operations:
             raise self._group.refuse(_not_one(items))
         return items[0]
 
-    def _transfer(self, tensors: _Tensors, peer: int, tag: int, is_send: bool) -> Work:
+    def _transfer(self, tensors: _Tensors, peer: int | None, tag: int, is_send: bool) -> Work:
         if len(tensors) != 1:
             raise _not_one(tensors)
-        if not 0 <= peer < self._group.size:
+        if peer is not None and not 0 <= peer < self._group.size:
             raise self._outside("destination" if is_send else "source", peer)
         return transfer(self._group, tensors[0], peer, tag, is_send)
 

@@ -16,6 +16,7 @@ _DATATYPES = {
 }
 _OPS = {
     "SUM": "sum",
+    "PREMUL_SUM": "sum",
     "AVG": "avg",
     "PRODUCT": "prod",
     "MIN": "min",
@@ -25,7 +26,9 @@ _OPS = {
     "BXOR": "bxor",
 }
 # A bool must stay 0 or 1.
-_BOOL_OPS = {name: op for name, op in _OPS.items() if name != "AVG"} | {"SUM": "lor"}
+_BOOL_OPS = {name: op for name, op in _OPS.items() if name not in ("AVG", "PREMUL_SUM")} | {
+    "SUM": "lor"
+}
 
 _known: dict[tuple[str, torch.dtype, int], Operation] = {}
 

@@ -1,6 +1,10 @@
-"""The two ways into torch: as a ``Backend`` where Python can make one, else as a whole group."""
+"""The two ways into torch: in place of its process group, or as a backend of one.
 
-import contextlib
+The first is the faster, and until PyTorch 2.14 the only one. The second can share a group.
+"""
+
+import itertools
+import types
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -8,165 +12,197 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllgatherOptions, AllreduceCoalescedOptions, Backend, Store
+from torch._C import _len_torch_dispatch_stack
+from torch._C._distributed_c10d import Backend, DebugLevel, PrefixStore, Store, get_debug_level
 
+from . import _callbacks, _gloo, _mending
+from ._compile import hide_from_dynamo
+from ._errors import invalid
+from ._front import Front
 from ._group import Group
-from ._operations import Operations
+from ._meeting import Meeting
+from ._release import HAS_PYTHON_BACKENDS
+from ._short_forms import ShortForms
 from ._work import Work
 
-_ALLREDUCE_OPTIONS = (dist.AllreduceOptions, AllreduceCoalescedOptions)
+_Type = dist.ProcessGroup.BackendType
+_UNUSED_DEVICE = torch.device("ideep")
 
 
-class UccBackend(Operations, Backend):
-    """Serves one or more device types of torch's own process group."""
+class UccBackend(Front, Backend):  # type: ignore[misc]
+    """Serves one or more device types of a process group."""
 
-    def __init__(self, rank: int, size: int) -> None:
-        Backend.__init__(self, rank, size)
+    def __init__(self, group: Group) -> None:
+        Backend.__init__(self, group.rank, group.size)
+        self._serve(group)
+        group.backends.append(self)
+
+    def prepare(self, torchs: Any, devices: Sequence[str]) -> None:
+        """Get ready to be added to a group of torch's own."""
+        _mending.mend()
+        if self.name() == "gloo" == torchs.name():
+            # DDP's logger would cast this backend to Gloo's class.
+            torchs._register_backend(torch.device(devices[0]), _Type.UCC, self)
+            torchs._set_default_backend(_Type.UCC)
+
+    @property
+    def options(self) -> Any:
+        return Backend.Options(self.name(), timedelta(seconds=self._group.timeout))
+
+    def split(self, store: Store, ranks: Sequence[int], options: Any) -> Backend:
+        if (group := _split(self._group, store, ranks, options._timeout)) is None:
+            return _mending.Outsider()
+        return UccBackend(group)._named(options.group_name)
+
+    def merge(self, store: Store, options: Any, rank: int, size: int) -> "UccBackend":
+        group = Group(Meeting(store, rank, size, options._timeout), self._group.backend)
+        return UccBackend(group)._named(options.group_name)
+
+    def _named(self, name: str) -> "UccBackend":
+        self._group.name = name
+        self._set_group_uid(name)  # type: ignore[attr-defined]
+        return self
 
 
-class UccProcessGroup(Operations, dist.ProcessGroup):
-    """Takes the place of torch's process group, so it also answers what that would."""
+class UccProcessGroup(ShortForms, dist.ProcessGroup):  # type: ignore[misc]
+    """Takes the place of torch's process group, and answers for its backend too."""
 
-    supports_coalescing = False
-    supports_splitting = False
+    def __init__(self, group: Group, devices: Sequence[str], rest: Any = None) -> None:
+        """``rest`` is a group of torch's own, with the backends of the other devices."""
+        dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg, arg-type]
+        self._serve(group)
+        self._devices = [torch.device(device) for device in devices]
+        self._rest = rest
+        self._description = ""
+        self._splits = itertools.count()
+        self._has_hooks_of_calls = False
+        self._may_divert = rest is not None
+        self._is_checked = get_debug_level() == DebugLevel.DETAIL
+        self._dispatching: Any = None
+        """A group of torch's own round the same ranks, whose calls pass its dispatcher."""
+        if HAS_PYTHON_BACKENDS:
+            backend = UccBackend(group)
+            self._dispatching = dist.ProcessGroup(group.store, group.rank, group.size)
+            for torchs in (self, self._dispatching):
+                for device in self._devices:
+                    torchs._register_backend(device, _Type.CUSTOM, backend)
+                torchs._set_default_backend(_Type.CUSTOM)
 
-    def __init__(self, store: Store, rank: int, size: int) -> None:
-        dist.ProcessGroup.__init__(self, rank, size)  # type: ignore[call-arg, arg-type]
-        self._store = store
-        self._name = self._description = ""
+    def _other_group(self, tensors: Sequence[Tensor]) -> Any:
+        if self._rest is not None and tensors and self._is_rests(tensors[0].device):
+            return self._rest
+        if self._dispatching and (self._has_hooks_of_calls or _len_torch_dispatch_stack()):
+            _mending.mend()
+            return self._dispatching
+        return None
 
-    # Programs call these on the group itself, in shorter forms.
-
-    def allreduce(  # type: ignore[override]
-        self, tensors: Any, opts: Any = None, timeout: timedelta | None = None, op: Any = None
-    ) -> Work:
-        if type(opts) not in _ALLREDUCE_OPTIONS:
-            opts = _options(dist.AllreduceOptions(), timeout, reduceOp=op if opts is None else opts)
-        return Operations.allreduce(self, _listed(tensors), opts)
-
-    def broadcast(  # type: ignore[override]
-        self,
-        tensors: Any,
-        opts: Any = None,
-        timeout: timedelta | None = None,
-        root: int | None = None,
-    ) -> Work:
-        if type(opts) is not dist.BroadcastOptions:
-            opts = _options(
-                dist.BroadcastOptions(), timeout, rootRank=root if opts is None else opts
-            )
-        return Operations.broadcast(self, _listed(tensors), opts)
-
-    def reduce(  # type: ignore[override]
-        self,
-        tensors: Any,
-        opts: Any = None,
-        op: Any = None,
-        timeout: timedelta | None = None,
-        root: int | None = None,
-    ) -> Work:
-        if type(opts) is not dist.ReduceOptions:
-            root = root if opts is None else opts
-            opts = _options(dist.ReduceOptions(), timeout, rootRank=root, reduceOp=op)
-        return Operations.reduce(self, _listed(tensors), opts)
-
-    def allgather(  # type: ignore[override]
-        self, outputs: Any, inputs: Any, opts: Any = None, timeout: timedelta | None = None
-    ) -> Work:
-        if isinstance(inputs, Tensor):
-            outputs, inputs = [outputs], [inputs]
-        if type(opts) is not AllgatherOptions:
-            opts = _options(AllgatherOptions(), timeout if opts is None else opts)
-        return Operations.allgather(self, outputs, inputs, opts)
-
-    def gather(  # type: ignore[override]
-        self,
-        outputs: Any,
-        inputs: Any,
-        opts: Any = None,
-        timeout: timedelta | None = None,
-        root: int | None = None,
-    ) -> Work:
-        if isinstance(inputs, Tensor):
-            outputs, inputs = [outputs], [inputs]
-        if type(opts) is not dist.GatherOptions:
-            opts = _options(dist.GatherOptions(), timeout, rootRank=root if opts is None else opts)
-        return Operations.gather(self, outputs, inputs, opts)
-
-    def scatter(  # type: ignore[override]
-        self,
-        outputs: Any,
-        inputs: Any,
-        opts: Any = None,
-        timeout: timedelta | None = None,
-        root: int | None = None,
-    ) -> Work:
-        if isinstance(outputs, Tensor):
-            outputs, inputs = [outputs], [inputs]
-        if type(opts) is not dist.ScatterOptions:
-            opts = _options(dist.ScatterOptions(), timeout, rootRank=root if opts is None else opts)
-        return Operations.scatter(self, outputs, inputs, opts)
-
-    def reduce_scatter(  # type: ignore[override]
-        self,
-        outputs: Any,
-        inputs: Any,
-        opts: Any = None,
-        timeout: timedelta | None = None,
-        op: Any = None,
-    ) -> Work:
-        if isinstance(outputs, Tensor):
-            outputs, inputs = [outputs], [inputs]
-        if type(opts) is not dist.ReduceScatterOptions:
-            op = op if opts is None else opts
-            opts = _options(dist.ReduceScatterOptions(), timeout, reduceOp=op)
-        return Operations.reduce_scatter(self, outputs, inputs, opts)
-
-    def all_to_all_single(  # type: ignore[override]
-        self,
-        output: Tensor,
-        tensor: Tensor,
-        output_splits: Sequence[int],
-        input_splits: Sequence[int],
-        opts: Any = None,
-        timeout: timedelta | None = None,
-    ) -> Work:
-        if type(opts) is not dist.AllToAllOptions:
-            opts = _options(dist.AllToAllOptions(), timeout if opts is None else opts)
-        return Operations.all_to_all_single(self, output, tensor, output_splits, input_splits, opts)
-
-    alltoall_base = all_to_all_single  # type: ignore[assignment]
-
-    def barrier(  # type: ignore[override]
-        self, opts: Any = None, timeout: timedelta | None = None
-    ) -> Work:
-        if type(opts) is not dist.BarrierOptions:
-            opts = _options(dist.BarrierOptions(), timeout if opts is None else opts)
-        return Operations.barrier(self, opts)
-
-    def get_group_store(self) -> Store:
-        return self._store
+    def _is_rests(self, device: torch.device) -> bool:
+        return self._rest is not None and torch.device(device.type) in self._rest._device_types
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        return self._devices + (self._rest._device_types if self._rest else [])
 
-    def _get_backend(self, _device: torch.device) -> Any:
-        return self
+    def _get_backend(self, device: torch.device) -> Any:
+        return self._rest._get_backend(device) if self._is_rests(torch.device(device)) else self
 
-    def _start_coalescing(self, _device: torch.device) -> None:
-        self.start_coalescing()
+    get_backend = _get_backend
 
-    def _end_coalescing(self, _device: torch.device) -> Work:
-        return self.end_coalescing()
+    @property
+    def options(self) -> Any:
+        timeout, group = timedelta(seconds=self._group.timeout), self._group
+        return types.SimpleNamespace(
+            backend=self.name(),
+            _timeout=timeout,
+            global_ranks_in_group=group.global_ranks,
+            group_name=group.name,
+        )
 
-    # torch keeps these in a group's backends, and this group has none.
+    def get_group_store(self) -> Store:
+        return self._group.store
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Sequence[torch.device] | None = None,
+    ) -> "UccProcessGroup | None":
+        devices = [device.type for device in device_types or self._device_types]
+        if any(self._is_rests(torch.device(device)) for device in devices):
+            raise invalid("cannot split another backend of the group: give device_types")
+        name = group_name or f"{self.getGroupName()}:split:{list(ranks)}"
+        timeout = timeout or getattr(opts, "_timeout", None) or self.options._timeout
+        description = group_desc or f"{self._description}:split:{next(self._splits)}"
+        group = _split(self._group, PrefixStore(name, self._group.store), ranks, timeout)
+        return None if group is None else _named(UccProcessGroup(group, devices), name, description)
+
+    def merge_remote_group(
+        self,
+        store: Store,
+        size: int,
+        timeout: timedelta = dist.default_pg_timeout,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+    ) -> "UccProcessGroup":
+        meeting = Meeting(store, (store.add("merged ranks", 1) - 1) % size, size, timeout)
+        devices = [device.type for device in self._devices]
+        merged = UccProcessGroup(Group(meeting, self._group.backend), devices)
+        name = group_name or f"{self.getGroupName()}:merge"
+        return _named(merged, name, group_desc or f"{self._description}:merge")
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        super().set_timeout(timeout)
+        if hasattr(self._rest, "set_timeout"):
+            self._rest.set_timeout(timeout)
+
+    def abort(self) -> None:
+        super().abort()
+        if self._rest is not None:
+            self._rest.abort()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        if self._rest is not None:
+            self._rest.shutdown()
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def _wait_for_pending_works(self) -> None:
+        for work in self._group.running_collectives():
+            work.wait()
+
+    def register_pre_hook(self, hook_id: int, hook: Any) -> None:
+        self._dispatching.register_pre_hook(hook_id, hook)
+        self._has_hooks_of_calls = self._may_divert = True
+
+    def register_post_hook(self, hook_id: int, hook: Any) -> None:
+        self._dispatching.register_post_hook(hook_id, hook)
+        self._has_hooks_of_calls = self._may_divert = True
+
+    def unregister_pre_hook(self, hook_id: int) -> None:
+        self._dispatching.unregister_pre_hook(hook_id)
+
+    def unregister_post_hook(self, hook_id: int) -> None:
+        self._dispatching.unregister_post_hook(hook_id)
+
+    # torch's C++ calls these.
+
+    def getBackendName(self) -> str:
+        if self.name() == "gloo":
+            self._register_backend(_UNUSED_DEVICE, _Type.GLOO, _gloo.idle_backend())
+        return self.name()
 
     def getGroupName(self) -> str:
-        return self._name
+        return self._group.name
 
     def setGroupName(self, name: str) -> None:
-        self._name = name
+        self._group.name = name
+        for torchs in filter(None, (self._rest, self._dispatching)):
+            torchs._set_group_name(name)
 
     def getGroupDesc(self) -> str:
         return self._description
@@ -174,25 +210,26 @@ class UccProcessGroup(Operations, dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    def recvAnysource(self, tensors: list[Tensor], tag: int) -> Any:
+        return self.recv_anysource(tensors, tag)
 
-def create(options: Any, whole_group: bool) -> UccBackend | UccProcessGroup:
-    """Join the other ranks of the group that torch describes in ``options``."""
-    store, rank, size = options.store, options.group_rank, options.group_size
-    backend = None
-    if not whole_group:
-        with contextlib.suppress(TypeError):  # Earlier releases give Python no constructor.
-            backend = UccBackend(rank, size)
-    front = UccProcessGroup(store, rank, size) if backend is None else backend
-    front._group = Group(store, rank, size, options.timeout, options.global_ranks_in_group)
+
+def _split(parent: Group, store: Store, ranks: Sequence[int], timeout: timedelta) -> Group | None:
+    """The group of these ranks of ``parent``, if this rank is one. Only they take part."""
+    if len(set(ranks)) < len(ranks) or not ranks or not set(ranks) <= set(range(parent.size)):
+        raise invalid(f"cannot split the ranks {list(ranks)} from a group of {parent.size}")
+    if parent.rank not in ranks:
+        return None
+    global_ranks = [parent.global_ranks[rank] for rank in ranks]
+    meeting = Meeting(store, list(ranks).index(parent.rank), len(ranks), timeout, global_ranks)
+    return Group(meeting, parent.backend)
+
+
+def _named(front: UccProcessGroup, name: str, description: str) -> UccProcessGroup:
+    front.setGroupName(name)
+    front.setGroupDesc(description)
     return front
 
 
-def _listed(tensors: Any) -> Any:
-    return tensors if type(tensors) is list or not isinstance(tensors, Tensor) else [tensors]
-
-
-def _options(options: Any, timeout: timedelta | None, **fields: object) -> Any:
-    for name, value in {"timeout": timeout, **fields}.items():
-        if value is not None:
-            setattr(options, name, value)
-    return options
+hide_from_dynamo(Front, ShortForms, UccBackend, UccProcessGroup, _callbacks.Callback)
+hide_from_dynamo(Work, *Work.__subclasses__())

@@ -12,7 +12,7 @@ from torch.futures import Future
 
 from . import _completion, _native
 from ._completion import Awaitable
-from ._work import Work
+from ._work import Finisher, Work
 
 _NAP_SECONDS = 50e-6
 
@@ -96,9 +96,12 @@ class StreamWork(Work):
             part.hold()
         return True
 
-    def get_future(self) -> Future[list[Tensor]]:
+    def at_end(self, action: Finisher) -> None:
+        action()  # For the host, the call is over.
+
+    def _results_future(self) -> Future[list[Tensor]]:
         if self._stream is None:
-            return super().get_future()
+            return super()._results_future()
         # A CUDA future stands for the point on the current stream at which it gets its value.
         with torch.cuda.stream(self._stream):
             self.wait()

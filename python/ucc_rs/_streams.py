@@ -75,7 +75,7 @@ class Streams:
             raise error
         stream = self._for_transfers(tensor.device, peer, is_send)
         _protect(call, [torch.cuda.current_stream(tensor.device), stream])
-        ours, theirs = (self._global(rank) for rank in (self._rank, peer))
+        ours, theirs = (self._global_ranks[rank] for rank in (self._rank, peer))
         transfer = StreamTransfer(self._open, call, stream, ours < theirs, self._collectives)
         transfer.start(tag, is_send)
         source = None if is_send else peer
@@ -100,9 +100,6 @@ class Streams:
         if (native := self._team_and_buffers) is None:
             raise invalid("the process group has been destroyed")
         return native
-
-    def _global(self, rank: int) -> int:
-        return self._global_ranks[rank] if self._global_ranks else rank
 
 
 def _protect(call: _native.Call, streams: list[torch.cuda.Stream]) -> None:

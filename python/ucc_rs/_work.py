@@ -5,17 +5,34 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from . import _NAME, _completion
+from . import _NAME, _completion, _fp16_hook
 from ._callbacks import this_thread, torchs_then
 from ._completion import Awaitable
 from ._errors import CommunicationError
+from ._native import Request
 
 Finisher = Callable[[], object]
+
+_SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
+"""The values of torch's ``WorkResult``."""
+
+ANY = -1
+"""The source of a receive from any rank, until it has ended."""
+
+
+class _Probe(threading.local):
+    found: list["Work"] | None = None
+    """While it is a list, ``get_future`` only adds its work to it."""
+
+
+probe = _Probe()
 
 
 class Work(dist.Work):
@@ -31,6 +48,7 @@ class Work(dist.Work):
     _has_outcome = False
     _has_ended = False
     _is_watched = False
+    _at_end: Sequence[Finisher] = ()
     _resolving: "threading.RLock"
 
     def __init__(
@@ -92,11 +110,37 @@ class Work(dist.Work):
     def source_rank(self) -> int:
         if self._source is None:
             raise RuntimeError(f"{_NAME}: only a receive has a source rank")
+        if self._source == ANY and not self.is_completed():
+            raise RuntimeError(f"{_NAME}: a receive from any rank has no source before its end")
+        if self._source == ANY:
+            self.wait()  # It has failed.
         return self._source
 
     _source_rank = source_rank
 
+    def block_current_stream(self) -> None:
+        self.wait()
+
     def get_future(self) -> Future[list[Tensor]]:
+        if probe.found is not None:
+            probe.found.append(self)
+            return Future()
+        if _fp16_hook.may_be_asking(self._results):
+            # It insists on a list of torch's own type, which Python can put only in a future that
+            # is complete.
+            self.wait()
+            return torch._C.fork(lambda: self._results)  # type: ignore[return-value]
+        return self._results_future()
+
+    def get_future_result(self) -> Future[int]:
+        def outcome(_future: object) -> int:
+            if self._error is None:
+                return _SUCCESS
+            return _TIMEOUT if getattr(self._error, "kind", None) == "TimedOut" else _COMM_ERROR
+
+        return torchs_then(self._results_future(), outcome)  # type: ignore[no-any-return]
+
+    def _results_future(self) -> Future[list[Tensor]]:
         self.advance(0)
         with self._lock:
             if self._future is None:
@@ -147,6 +191,15 @@ class Work(dist.Work):
             self._is_watched = True
             _completion.after_each(self._requests, self.is_completed)
 
+    def at_end(self, action: Finisher) -> None:
+        """Call ``action`` once the outcome is known, and before any wait returns."""
+        with self._lock:
+            if self._has_outcome or not self._requests:
+                action()
+            else:
+                self._at_end = [*self._at_end, action]
+                self.finish_unattended()
+
     def tidy(self) -> None:
         """Let go of the tensors if the call is over, and no other thread is going to."""
         if not self._is_watched:
@@ -161,9 +214,13 @@ class Work(dist.Work):
                     finisher()
             except Exception as raised:
                 error = raised
+            for action in self._at_end:
+                action()
+            if self._source == ANY and error is None:
+                self._source = cast(Request, self._requests[0]).source()
             self._error = error
             self._has_outcome = True
-            self._requests, self._finishers = (), ()
+            self._requests, self._finishers, self._at_end = (), (), ()
             if self._registry is not None:
                 self._registry.pop(self, None)
 

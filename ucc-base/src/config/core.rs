@@ -82,6 +82,9 @@ crate::settings! {
     MPI_ROLL_CALL_TIME: Duration = "MPI_ROLL_CALL_TIME", "3s",
         "How long libucc_mpi.so waits in MPI_Init to hear that another process has it too. With 0 on \
          all ranks they do not ask, and hang unless every process has it.";
+    TORCH_REPLACE: String = "TORCH_REPLACE", "",
+        "With gloo, the PyTorch backend serves every group that would be Gloo's. Only the \
+         environment can set it, before torch is imported.";
     TORCH_REPEAT_MAX: Bytes = "TORCH_REPEAT_MAX", "32M",
         "The largest input or output of a PyTorch collective on CUDA tensors that goes through a \
          buffer of its group, and so repeats without waiting for the other hosts. 0 allows none.", agreed;

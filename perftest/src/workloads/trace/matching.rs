@@ -166,6 +166,13 @@ impl Meeting<'_, '_> {
         if kind.has_root() {
             self.settle_root()?;
         }
+        // A PyTorch program may receive into a larger tensor.
+        if kind.is_transfer() && self.parties[1].recording.format == Format::Execution {
+            let sent = self.call(0).input;
+            self.each(|_, call| {
+                (call.input, call.output) = (call.input.min(sent), call.output.min(sent));
+            });
+        }
         match kind {
             Kind::Alltoallv => self.check_splits()?,
             Kind::Allgather | Kind::Gather => self.settle_blocks(false)?,
