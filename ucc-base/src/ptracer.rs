@@ -8,28 +8,37 @@ use crate::{host, logging};
 /// Libraries that admit every process where Yama is active: Open MPI's and UCX's.
 const ADMIT_ALL: [&str; 2] = ["/libopen-pal.", "/libuct_cma."];
 
-static ADMITTED: OnceLock<Option<u32>> = OnceLock::new();
-
 /// Admits the launcher and its descendants, unless the program's MPI has made its own choice.
 pub fn admit_launcher() {
-    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-    // The kernel keeps only the last choice, and MPI's copies would fail with a narrower one.
-    let is_taken = || {
-        read("/proc/sys/kernel/yama/ptrace_scope").trim() == "1" && {
-            let libraries = read("/proc/self/maps");
-            ADMIT_ALL.iter().any(|name| libraries.contains(name))
-        }
-    };
-    if let Some(pid) = ADMITTED.get_or_init(|| host::launcher_pid().filter(|_| !is_taken())) {
+    if let Some(pid) = launcher() {
         logging::emit!(Debug, "process {pid} and its descendants may read this one's memory");
-        restore();
+        admit(pid);
     }
 }
 
-/// Repeats that choice, if it was made. UCX admits every process whenever it starts.
-pub fn restore() {
-    if let Some(&Some(pid)) = ADMITTED.get() {
-        // SAFETY: takes no pointer.
-        unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::c_ulong::from(pid), 0u64, 0u64, 0u64) };
+/// Runs what may start UCX, and narrows its choice to the launcher, which its own copies need.
+pub fn narrow_after<T>(start: impl FnOnce() -> T) -> T {
+    let (launcher, started) = (launcher(), start());
+    launcher.filter(|_| may_admit_all()).into_iter().for_each(admit);
+    started
+}
+
+/// The kernel keeps only the last choice, and the copies of an MPI that was there first could fail
+/// with a narrower one.
+fn launcher() -> Option<u32> {
+    static LAUNCHER: OnceLock<Option<u32>> = OnceLock::new();
+    *LAUNCHER.get_or_init(|| host::launcher_pid().filter(|_| !may_admit_all()))
+}
+
+fn may_admit_all() -> bool {
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    read("/proc/sys/kernel/yama/ptrace_scope").trim() == "1" && {
+        let libraries = read("/proc/self/maps");
+        ADMIT_ALL.iter().any(|name| libraries.contains(name))
     }
+}
+
+fn admit(pid: u32) {
+    // SAFETY: takes no pointer.
+    unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::c_ulong::from(pid), 0u64, 0u64, 0u64) };
 }

@@ -40,10 +40,12 @@ fn as_root_prterun_runs_inside_an_allocation() {
 fn as_root_a_program_typed_into_a_steps_shell_is_alone() {
     let script = r#"
         echo "$*; exit" | script -qec 'srun -n2 --pty bash --norc' /dev/null
+        echo "IS_JOB=1 srun --overlap -n2 sh -c 'timeout 100 $* | cat'; exit" |
+            script -qec 'srun -n2 --pty bash --norc' /dev/null
         IS_JOB=1 script -qec "srun -n2 --pty sh -c '$* | cat'" /dev/null
     "#;
     // With --pty, only the first task's output is shown.
-    launch("login", script, 2, || {
+    launch("login", script, 4, || {
         let size = if std::env::var("IS_JOB").is_ok() { 2 } else { 1 };
         assert_eq!((Job::from_env()?.size(), Context::from_env()?.world().size()), (size, size));
         Ok(())

@@ -206,9 +206,7 @@ fn open(shared: &Shared, entry: &TransportEntry, config: &Config) -> Result<usiz
         return Ok(index);
     }
     // Opening may take long, so other teams are left to run meanwhile.
-    let link = entry.open(config);
-    ucc_base::ptracer::restore();
-    let link = link?;
+    let link = ucc_base::ptracer::narrow_after(|| entry.open(config))?;
     let endpoint = &mut shared.lock().endpoint;
     Ok(endpoint.find_link(entry.name()).unwrap_or_else(|| {
         if let Some(doorbell) = link.doorbell() {

@@ -40,7 +40,7 @@ fn place(variables: &Variables, launcher: &Launcher) -> Result<Job> {
     let is_wanted = |protocol: &Protocol| match protocol {
         // Anyone may read that store, so its key is no better than an id.
         Protocol::TorchStore(..) => key.is_none(),
-        Protocol::OrtePmix => named.is_none(),
+        Protocol::OrtePmix => own_host.is_none(),
         _ => one_node != Some(true) && (named.is_none() || own_key.is_none()),
     };
     if let Some(protocol) = launcher.protocol.clone().filter(is_wanted) {
@@ -65,7 +65,10 @@ fn place(variables: &Variables, launcher: &Launcher) -> Result<Job> {
     if key.is_none() && one_node == Some(false) && !means_this_node {
         return Err(needs_key());
     }
-    Ok(Job { server, ..Job::at(rank, size, &host, port, key.as_deref())? })
+    let job = Job::at(rank, size, &host, port, key.as_deref())?;
+    let doubt = (one_node == Some(false) && own_host.is_none() && socket::is_loopback(&host))
+        .then_some("other nodes cannot reach that: unset MASTER_ADDR, or name rank 0's host in it");
+    Ok(Job { server, doubt: job.doubt.or(doubt), ..job })
 }
 
 /// `MASTER_PORT` is not only this library's, so a value that is no port counts only where it must.
@@ -150,6 +153,7 @@ mod tests {
     fn several_nodes_meet_at_rank_zero_with_a_key() {
         let job = detect(&[SRUN, "MASTER_PORT=4000"]).unwrap();
         assert_eq!((job.place, &*job.key), (network("gpu-08", 4000), "77.0"));
+        assert!(detect(&[SRUN, "MASTER_ADDR=localhost"]).unwrap().doubt.is_some());
         let uri = "OMPI_COMM_WORLD_LOCAL_SIZE=4 OMPI_MCA_orte_hnp_uri=1.0;tcp://head,other:99";
         let job = detect(&[MPIRUN, uri, "UCC_MASTER_PORT=5 UCC_JOB_KEY=secret"]).unwrap();
         assert!(!format!("{job:?}").contains("secret"));

@@ -161,7 +161,7 @@ fn others(job: &Job) -> impl Iterator<Item = usize> {
 
 /// What may keep the missing ranks away. It is no error, since they may only be late.
 fn doubt(job: &Job, missing: usize) -> Option<&'static str> {
-    let Place::Network { hosts, .. } = &job.place else { return job.doubt };
+    let (Place::Network { hosts, .. }, None) = (&job.place, job.doubt) else { return job.doubt };
     let is_elsewhere = job.server == Server::RankZero
         && missing == job.size - 1
         && !hosts.iter().any(|host| socket::is_this_node(host));

@@ -4,11 +4,12 @@
 //! at the first task of the first node, whatever its rank.
 
 use std::process::{Command, Stdio};
+use std::sync::Once;
 
-use rustix::process::{Pid, getpgid, getpgrp};
+use rustix::process::{Pid, getpgrp, getsid};
 
-use super::Server;
 use super::launcher::{Launcher, Variables};
+use super::{Server, warn};
 use crate::Result;
 
 /// Slurm numbers its batch, interactive and other special steps from here.
@@ -32,6 +33,10 @@ pub(super) fn has_inner_launcher(variables: &Variables) -> bool {
 pub(super) fn launcher(variables: &Variables) -> Result<Option<Launcher>> {
     let mut found = variables.launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?;
     if found.rank == 0 && is_typed_into_shell(variables) {
+        static WARNING: Once = Once::new();
+        if found.size > 1 {
+            WARNING.call_once(|| warn("a program in the shell of srun --pty is a job of one"));
+        }
         return Ok(None);
     }
     found.one_node = variables.equals("SLURM_STEP_NUM_NODES", 1)?;
@@ -49,12 +54,13 @@ pub(super) fn launcher(variables: &Variables) -> Result<Option<Launcher>> {
     Ok(Some(found))
 }
 
-/// After `srun -n 4 --pty bash`, the other three tasks are gone. A shell that talks to a user puts
-/// each command in a process group of its own, which a script does not.
+/// After `srun -n 4 --pty bash`, the other three tasks are gone. Only such a task leads a session;
+/// steps that are started from it inherit the variable. A shell that talks to a user puts each
+/// command in a process group of its own, which a script does not.
 fn is_typed_into_shell(variables: &Variables) -> bool {
     let task = variables.number("SLURM_TASK_PID").ok().flatten().filter(|&pid| pid > 0);
-    let group = task.and_then(Pid::from_raw).and_then(|task| getpgid(Some(task)).ok());
-    variables.has("SLURM_PTY_PORT") && group != Some(getpgrp())
+    let is_shell = |task| getsid(None) == Ok(task) && getpgrp() != task;
+    variables.has("SLURM_PTY_PORT") && task.and_then(Pid::from_raw).is_some_and(is_shell)
 }
 
 /// The first name in a list such as `rack[1-2]n[03,07-09],login`.
