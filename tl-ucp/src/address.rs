@@ -14,6 +14,8 @@ pub(crate) struct AddressHeader {
     pub lease: u64,
     /// The true node, whatever `UCC_NODE_ID` says.
     node: u64,
+    /// The machine, if UCX uses its shared memory, or else 0.
+    shared_machine: u64,
     process: u32,
     has_peer_failure: u32,
     /// UCX's major and minor release.
@@ -26,10 +28,15 @@ impl AddressHeader {
             key,
             lease: lease.address(),
             node: host::node_id(),
+            shared_machine: 0,
             process: std::process::id(),
             has_peer_failure: has_peer_failure.into(),
             version: [version[0], version[1]],
         }
+    }
+
+    pub fn sharing_memory(self, shares_memory: bool) -> Self {
+        Self { shared_machine: if shares_memory { host::machine_id() } else { 0 }, ..self }
     }
 
     /// The context's process, if this one can see it.
@@ -62,6 +69,14 @@ impl AddressHeader {
                  UCC_TL_UCP_PEER_FAILURE, y or n",
             ));
         }
+        // UCX would name processes by numbers that mean others there, and no lease can be read.
+        let shares_memory =
+            self.shared_machine != 0 && header.shared_machine == self.shared_machine;
+        if shares_memory && header.node != self.node {
+            return Err(refusal(
+                "UCX's shared memory does not work between process namespaces; set UCX_TLS=^sm",
+            ));
+        }
         Ok((header, worker))
     }
 }
@@ -83,5 +98,10 @@ mod tests {
             let error = ours.admit(&address).err().unwrap().to_string();
             assert!(error.contains(words), "{error}");
         }
+        let contained = AddressHeader { node: !ours.node, ..ours };
+        assert!(ours.admit(&contained.with_address(b"x")).is_ok());
+        let address = contained.sharing_memory(true).with_address(b"x");
+        let error = ours.sharing_memory(true).admit(&address).err().unwrap().to_string();
+        assert!(error.contains("UCX_TLS=^sm"), "{error}");
     }
 }

@@ -60,14 +60,16 @@ pub(crate) struct Route {
 }
 
 impl Policy {
-    pub fn new(config: &Config, fabric: Fabric, is_set: impl Fn(&str) -> bool) -> Result<Self> {
+    pub fn new(config: &Config, mut fabric: Fabric, is_set: impl Fn(&str) -> bool) -> Result<Self> {
         let has_peer_failure = config.get(&PEER_FAILURE)?.unwrap_or(!fabric.has_srd);
         // Where this library's own shared memory has failed, UCX's would fail too.
         let (all, basic) = (config.get(&core::TLS)?, config.get(&core::CL_BASIC_TLS)?);
         let is_preferred = !all.allows("shm") || !basic.allows("shm") && basic.allows("ucp");
         let serves_node = is_preferred && config.get(&core::ESTIMATED_NUM_PPN)? > 1;
-        let shares_memory = fabric.has_shared_memory
-            && (serves_node || !has_peer_failure || is_set("MM_ERROR_HANDLING"));
+        let is_asked_for = is_set("MM_ERROR_HANDLING") || !has_peer_failure && is_set("TLS");
+        let shares_memory = fabric.has_shared_memory && (serves_node || is_asked_for);
+        // By another scheme the sender may write to the receiver, which no lease can stop.
+        fabric.has_cma &= !is_set("RNDV_SCHEME");
         Ok(Self { fabric, has_peer_failure, shares_memory, zero_copy: config.get(&ZERO_COPY)? })
     }
 
@@ -119,5 +121,8 @@ mod tests {
             (route.is_shared_memory, route.is_zero_copy)
         });
         assert_eq!(ways, [(true, true), (true, false), (false, false)]);
+        let is_set = |name: &str| ["MM_ERROR_HANDLING", "RNDV_SCHEME"].contains(&name);
+        let by_put = Policy::new(&Config::default(), alone.fabric, is_set).unwrap();
+        assert!(by_put.shares_memory && !by_put.may_zero_copy());
     }
 }

@@ -70,7 +70,8 @@ impl Ucp {
         let reaches_devices = tuning::takes_device_memory(config, &context, &policy)?;
         let (key, keepalive) = (host::unique_token(), tuning::keepalive(config)?);
         let lease = Lease::new(key);
-        let header = AddressHeader::new(key, &lease, context.version(), policy.has_peer_failure);
+        let header = AddressHeader::new(key, &lease, context.version(), policy.has_peer_failure)
+            .sharing_memory(policy.shares_memory);
         let (worker, worker_address) = tuning::open_worker(config, context, &policy)?;
         Ok(Self {
             _lease: lease,

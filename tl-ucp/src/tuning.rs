@@ -166,8 +166,10 @@ fn defaults(
     let mut options = Options::new();
     let mut add =
         |prefix, name, value: &dyn ToString| options.push((prefix, name, value.to_string()));
-    // A lost peer is found by other means, which a stopped rank does not set off.
-    add("", "KEEPALIVE_INTERVAL", &"inf");
+    // Only these find a dead rank whose adapter still answers, or is not being sent to.
+    if !policy.fabric.has_rdma {
+        add("", "KEEPALIVE_INTERVAL", &"inf");
+    }
     if uses_tags {
         add("", "RNDV_THRESH", &SHORTEST_BYTES);
         // An endpoint is then wholly connected once it has been flushed.
@@ -177,7 +179,10 @@ fn defaults(
         add("", "RNDV_THRESH", &"inf");
         add("", "ZCOPY_THRESH", &"inf");
     }
-    if ucc_base::host::max_file_bytes() < POSIX_FILE_BYTES {
+    if policy.fabric.has_shared_memory && !policy.shares_memory && !policy.has_peer_failure {
+        // UCX would use it between containers too, where that fails.
+        add("", "TLS", &"^sm");
+    } else if ucc_base::host::max_file_bytes() < POSIX_FILE_BYTES {
         add("", "TLS", &"^posix");
     }
     if policy.shares_memory && policy.has_peer_failure {

@@ -24,8 +24,12 @@ const HUGE: usize = 3_300_001;
 
 /// Makes a job's ranks use TCP on loopback wherever they use UCX.
 fn over_tcp(job: Ranks) -> Ranks {
-    let job =
-        job.env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", "lo").watchdog(Duration::from_secs(60));
+    with_its_ucx(job.env("UCX_TLS", "tcp"))
+}
+
+/// Gives a job the UCX under test, and loopback as its only network.
+fn with_its_ucx(job: Ranks) -> Ranks {
+    let job = job.env("UCX_NET_DEVICES", "lo").watchdog(Duration::from_secs(60));
     match std::env::var("UCC_TEST_UCX_PREFIX") {
         Ok(prefix) if !prefix.is_empty() => job.env("UCC_TL_UCP_LIBRARY", prefix),
         _ => job,

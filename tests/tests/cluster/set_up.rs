@@ -121,6 +121,16 @@ fn ucx_is_told_the_size_of_the_job() {
 }
 
 #[test]
+#[ignore = "needs UCX and process namespaces"]
+fn as_root_containers_on_one_machine_talk_without_peer_failure_mode() {
+    let job = crate::with_its_ucx(Ranks::new(2)).env("UCC_TL_UCP_PEER_FAILURE", "n");
+    let container =
+        ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"].map(String::from);
+    job.rank_prefix(1, &container)
+        .run(|context| Case::new(Collective::Allreduce, LARGE).check(context.world()).map(drop));
+}
+
+#[test]
 #[ignore = "needs UCX"]
 fn stray_connections_do_no_harm() {
     on_nodes(&[0, 1]).run(|context| {

@@ -5,9 +5,11 @@ use ucc::*;
 use super::on_nodes;
 
 #[test]
-#[ignore = "needs UCX"]
+#[ignore = "needs MPI"]
 fn a_rank_that_runs_out_of_descriptors_is_reported_as_that_on_every_rank() {
-    on_nodes(&Vec::from_iter(0..8)).run(|context| {
+    // Debian's UCX now and then fails an assertion of its own once `accept` has failed.
+    let prefix = std::env::var("UCC_TEST_OPENMPI_PREFIX").expect("scripts/test sets it");
+    on_nodes(&Vec::from_iter(0..8)).env("UCC_TL_UCP_LIBRARY", prefix).run(|context| {
         let world = context.world();
         if world.rank() == 1 {
             let most = ucc_tests::usage::descriptors() as u64 + 3;
