@@ -26,7 +26,7 @@ use crate::{settings, tuning};
 /// first, since programs come to rely on a short one returning before its receive is posted.
 const EAGER_BYTES: usize = 128 << 10;
 const RDMA_EAGER_BYTES: usize = 16 << 10;
-const SHARED_MEMORY_EAGER_BYTES: usize = 64 << 10;
+const SHARED_MEMORY_EAGER_BYTES: usize = 32 << 10;
 /// Over TCP a poll is a system call. Elsewhere it is quick, and a packet takes longer to come than
 /// through this library's own shared memory.
 const TCP_SPINS: u32 = 16;
@@ -216,6 +216,8 @@ unsafe impl Link for Ucp {
         let default = match (is_zero_copy && how.role != Role::Transfer, is_shared_memory) {
             (false, _) => EAGER_BYTES,
             (true, false) => RDMA_EAGER_BYTES,
+            // The two ranks' copies overlap.
+            (true, true) if how.role == Role::OneWay => 2 * SHARED_MEMORY_EAGER_BYTES,
             (true, true) => SHARED_MEMORY_EAGER_BYTES,
         };
         Protocol { is_rendezvous: bytes > self.eager_max.unwrap_or(default), choice: 0 }
