@@ -95,6 +95,48 @@ fn every_algorithm_that_claims_the_order_gives_it_in_a_reordered_team() {
     });
 }
 
+/// That is NCCL's way to be in place.
+#[test]
+fn a_destination_may_be_the_own_block_of_the_source() {
+    Ranks::new(4).run_bare(|me| {
+        for (reproducible, types) in [(false, &FLOATS[..2]), (true, &FLOATS[1..3])] {
+            let context = Context::builder().reproducible(reproducible).build()?;
+            let team = context.world();
+            let aliased = |mut call: raw::Call, [src, dst]: [&mut [u8]; 2]| {
+                if call.in_place {
+                    return on_host(team, call, [src, dst]);
+                }
+                let start = match call.dst.elements {
+                    raw::Elements::Blocks { counts: raw::Counts::Usize(counts), .. } => {
+                        counts[..me].iter().sum::<usize>() * call.dst.datatype.bytes()
+                    }
+                    _ => me * dst.len(),
+                };
+                call.src.base = src.as_mut_ptr();
+                call.dst.base = call.src.base.wrapping_add(start);
+                // SAFETY: both sides lie in the source, which outlives the wait.
+                let mut request = unsafe { team.raw().init(&call) }?;
+                request.post()?;
+                request.wait()?;
+                dst.copy_from_slice(&src[start..][..dst.len()]);
+                Ok(request.route().algorithm)
+            };
+            for &datatype in types {
+                let sums = Sums::new(team, datatype, Op::Sum);
+                for stretch in Stretch::all(&[9, 10, 20_001, 20_002], 0) {
+                    if matches!(
+                        stretch.collective,
+                        Collective::ReduceScatter | Collective::ReduceScatterv
+                    ) {
+                        sums.check(stretch, &aliased)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn a_closure_takes_the_rank_order_too() {
     Ranks::new(5).env("UCC_REPRODUCIBLE", "y").run(|context| {

@@ -150,6 +150,13 @@ fn stage(like: Span, repeat: Repeat, top: &mut usize) -> Span {
     Span { area: Area::Scratch, start: Start::At(offset), ..like }
 }
 
+/// Callers also make a reduce_scatter's destination their own block of its source, as with NCCL.
+fn may_be_output(input: Input, output: Span) -> bool {
+    let Input::Local(span) = input else { return false };
+    let is_one_of_many = span.start != output.start || matches!(span.start, Start::Block(_));
+    span == output || (span.area, output.area) == (Area::Src, Area::Dst) && is_one_of_many
+}
+
 impl Program {
     /// Replaces the program by that of `plan`, for a team of these peers. If its reducer
     /// `accumulates`, reductions become folds.
@@ -273,8 +280,8 @@ impl Program {
     fn add_pairwise(&mut self, reduce: &Reduce, repeat: Repeat, peers: &[PeerId], top: &mut usize) {
         let mut operand = |span| operand(span, repeat, &mut self.moving);
         let output = operand(reduce.output);
-        // If a later input is the output, the result so far waits in scratch until its turn.
-        let overwritten = reduce.inputs.iter().position(|it| *it == Input::Local(reduce.output));
+        // If a later input may be the output, the result so far waits in scratch until its turn.
+        let overwritten = reduce.inputs.iter().position(|&it| may_be_output(it, reduce.output));
         let overwritten = overwritten.filter(|&index| index > 1);
         let mut to = overwritten.map_or(output, |_| operand(stage(reduce.output, repeat, top)));
         let recv = |peer: usize, tag, local, peer_is_left, to| {
