@@ -8,7 +8,7 @@
 use std::process::Command;
 use std::time::Instant;
 
-use ucc::Collective::{self, Allreduce, Reduce, ReduceScatter};
+use ucc::Collective::{self, Allreduce, Reduce, ReduceScatter, ReduceScatterv};
 use ucc::launch::Launcher;
 use ucc::{Context, Datatype, Memory, Op, Result, Team, raw};
 
@@ -39,9 +39,14 @@ fn ratio(teams: [&Team; 2], collective: Collective, in_place: bool, bytes: usize
     let side = |data: &mut [f32], count| {
         raw::Buffer::new(data.as_mut_ptr().cast(), count, Datatype::Float32, Memory::Host)
     };
-    let dst_count = if collective == ReduceScatter { count / size } else { count };
+    let dst_count = if matches!(collective, Allreduce | Reduce) { count } else { count / size };
     let mut call = raw::Call::new(collective, side(&mut src, count), side(&mut dst, dst_count));
     call.in_place = in_place;
+    let counts = vec![count / size; size];
+    if collective == ReduceScatterv {
+        let counts = raw::Counts::Usize(&counts);
+        call.dst = call.dst.with_elements(raw::Elements::Blocks { counts, displacements: None });
+    }
     let calls = (TURN_SECONDS / time(teams[0], &call, 2)?).ceil() as usize;
     let mut ratios = Vec::new();
     for turn in 0..TURNS {
@@ -59,9 +64,8 @@ fn rank() -> Result<()> {
     let build = |reproducible| Context::builder().reproducible(reproducible).build();
     let contexts = [build(false)?, build(true)?];
     let teams = contexts.each_ref().map(Context::world);
-    for (collective, in_place) in
-        [(Allreduce, false), (Allreduce, true), (Reduce, false), (ReduceScatter, false)]
-    {
+    let calls = [Allreduce, Reduce, ReduceScatter, ReduceScatterv].map(|it| (it, false));
+    for (collective, in_place) in calls.into_iter().chain([(Allreduce, true)]) {
         let mut row =
             format!("{:20}", format!("{collective}{}", [" ", " in place"][in_place as usize]));
         for bytes in BYTES {

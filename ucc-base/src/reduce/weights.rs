@@ -3,7 +3,8 @@
 /// How many ranks' contributions each input of a reduction holds.
 ///
 /// A partial result of a floating-point average is its sum divided by [`scale`](Self::scale) of its
-/// weight. So it is no greater than the greatest contribution, and about as precise as their mean.
+/// weight. So it is no greater than the greatest contribution, and as precise as their mean
+/// unless it is subnormal.
 ///
 /// A step multiplies each input by its scale, adds, and divides by the [`divisor`](Self::divisor).
 /// For an element that this takes beyond the type's greatest number, it does the same with the

@@ -41,7 +41,9 @@ const RING: Algorithm =
 fn direct_fragment(call: &Call) -> usize {
     match call.topology.nodes().len() {
         1 if !call.stages_inputs() => 0,
-        1 if call.topology.accelerated => call.share_of(IN_PLACE_FRAGMENT, call.size()),
+        1 if call.topology.accelerated && !call.shape.collective.is_vector() => {
+            call.share_of(IN_PLACE_FRAGMENT, call.size())
+        }
         1 => call.working_set(),
         _ => call.share_of(call.working_sets(call.size()), call.size()),
     }
