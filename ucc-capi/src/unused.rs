@@ -25,9 +25,10 @@ extern "C" fn warn_if_unused() {
         let _ = Config::from_env().unwrap_or_default().init_logging();
         logging::emit!(
             Warn,
-            "libucc.so.1 was preloaded, but this MPI job never used it. It needs an MPI that is \
-             built with UCC and told to use it, as Open MPI is by --mca coll_ucc_enable 1 --mca \
-             coll_ucc_priority 100. libucc_mpi.so, from scripts/install-mpi, needs neither"
+            "libucc.so.1 was preloaded, but this MPI job never used it for a collective. That needs \
+             an MPI that is built with UCC and told to use it (Open MPI by --mca coll_ucc_enable 1 \
+             --mca coll_ucc_priority 100), and a call that the MPI does not keep for itself. \
+             libucc_mpi.so, from scripts/install-mpi, works under any MPI"
         );
     }
 }

@@ -19,6 +19,8 @@ pub struct Services {
     /// The processes that have the library, in a communicator that the program never sees.
     pub members: MPI_Comm,
     pub rank: c_int,
+    /// Whether a rule may refuse a call for its kind of memory, in which its ranks can differ.
+    pub rules_ask_memory: bool,
 }
 
 // SAFETY: the handles are only passed to MPI, by threads that the program has let call it.
@@ -123,11 +125,21 @@ impl Communicator {
         (call.is_blocking, call.is_from_mpi) = (true, true);
         // SAFETY: the caller's contract.
         match unsafe { self.team.run_polling(call, || self.services.poll_mpi()) } {
-            Err(error) if error.kind() == ErrorKind::NotSupported => {
-                Err(Unserved::Passed(Reason::Rule))
-            }
+            Err(error) if error.kind() == ErrorKind::NotSupported => Err(self.unsupported(&error)),
             outcome => Ok(outcome??),
         }
+    }
+
+    #[cold]
+    fn unsupported(&self, error: &ucc::Error) -> Unserved {
+        if !self.services.rules_ask_memory {
+            return Unserved::Passed(Reason::Rule);
+        }
+        let why = "a rule with the score 0 names a kind of memory, in which ranks may differ";
+        Unserved::refusal(
+            mpi_sys::MPI_ERR_OTHER,
+            format!("{error}. It cannot go to MPI, since {why}"),
+        )
     }
 
     /// # Safety

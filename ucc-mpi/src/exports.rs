@@ -7,6 +7,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
+use mpi_sys::MPI_Comm;
 use ucc::internals::LoadedLibrary;
 
 use crate::collectives;
@@ -29,9 +30,12 @@ unsafe impl Sync for Next {}
 impl Next {
     #[cold]
     fn find(name: &str) -> Self {
-        let own = library().symbol(name);
+        let Some(library) = library() else {
+            return Self { profiler: None, mpi: LoadedLibrary::next_symbol(name) };
+        };
+        let own = library.symbol(name);
         let profiler = LoadedLibrary::next_symbol(name).filter(|&next| Some(next) != own);
-        Self { profiler, mpi: library().symbol(&format!("P{name}")) }
+        Self { profiler, mpi: library.symbol(&format!("P{name}")) }
     }
 }
 
@@ -158,3 +162,16 @@ unsafe fn start_after(code: c_int) -> c_int {
 
 export!("MPI_Init", (count arguments), |pass| start_after(pass()));
 export!("MPI_Init_thread", (count arguments required provided), |pass| start_after(pass()));
+
+/// # Safety
+/// `place` is null, or points to the communicator that `free` frees.
+unsafe fn release(place: *const MPI_Comm, free: impl FnOnce() -> c_int) -> c_int {
+    match Job::get().filter(|_| !place.is_null()) {
+        // SAFETY: the caller's contract, and with a job the MPI has the bindings' handles.
+        Some(job) => job.release(unsafe { place.read() }, free),
+        None => free(),
+    }
+}
+
+export!("MPI_Comm_free", (place), |pass| release(place.get(), pass));
+export!("MPI_Comm_disconnect", (place), |pass| release(place.get(), pass));

@@ -1,5 +1,6 @@
 //! The library's life from `MPI_Init` to `MPI_Finalize`, and which communicators it serves.
 
+use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,7 +9,10 @@ use std::sync::{Arc, Once, OnceLock};
 use mpi_sys::MPI_Comm;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use ucc::internals::config::core::MPI_ROLL_CALL_TIME;
+use ucc::internals::config::core::{
+    CL_BASIC_TUNE, CL_HIER_TUNE, MPI_ROLL_CALL_TIME, TL_TUNE, TUNE,
+};
+use ucc::internals::config::{Tune, Value};
 use ucc::internals::logging;
 use ucc::{Config, Context, Error, Oob, raw};
 
@@ -23,6 +27,11 @@ use crate::roll_call;
 const CALLS_PER_POLL: u64 = 64;
 
 static JOB: OnceLock<Job> = OnceLock::new();
+
+thread_local! {
+    /// The communicators whose attributes' callbacks this thread may be running.
+    static BEING_FREED: RefCell<Vec<Word>> = const { RefCell::new(Vec::new()) };
+}
 
 pub struct Job {
     services: Services,
@@ -57,7 +66,6 @@ impl Job {
             let config = Config::from_env().unwrap_or_default();
             drop(config.init_logging().or_else(|_| Config::default().init_logging()));
             let started = Mpi::load()
-                .map_err(|why| format!("{why}. Run scripts/install-mpi with that MPI's mpicc"))
                 // SAFETY: the caller's contract.
                 .map(|mpi| unsafe { Self::connect(Box::leak(Box::new(mpi)), &config) })
                 .and_then(|job| job.map_err(|unserved| Error::from(unserved).to_string()));
@@ -95,8 +103,9 @@ impl Job {
                 null_mut()
             ))?;
             let (datatypes, reductions) = (Datatypes::new(mpi, members), Reductions::new(mpi));
+            let rules_ask_memory = switches_off_by_memory(config);
             let job = Self {
-                services: Services { mpi, datatypes, reductions, members, rank },
+                services: Services { mpi, datatypes, reductions, members, rank, rules_ask_memory },
                 key: new_key(on_free)?,
                 open: Mutex::new(Some(Open { context, communicators: FxHashMap::default() })),
                 labels: AtomicU64::new(0),
@@ -132,6 +141,22 @@ impl Job {
         Some(0)
     }
 
+    /// Has `free` free a communicator. Its callbacks may call collectives on it, which go to MPI:
+    /// an entry made for those would outlive it, and serve the next one with its handle.
+    pub fn release(&self, handle: MPI_Comm, free: impl FnOnce() -> c_int) -> c_int {
+        self.forget(handle);
+        // A program may free communicators as it exits, when this thread's variables are gone.
+        let _ = BEING_FREED.try_with(|handles| handles.borrow_mut().push(Word::of(handle)));
+        let code = free();
+        let _ = BEING_FREED.try_with(|handles| handles.borrow_mut().pop());
+        code
+    }
+
+    fn forget(&self, handle: MPI_Comm) {
+        let entry = self.open.lock().as_mut().map(|it| it.communicators.remove(&Word::of(handle)));
+        drop(entry);
+    }
+
     #[cold]
     unsafe fn give_up(
         &self,
@@ -163,6 +188,10 @@ impl Job {
         let mpi = self.services.mpi;
         if handle == mpi.no_comm || Word::of(handle) == Word::of(0) {
             return None;
+        }
+        if BEING_FREED.try_with(|handles| handles.borrow().contains(&Word::of(handle))) == Ok(true)
+        {
+            return Some(Err(Reason::BeingFreed));
         }
         // SAFETY: the contract of `serve`.
         let entry = match unsafe { self.make_team(handle) } {
@@ -210,6 +239,13 @@ impl Job {
     }
 }
 
+/// Whether a rule gives the score 0 to one kind of memory.
+fn switches_off_by_memory(config: &Config) -> bool {
+    let settings = [&TUNE, &TL_TUNE, &CL_BASIC_TUNE, &CL_HIER_TUNE].into_iter();
+    let tunes = settings.flat_map(|it| config.given(it)).flat_map(|(_, text)| Tune::parse(text));
+    tunes.flat_map(|tune| tune.0).any(|rule| rule.switches_off() && rule.memories.is_some())
+}
+
 /// Runs `action` while the errors that belong to no communicator are returned.
 unsafe fn returning_errors<T>(mpi: &Mpi, action: impl FnOnce() -> Served<T>) -> Served<T> {
     let mut handlers = Vec::new();
@@ -242,8 +278,7 @@ unsafe extern "C" fn no_copy(
 }
 
 unsafe extern "C" fn on_free(handle: MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
-    let remove = |job: &Job| job.open.lock().as_mut()?.communicators.remove(&Word::of(handle));
-    drop(Job::get().and_then(remove));
+    Job::get().inspect(|job| job.forget(handle));
     0
 }
 

@@ -24,17 +24,19 @@ pub enum Reason {
     Neighborhood,
     Intercommunicator,
     Outsiders,
+    BeingFreed,
     NonCommutative,
     UndefinedReduction,
     Rule,
 }
 
 /// In the order of [`Reason`].
-const REASONS: [&str; 7] = [
+const REASONS: [&str; 8] = [
     "non-blocking",
     "neighborhood",
     "intercommunicator",
     "processes without the library or of another job",
+    "communicator being freed",
     "non-commutative operation",
     "operation not standard for the datatype",
     "selection rule",

@@ -69,6 +69,24 @@ impl<'a> Staging<'a> {
         Ok(packed)
     }
 
+    /// Packs or unpacks one region straight into the other, if just one needs that and the other is
+    /// in host memory. Says whether it has.
+    ///
+    /// # Safety
+    /// Both are valid, and apart.
+    pub unsafe fn convert_between(&self, from: &Region, to: &Region) -> Served<bool> {
+        let (way, spread, dense, run) = match (from.run(), to.run()) {
+            (None, Some(run)) => (Way::Pack, from, to, run),
+            (Some(run), None) => (Way::Unpack, to, from, run),
+            _ => return Ok(false),
+        };
+        if from.bytes() != to.bytes() || self.is_on_device(dense)? {
+            return Ok(false);
+        }
+        // SAFETY: the caller's contract.
+        unsafe { self.convert(way, spread, run) }.map(|()| true)
+    }
+
     /// Unpacks what the call has written.
     #[inline(always)]
     pub fn finish(self) -> Served {

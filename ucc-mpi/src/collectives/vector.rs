@@ -9,8 +9,9 @@ use ucc::{Collective, Datatype, Memory};
 
 use super::{UNUSED, own_block, run, written};
 use crate::communicator::{Communicator, Count};
+use crate::datatype::Region;
 use crate::outcome::{Served, Unserved};
-use crate::staging::Access::{self, Read, Update};
+use crate::staging::Access::{self, Read, Update, Write};
 use crate::staging::Staging;
 
 /// One number for each rank.
@@ -40,6 +41,7 @@ type Side<N> = (*mut u8, *const N, *const N, Types);
 /// Where a side's blocks are as bytes, each in place or packed.
 #[derive(Default)]
 struct Blocks {
+    base: *mut u8,
     lengths: List,
     starts: List,
 }
@@ -50,43 +52,77 @@ impl Blocks {
         &mut self,
         comm: &Communicator,
         staging: &mut Staging,
-        (buffer, counts, displacements, types): Side<N>,
+        side: Side<N>,
         access: Access,
     ) -> Served<Option<Buffer<'_>>> {
+        self.list_all_but(None, comm, staging, side, access)?;
+        Ok(self.buffer())
+    }
+
+    /// Leaves one rank's block empty, and returns its region if it has one.
+    #[inline(always)]
+    unsafe fn list_all_but<N: Count>(
+        &mut self,
+        skipped: Option<usize>,
+        comm: &Communicator,
+        staging: &mut Staging,
+        (buffer, counts, displacements, types): Side<N>,
+        access: Access,
+    ) -> Served<Option<Region>> {
         let (counts, displacements) = (per_rank(comm, counts)?, per_rank(comm, displacements)?);
-        let common = match types {
+        let mut latest = match types {
             Types::One(datatype) if counts.iter().any(|&count| count.into() != 0) => {
                 Some(comm.layout(datatype)?)
             }
             _ => None,
         };
         // From null the starts are addresses, and the library asks where each block lives.
-        let base =
-            if common.is_some_and(|it| it.is_dense()) { buffer } else { std::ptr::null_mut() };
+        self.base =
+            if latest.is_some_and(|it| it.is_dense()) { buffer } else { std::ptr::null_mut() };
+        self.lengths.resize(counts.len(), 0);
+        self.starts.resize(counts.len(), 0);
+        let mut left_out = None;
         for (rank, (count, &displacement)) in counts.iter().zip(displacements).enumerate() {
             let count = count.checked()?;
-            let (layout, unit) = match (common, types) {
-                (Some(layout), _) => (layout, layout.extent),
-                (None, Types::PerRank(types)) if count > 0 => {
-                    (comm.layout(per_rank(comm, types)?[rank])?, 1)
+            let (layout, unit) = match (types, latest) {
+                (Types::One(_), Some(layout)) => (layout, layout.extent),
+                (Types::PerRank(types), _) if count > 0 => {
+                    let handle = per_rank(comm, types)?[rank];
+                    let known = latest.filter(|it| it.handle == handle);
+                    (*latest.insert(known.map_or_else(|| comm.layout(handle), Ok)?), 1)
                 }
-                (None, _) => {
-                    self.lengths.push(0);
-                    self.starts.push(0);
-                    continue;
-                }
+                _ => continue,
             };
             let offset = (displacement.into() as isize).wrapping_mul(unit);
             let region = comm.region(buffer.wrapping_offset(offset), count, layout)?;
-            self.lengths.push(region.bytes());
-            self.starts.push(
-                staging.run_of(&region, access)?.expose_provenance().wrapping_sub(base.addr()),
-            );
+            match skipped == Some(rank) {
+                true => left_out = Some(region),
+                false => self.set(rank, staging, &region, access)?,
+            }
         }
+        Ok(left_out)
+    }
+
+    #[inline(always)]
+    unsafe fn set(
+        &mut self,
+        rank: usize,
+        staging: &mut Staging,
+        region: &Region,
+        access: Access,
+    ) -> Served {
+        let first = staging.run_of(region, access)?.expose_provenance();
+        (self.lengths[rank], self.starts[rank]) =
+            (region.bytes(), first.wrapping_sub(self.base.addr()));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn buffer(&self) -> Option<Buffer<'_>> {
         let (counts, displacements) =
             (Counts::Usize(&self.lengths), Some(Counts::Usize(&self.starts)));
-        let whole = Buffer::new(base, 0, Datatype::Uint8, Memory::Unknown);
-        Ok(Some(whole.with_elements(Elements::Blocks { counts, displacements })))
+        let whole = Buffer::new(self.base, 0, Datatype::Uint8, Memory::Unknown);
+        Some(whole.with_elements(Elements::Blocks { counts, displacements }))
     }
 }
 
@@ -178,7 +214,20 @@ pub unsafe fn alltoallw<N: Count>(
     recv_types: *const Type,
 ) -> Served {
     let send = (send, send_counts, send_starts, Types::PerRank(send_types));
-    exchange(comm, send, (recv, recv_counts, recv_starts, Types::PerRank(recv_types)))
+    let recv = (recv, recv_counts, recv_starts, Types::PerRank(recv_types));
+    if comm.is_in_place(send.0) {
+        return exchange(comm, send, recv);
+    }
+    // A transpose has a derived datatype on one side, and its own block then needs only one copy.
+    let (mut staging, rank) = (Staging::new(comm), comm.team.rank());
+    let (mut sent, mut received) = (Blocks::default(), Blocks::default());
+    let from = sent.list_all_but(Some(rank), comm, &mut staging, send, Read)?;
+    let to = received.list_all_but(Some(rank), comm, &mut staging, recv, Write)?;
+    if !from.zip(to).map_or(Ok(false), |(from, to)| staging.convert_between(&from, &to))? {
+        from.map_or(Ok(()), |from| sent.set(rank, &mut staging, &from, Read))?;
+        to.map_or(Ok(()), |to| received.set(rank, &mut staging, &to, Write))?;
+    }
+    run(comm, staging, Collective::Alltoallv, [sent.buffer(), received.buffer()], 0)
 }
 
 #[inline(always)]

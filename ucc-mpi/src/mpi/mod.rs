@@ -68,9 +68,10 @@ unsafe extern "C" {
 type Constants = FxHashMap<&'static str, (&'static str, Word)>;
 
 /// The MPI that the program has loaded. Only a call of one of its functions asks for it.
-pub fn library() -> &'static LoadedLibrary {
-    static LIBRARY: OnceLock<LoadedLibrary> = OnceLock::new();
-    LIBRARY.get_or_init(|| LoadedLibrary::of_mpi().expect("the program has loaded an MPI"))
+/// A serial stub, as MUMPS and LAMMPS have, is none.
+pub fn library() -> Option<&'static LoadedLibrary> {
+    static LIBRARY: OnceLock<Option<LoadedLibrary>> = OnceLock::new();
+    LIBRARY.get_or_init(LoadedLibrary::of_mpi).as_ref()
 }
 
 /// An MPI that has the ABI of the bindings.
@@ -91,15 +92,17 @@ unsafe impl Sync for Mpi {}
 impl Mpi {
     /// The error says why the program's MPI cannot be used.
     pub fn load() -> Result<Self, String> {
+        const CURE: &str = "Run scripts/install-mpi with that MPI's mpicc";
         // SAFETY: both are literals of constants.c.
         let (family, symbol) = unsafe { (text(ucc_mpi_family), text(ucc_mpi_family_symbol)) };
-        let (library, path) = (library(), library().path().display());
+        let library = library().ok_or("the program's MPI has no profiling interface")?;
+        let path = library.path().display();
         if library.symbol(symbol).is_none() {
-            return Err(format!("it is built for {family}, but the program uses {path}"));
+            return Err(format!("it is built for {family}, but the program uses {path}. {CURE}"));
         }
         // SAFETY: all MPIs of a family have one ABI.
         let functions = unsafe { Functions::load(library) };
-        let functions = functions.map_err(|name| format!("{path} lacks {name}"))?;
+        let functions = functions.map_err(|name| format!("{path} lacks {name}. {CURE}"))?;
         let mut constants = Constants::default();
         let (library, list) = (std::ptr::from_ref(library).cast(), (&raw mut constants).cast());
         // SAFETY: each callback gets the pointer that it expects, and the constants have these types.

@@ -6,15 +6,16 @@ use support::{Mpi, check_counts, run, succeed};
 use ucc_fake_cuda::FakeCuda;
 
 const EVERYTHING: &str = "threads movement reductions absolute_addresses communicators \
-    both_names_meet calls_that_mpi_keeps pending_traffic a_collective_inside_finalize";
+    both_names_meet calls_that_mpi_keeps pending_traffic a_collective_inside_free \
+    a_collective_inside_finalize";
 
 fn serves_every_collective(mpi: &Mpi) {
     for (ranks, scenarios) in [(1, "movement reductions"), (2, EVERYTHING), (5, EVERYTHING)] {
         let log = succeed(&mut mpi.preloaded(ranks, mpi.program(), scenarios));
         check_counts(&log, ranks);
         assert!(!log.contains("WARN") && !log.contains("ERROR"), "{log}");
-        let reasons =
-            "non-blocking: 1; neighborhood: 1; intercommunicator: 1; non-commutative operation: 1";
+        let reasons = "non-blocking: 1; neighborhood: 1; intercommunicator: 1; \
+            communicator being freed: 3; non-commutative operation: 1";
         assert_eq!(log.contains(reasons), ranks > 1, "{log}");
     }
 }
@@ -148,4 +149,24 @@ fn open_mpi_keeps_a_communicator_that_joins_two_jobs() {
     // Spawned processes inherit mpirun's environment, and reach their parents by TCP.
     job.env("LD_PRELOAD", mpi.library()).env("OMPI_MCA_btl", "self,tcp");
     check_counts(&succeed(job.env("OMPI_MCA_btl_tcp_if_include", "lo")), 4);
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn stands_aside_for_a_serial_stub() {
+    let mpi = &support::MPICH;
+    let log = succeed(&mut mpi.preloaded(1, &mpi.serial_program(), ""));
+    assert!(log.contains("stands aside") && log.contains("no profiling interface"), "{log}");
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_rule_passes_calls_on_unless_it_names_a_kind_of_memory() {
+    let mpi = &support::MPICH;
+    let with_rule =
+        |rule| run(mpi.preloaded(2, mpi.program(), "absolute_addresses").env("UCC_TUNE", rule));
+    let (is_ok, log) = with_rule("bcast:0");
+    assert!(is_ok && log.matches("selection rule: 1").count() == 2, "{log}");
+    let (is_ok, log) = with_rule("bcast:host:0");
+    assert!(!is_ok && log.contains("names a kind of memory"), "{log}");
 }

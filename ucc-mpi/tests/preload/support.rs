@@ -105,6 +105,19 @@ impl Mpi {
         self.compile("mpicc", "profiler.so", &["profiler.c"], &["-shared", "-fPIC"])
     }
 
+    /// A program that links a serial stub in place of an MPI.
+    pub fn serial_program(&self) -> PathBuf {
+        let [stub, program] = ["libstub.so", "serial"].map(|name| self.folder.join(name));
+        let cc = |output: &Path| {
+            let mut cc = Command::new("cc");
+            cc.arg(source("tests/programs/serial.c")).arg("-o").arg(output);
+            cc
+        };
+        succeed(cc(&stub).args(["-DSTUB", "-shared", "-fPIC"]));
+        succeed(cc(&program).arg(&stub));
+        program
+    }
+
     pub fn process(&self, has_library: bool, program: &Path, arguments: &str) -> Process {
         let preload = || format!("LD_PRELOAD={}", self.library().display());
         let start = has_library.then(|| ["env".into(), preload(), "HAS_LIBRARY=y".into()]);

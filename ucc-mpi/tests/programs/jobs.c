@@ -38,6 +38,33 @@ SCENARIO(a_collective_inside_finalize)
     MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
 }
 
+static int sum_while_freed(MPI_Comm freed, int key, void *value, void *state)
+{
+    (void)key, (void)value, (void)state;
+    CHECK(sum_over(freed, 1) == size), passed++;
+    return MPI_SUCCESS;
+}
+
+/* The attribute is set on an unused communicator, then before its first use, then after. */
+SCENARIO(a_collective_inside_free)
+{
+    int key;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, sum_while_freed, &key, NULL);
+    for (int round = 0; round < 3; round++) {
+        MPI_Comm all, alone;
+        MPI_Comm_dup(comm, &all);
+        if (round == 2)
+            SERVED(MPI_Barrier(all));
+        MPI_Comm_set_attr(all, key, NULL);
+        if (round == 1)
+            SERVED(MPI_Barrier(all));
+        MPI_Comm_free(&all);
+        MPI_Comm_split(comm, rank, 0, &alone);
+        CHECK(sum_over(alone, 1) == 1), served++;
+        MPI_Comm_free(&alone);
+    }
+}
+
 SCENARIO(both_names_meet)
 {
     SERVED(rank % 2 ? PMPI_Barrier(comm) : MPI_Barrier(comm));
