@@ -103,7 +103,7 @@ impl Peer {
             todo: Vec::new(),
             inbox: VecDeque::new(),
             pulls: Pulls::default(),
-            rendezvous: Rendezvous::new(Lease::new(local.key), local.on_device.clone()),
+            rendezvous: Rendezvous::new(Lease::new(local.key), &local.on_device),
             is_attended: false,
         }
     }

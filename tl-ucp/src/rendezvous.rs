@@ -10,7 +10,7 @@
 
 use std::collections::hash_map::Entry;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Poll;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -20,8 +20,8 @@ use crate::descriptor::{Descriptor, piece_of};
 use crate::lease::Lease;
 use crate::ucx::{Endpoint, Request, Worker};
 
-/// Each piece that involves device memory holds a clone.
-#[derive(Clone, Default)]
+/// Each piece that involves device memory holds a strong reference.
+#[derive(Default)]
 pub(crate) struct DevicePieces(Arc<()>);
 
 impl DevicePieces {
@@ -34,7 +34,7 @@ impl DevicePieces {
 struct Piece {
     bytes: usize,
     request: Request,
-    _on_device: Option<DevicePieces>,
+    _on_device: Option<Arc<()>>,
 }
 
 /// Which end of a message this rank is.
@@ -57,11 +57,12 @@ pub(crate) struct Rendezvous {
     pieces: [FxHashMap<u64, Piece>; 2],
     /// The first tags of the peer's messages that have been discarded.
     discarded: FxHashSet<u64>,
-    on_device: DevicePieces,
+    on_device: Weak<()>,
 }
 
 impl Rendezvous {
-    pub fn new(lease: Lease, on_device: DevicePieces) -> Self {
+    pub fn new(lease: Lease, on_device: &DevicePieces) -> Self {
+        let on_device = Arc::downgrade(&on_device.0);
         let (endpoint, is_connected, is_closed, connecting, pieces, discarded) = Default::default();
         Self { endpoint, is_connected, is_closed, connecting, lease, pieces, discarded, on_device }
     }
@@ -104,7 +105,7 @@ impl Rendezvous {
     }
 
     fn keep(&mut self, side: Side, tag: u64, request: Request, bytes: usize, is_on_device: bool) {
-        let _on_device = is_on_device.then(|| self.on_device.clone());
+        let _on_device = self.on_device.upgrade().filter(|_| is_on_device);
         self.pieces[side as usize].insert(tag, Piece { bytes, request, _on_device });
     }
 
@@ -219,4 +220,11 @@ pub(crate) fn discard_one(worker: &Worker, tag: Option<u64>) -> bool {
     worker.has_unexpected(tag)
         // SAFETY: there is no byte to write.
         && unsafe { worker.receive_tagged(tag, nothing) }.map(|it| worker.release(it)).is_ok()
+}
+
+#[test]
+fn a_peer_without_device_pieces_lets_any_thread_poll() {
+    let on_device = DevicePieces::default();
+    let _peer = Rendezvous::new(Lease::new(1), &on_device);
+    assert!(!on_device.exist());
 }

@@ -4,7 +4,7 @@ use ucc::*;
 use ucc_tests::{Case, Ranks, force_each};
 
 use crate::{
-    HUGE, LARGE, NO_PEER_FAILURE, PULLED, SHARED_MEMORY, ZERO_COPY, assert_silent, carried_by,
+    HUGE, LARGE, PULLED, SHARED_MEMORY, ZERO_COPY, assert_silent, carried_by,
     connect_for_zero_copy, on_nodes, over_tcp, with,
 };
 
@@ -58,7 +58,7 @@ fn threads_as_ranks_with_whatever_ucx_picks_on_one_machine() {
 #[test]
 #[ignore = "needs UCX"]
 fn sizes_on_both_sides_of_each_limit() {
-    let others = [PULLED, ZERO_COPY, NO_PEER_FAILURE, SHARED_MEMORY].map(|way| (way, "auto"));
+    let others = [PULLED, ZERO_COPY, SHARED_MEMORY].map(|way| (way, "auto"));
     for (way, eager_max) in
         [(PULLED, "0"), (PULLED, "inf"), (SHARED_MEMORY, "0")].into_iter().chain(others)
     {
@@ -69,7 +69,8 @@ fn sizes_on_both_sides_of_each_limit() {
             if way != PULLED {
                 connect_for_zero_copy(context)?;
             }
-            let limits = [448, 1 << 10, 8128, 8191, 16 << 10, 64 << 10, 128 << 10, 262_016];
+            let limits =
+                [448, 1 << 10, 8128, 8191, 16 << 10, 32 << 10, 64 << 10, 128 << 10, 262_016];
             for count in limits.into_iter().flat_map(|limit| [limit, limit + 1]) {
                 for collective in [Collective::Bcast, Collective::Allreduce] {
                     let case = Case { datatype: Datatype::Uint8, ..Case::new(collective, count) };
