@@ -175,6 +175,7 @@ def coalesced(case: Case) -> list[Tensor]:
     return [*tensors, *itertools.chain(*outputs)]
 
 
+HAS_OLD_GLOO = torch.__version__ < "2.13"
 REDUCTIONS = [all_reduce, reduce, reduce_scatter, reduce_scatter_single]
 OPERATIONS = [*REDUCTIONS, broadcast, gather, scatter, all_gather, all_gather_single, all_to_all]
 OPERATIONS += [all_to_all_single, all_to_all_single_uneven, ring, coalesced]
@@ -191,6 +192,9 @@ def assert_same(ours: list[Tensor], theirs: list[Tensor], what: object) -> None:
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_operation(operation: Callable[[Case], list[Tensor]], size: int) -> None:
+    if HAS_OLD_GLOO and operation in (all_to_all, short_forms):
+        pytest.skip("this release's Gloo has no such call to compare with")
+
     def body(_rank: int, _size: int) -> None:
         gloo = dist.new_group(backend="gloo")
         shapes = [(dtype, 5) for dtype in DTYPES] + [(torch.float32, n) for n in (0, 1, 50_001)]
@@ -212,6 +216,8 @@ def test_reduce_ops(size: int) -> None:
         pairs = [*itertools.product(ordered, [torch.float32, torch.int64, torch.bool])]
         pairs += [*itertools.product(bitwise, [torch.int32, torch.bool])]
         for operation, (op, dtype) in itertools.product(REDUCTIONS, pairs):
+            if HAS_OLD_GLOO and operation in (reduce_scatter, reduce_scatter_single):
+                continue  # Gloo's ignores the operation.
             run = functools.partial(operation, op=op)
             case = Case(dist.group.WORLD, dtype)
             assert_same(run(case), run(Case(gloo, dtype)), (operation, op, case))

@@ -1,5 +1,7 @@
 """torch.compile round each kind of call."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -43,6 +45,19 @@ def test_compiled_calls_give_the_same_values(function: object, whole_group: bool
         for step in range(2):
             x = torch.arange(4.0) + 10 * rank + step
             torch.testing.assert_close(compiled(x), function(x))
+
+    ranks.run(2, body, whole_group=whole_group)
+
+
+@marks.each_route
+def test_a_graph_can_wait_for_a_call_that_was_made_outside(whole_group: bool) -> None:
+    def body(rank: int, _size: int) -> None:
+        with functional.allow_inflight_collective_as_graph_input_ctx():
+            time.sleep(0.2 * rank)
+            dist.all_reduce(total := torch.ones(4), async_op=True)
+            assert torch.ops._c10d_functional.wait_tensor(total).eq(2).all()
+            dist.all_reduce(total, async_op=True).wait()
+            assert not whole_group or torch._C._distributed_c10d._get_work_registry_size() == 0
 
     ranks.run(2, body, whole_group=whole_group)
 

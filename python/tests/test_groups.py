@@ -136,10 +136,12 @@ def test_abort_and_closing_stop_running_calls() -> None:
             with pytest.raises(CommunicationError, match="rank 0 aborted"):
                 sum_of_ranks(aborted)
         _group.GRACE_SECONDS = 0.1
-        work = dist.irecv(torch.empty(1), 1 - rank, closed)
+        works = [dist.irecv(torch.empty(1), 1 - rank, closed)]
+        works.append(dist.isend(torch.empty(1 << 23), 1 - rank, closed, tag=1))
         dist.barrier()
         dist.destroy_process_group(closed)
-        with pytest.raises(CommunicationError, match="closed the process group"):
-            work.wait()
+        for work in works:
+            with pytest.raises(CommunicationError, match="closed the process group"):
+                work.wait()
 
     ranks.run(2, body)

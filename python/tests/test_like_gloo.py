@@ -57,6 +57,40 @@ def test_a_receive_from_any_rank_lasts_while_a_sender_does() -> None:
     ranks.run(3, body, dying=[1, 2])
 
 
+def test_a_rank_may_leave_with_a_receive_standing() -> None:
+    def body(rank: int, _size: int) -> None:
+        store, group = dist.distributed_c10d._get_default_store(), dist.new_group()
+        if rank == 2:
+            dist.irecv(torch.empty(1), group=group)
+            dist.destroy_process_group(group)
+            store.set("left", "")
+        else:
+            store.wait(["left"])
+            (dist.send if rank else dist.recv)(value := torch.tensor(rank), 1 - rank, group)
+            assert value == 1
+        dist.barrier()
+
+    ranks.run(3, body)
+
+
+def test_arguments_may_have_torchs_names_and_timeouts_be_seconds() -> None:
+    def body(rank: int, _size: int) -> None:
+        world, both, mine = dist.group.WORLD, torch.zeros(2), torch.tensor([rank + 1.0])
+        world.set_timeout(30.0)
+        world._allgather_base(input=mine, output=both).wait(timeout=30.0)
+        assert both.tolist() == [1, 2]
+        send = world.send(tag=3, dstRank=1 - rank, tensors=[both * (rank + 1)])
+        world.recv(tag=3, tensors=[got := torch.zeros(2)], srcRank=1 - rank).wait()
+        send.wait()
+        assert got.equal(both * (2 - rank))
+        world.monitored_barrier(30.0)
+        options = world._get_backend(torch.device("cpu")).options
+        options._timeout = timedelta(seconds=31)
+        assert world._get_backend(torch.device("cpu")).options._timeout.total_seconds() == 31
+
+    ranks.run(2, body)
+
+
 def test_a_receive_takes_a_shorter_message_and_no_longer_one() -> None:
     def body(rank: int, _size: int) -> None:
         for length in LENGTHS:
@@ -181,6 +215,8 @@ def test_premul_sum() -> None:
             assert torch.cat([everywhere, half, listed]).eq(4).all()
             assert at_root.eq(4 if rank else 2).all()
             assert mine.eq(4 * rank + 2).all()
+            dist.all_reduce(loss := mine[0].clone(), op)
+            assert loss == 4
         with pytest.raises(ValueError, match=r"cannot multiply torch\.int64"):
             dist.all_reduce(torch.tensor([1]), op)
         dist.barrier()

@@ -108,3 +108,13 @@ def test_an_execution_trace_of_gloo_is_replayed(tmp_path: Path) -> None:
     ranks.run_bare(3, body)
     assert '"ucc:' not in (tmp_path / "rank0.json").read_text()
     assert replayed_calls(tmp_path) == RECORDED
+
+
+@pytest.mark.skipif(not HAS_PYTHON_BACKENDS, reason="needs PyTorch 2.14")
+def test_torchs_check_for_nan_sees_calls(monkeypatch: pytest.MonkeyPatch) -> None:
+    def body(_rank: int, _size: int) -> None:
+        with pytest.raises(RuntimeError, match="NaN"):
+            dist.all_reduce(torch.tensor([float("nan")]))
+
+    monkeypatch.setenv("TORCH_DIST_NAN_CHECK", "1")
+    ranks.run(2, body, backend="gloo")

@@ -15,7 +15,11 @@ import marks
 import ranks
 
 CPU = torch.device("cpu")
-INTERNAL = re.compile("INTERNAL ASSERT|report a bug|pure virtual|recursion", re.IGNORECASE)
+INTERNAL = re.compile(
+    "INTERNAL ASSERT|report a bug|pure virtual|recursion|"
+    "unexpected keyword|positional argument|has no attribute",
+    re.IGNORECASE,
+)
 
 
 def sample(annotation: str) -> Any:
@@ -48,15 +52,18 @@ def sample(annotation: str) -> Any:
     return value
 
 
-def argument_lists(method: Any) -> list[list[Any]]:
-    """For each overload, its required arguments and all of them."""
-    lists = []
+def argument_lists(method: Any) -> list[tuple[list[Any], dict[str, Any]]]:
+    """For each overload, its required arguments, and all of them by position and by name."""
+    lists: list[tuple[list[Any], dict[str, Any]]] = []
     for parameters in re.findall(
         r"^(?:\d+\. )?\w+\(self: (.*)\) -> ", inspect.getdoc(method), re.M
     ):
         parts = [part.split(" = ") for part in re.split(r", (?:\*, )?\w+: ", parameters)[1:]]
         for used in ([part for part in parts if len(part) == 1], parts):
-            lists.append([sample(part[0]) for part in used])
+            lists.append(([sample(part[0]) for part in used], {}))
+        names = re.findall(r", (?:\*, )?(\w+): ", parameters)
+        if names and "arg0" not in names:
+            lists.append(([], {name: sample(it[0]) for name, it in zip(names, parts, strict=True)}))
     return lists
 
 
@@ -68,18 +75,18 @@ def walk(kind: type, make: Any) -> int:
         if name.startswith(("__", "_pybind")) or isinstance(member, type):
             continue
         is_property = isinstance(member, property)
-        for arguments in (
-            [[]] if is_property else argument_lists(member) if callable(member) else []
+        for arguments, keywords in (
+            [([], {})] if is_property else argument_lists(member) if callable(member) else []
         ):
-            print(kind.__name__, name, arguments, file=sys.stderr, flush=True)
+            print(kind.__name__, name, *keywords, file=sys.stderr, flush=True)  # For a crash.
             try:
                 found = getattr(make(), name)
                 if not is_property:
-                    found(*arguments)
+                    found(*arguments, **keywords)
                 successes += 1
             except Exception as error:
                 errors.append(f"{kind.__name__}.{name}: {error!r}")
-    assert not list(filter(INTERNAL.search, errors))
+    assert not (faults := list(filter(INTERNAL.search, errors))), "\n".join(faults)
     return successes
 
 
@@ -91,7 +98,7 @@ def test_every_member(backend: str, whole_group: bool) -> None:
         groups = []
 
         def group() -> dist.ProcessGroup:
-            # A receive that nothing matches would hold up the closing.
+            # A send that nothing matches would hold up the closing.
             while groups:
                 groups.pop().abort()
             groups.append(dist.new_group(timeout=timedelta(seconds=1)))

@@ -79,6 +79,7 @@ def test_every_way_to_ask_for_gloo(whole_group: bool) -> None:
             groups.append(dist.init_device_mesh("cpu", (1, 2)).get_group(1))
             assert all(map(is_ours, groups))
             assert dist.get_backend(groups[2]) == "gloo"
+            assert isinstance(groups[2]._get_backend(torch.device("cpu")), dist.ProcessGroupGloo)
             logged = train_a_step()._get_ddp_logging_data()["backend_name"]
             assert not whole_group or logged == groups[0].name() == "gloo"
             dist.destroy_process_group()

@@ -20,7 +20,7 @@ from pathlib import Path
 
 RANKS = 3
 WATCHDOG_SECONDS = 100
-FEWEST_PASSES = 111
+FEWEST_PASSES = 112
 """Fewer would mean that the cases are being skipped for a wrong reason."""
 
 parser = argparse.ArgumentParser(description=__doc__)

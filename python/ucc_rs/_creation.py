@@ -1,5 +1,6 @@
 """Decides what serves a group that torch is making."""
 
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -97,7 +98,7 @@ def _join(meeting: Meeting, site: _Site, whole_group: bool | None) -> Any:
     group.name = site.group_name
     _gloo.share_privileges()
     if whole_group is None:
-        whole_group = not site.others
+        whole_group = not site.others and not _wants_torchs_hooks()
     if HAS_PYTHON_BACKENDS and not whole_group:
         backend = UccBackend(group)
         if site.group is not None:
@@ -114,6 +115,12 @@ def _join(meeting: Meeting, site: _Site, whole_group: bool | None) -> Any:
     if site.name == "gloo" and site.group is not None:
         front.bound_device_id = site.group.bound_device_id
     return front
+
+
+def _wants_torchs_hooks() -> bool:
+    """Whether the NaN check or flight recorder is asked for, which only torch's groups have."""
+    names = ("TORCH_DIST_NAN_CHECK", "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+    return any(os.environ.get(name, "0") != "0" for name in names)
 
 
 def _warn(message: str) -> None:

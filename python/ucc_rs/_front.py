@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from ._callbacks import this_thread
 from ._gloo import GlooLike
 from ._group import Group
 from ._operations import Operations
+from ._parameters import Timeout, by_position, seconds
 from ._recording import is_recording
 from ._work import Work
 
@@ -97,25 +97,25 @@ class Front(GlooLike):
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         timeout = getattr(timeout, "timeout", timeout)  # torch's C++ passes options.
-        is_given = timeout is not None and timeout >= timedelta()
-        seconds = timeout.total_seconds() if is_given else self._group.timeout
+        is_given = timeout is not None and seconds(timeout) >= 0
+        limit = seconds(timeout) if is_given else self._group.timeout
         with _recording.node("ucc:monitored_barrier", (), (), self._group.name, -1, 0, False):
-            _monitor.monitored_barrier(self._group, seconds, wait_all_ranks)
+            _monitor.monitored_barrier(self._group, limit, wait_all_ranks)
 
-    def start_coalescing(self, _device: torch.device | None = None) -> None:
+    def start_coalescing(self, device_type: torch.device | None = None) -> None:
         self._group.batch = []
 
-    def end_coalescing(self, _device: torch.device | None = None) -> Work:
+    def end_coalescing(self, device_type: torch.device | None = None) -> Work:
         works, self._group.batch = self._group.batch or [], None
         return Work.joining(works)
 
     _start_coalescing = start_coalescing
     _end_coalescing = end_coalescing
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._group.timeout = timeout.total_seconds()
+    def set_timeout(self, timeout: Timeout) -> None:
+        self._group.timeout = seconds(timeout)
 
-    def _set_default_timeout(self, timeout: timedelta) -> None:
+    def _set_default_timeout(self, timeout: Timeout) -> None:
         self.set_timeout(timeout)
 
     def abort(self) -> None:
@@ -143,13 +143,13 @@ class Front(GlooLike):
     def _set_sequence_number_for_group(self) -> None:
         """The ranks count from 0 together."""
 
-    def eager_connect_single_device(self, _device: torch.device) -> None:
+    def eager_connect_single_device(self, _device: torch.device, /) -> None:
         """A group is connected when it is made."""
 
-    def perform_nocolor_split(self, _device: torch.device) -> None:
+    def perform_nocolor_split(self, _device: torch.device, /) -> None:
         """Only its members make a group."""
 
-    def supports_tensor_alloc(self, _device: object) -> bool:
+    def supports_tensor_alloc(self, device: object) -> bool:
         return False
 
 
@@ -157,6 +157,8 @@ def _forwarding(name: str, called: str) -> Callable[..., Any]:
     operation = getattr(Operations, name)
 
     def call(self: Front, *args: Any, **keywords: Any) -> Any:
+        if keywords:
+            args = by_position(args, keywords)
         if self._may_divert or self._is_checked or is_recording() or _len_torch_dispatch_stack():
             return self._call_observed(name, called, args, keywords)
         return operation(self._operations, *args, **keywords)

@@ -29,22 +29,28 @@ def replace(create: Callable[..., Any]) -> None:
     """Let ``create`` make each backend that torch would have Gloo make for a new group."""
     global _replacement
     _replacement = create
-    _cover_class()
+    vars(dist)["ProcessGroupGloo"] = _cover_class()
 
 
 @functools.cache
-def _cover_class() -> None:
+def _cover_class() -> Any:
     """torch calls the class by its name, and before 2.14 no registry comes between."""
 
     class Choosing(type(Gloo)):  # type: ignore[misc]
         def __call__(cls, *args: Any, **keywords: Any) -> Any:
+            if cls is not cover:  # A program's subclass.
+                return super().__call__(*args, **keywords)
             is_for_group = sys._getframe(1).f_code.co_name in _GROUP_MAKERS
             return (_replacement if _replacement and is_for_group else Gloo)(*args, **keywords)
 
         def __instancecheck__(cls, instance: object) -> bool:
+            if cls is not cover:
+                return type.__instancecheck__(cls, instance)
             return isinstance(instance, (Gloo, GlooLike))
 
-    vars(c10d)["ProcessGroupGloo"] = Choosing("ProcessGroupGloo", (Gloo,), {})
+    cover: Any = Choosing("ProcessGroupGloo", (Gloo,), {})
+    vars(c10d)["ProcessGroupGloo"] = cover
+    return cover
 
 
 @functools.cache
@@ -60,8 +66,7 @@ def share_privileges() -> None:
         group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
     ) -> None:
         if isinstance(used := group or dist.group.WORLD, GlooLike):
-            limit = timedelta(seconds=timeout) if isinstance(timeout, float) else timeout
-            used.monitored_barrier(limit, wait_all_ranks)  # type: ignore[attr-defined]
+            used.monitored_barrier(timeout, wait_all_ranks)  # type: ignore[attr-defined]
         else:
             torchs(group, timeout, wait_all_ranks)
 

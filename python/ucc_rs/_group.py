@@ -17,6 +17,7 @@ from ._work import Work
 
 GRACE_SECONDS = 5.0
 """How long a closing group waits for calls that are still running."""
+_RECEIVE_GRACE_SECONDS = 0.1
 _FIRST_SWEEP = 8
 _WATCHDOG_SECONDS = 0.2
 
@@ -93,12 +94,19 @@ class Group:
             self.streams.abort(reason)
 
     def close(self) -> None:
-        """Let running calls end, or else stop them. Afterwards nothing touches their tensors."""
+        """Let running calls end, or else stop them.
+
+        A receive that nothing has matched is left standing, since only an abort could stop it, and
+        the other ranks may go on without this one.
+        """
         if self._process != os.getpid():
             return
-        deadline = time.monotonic() + GRACE_SECONDS
+        start = time.monotonic()
         for work in [*self._pending, *self.streams.repeats()]:
-            if not work.advance(deadline - time.monotonic()):
+            if work.is_host_receive():
+                if not work.advance(start + _RECEIVE_GRACE_SECONDS - time.monotonic()):
+                    work.abandon("this rank closed the process group before the message came")
+            elif not work.advance(start + GRACE_SECONDS - time.monotonic()):
                 self.abort("it closed the process group while a call was still running")
                 work.advance(float("inf"))
         self.team = self._context = None

@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 from . import _NAME
 from ._errors import to_exception
+from ._parameters import Timeout, seconds
 
 _LONGEST_NAP_SECONDS = 0.2
 
@@ -27,16 +28,16 @@ class Meeting:
         store: Store,
         rank: int,
         size: int,
-        timeout: timedelta,
+        timeout: Timeout,
         global_ranks: Sequence[int] = (),
         problem: str = "",
     ) -> None:
         self.rank = rank
         self.size = size
-        self.timeout = timeout
+        self.timeout = timedelta(seconds=seconds(timeout))
         self.global_ranks = list(global_ranks or range(size))
         self._rounds = itertools.count()
-        self._deadline = time.monotonic() + timeout.total_seconds()
+        self._deadline = time.monotonic() + seconds(timeout)
         lobby, word = PrefixStore(_NAME, store), secrets.token_hex(8)
         if rank > 0:
             lobby.set(f"question {rank}", word)

@@ -75,8 +75,8 @@ class Operations:
         blocks = list(self._only(outputs)) if root == self._group.rank else None
         return collective(self._group, _GATHERV, tensor, blocks, opts, root)
 
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
-        root = self._root(opts.rootRank)
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        root = 0 if opts is None else self._root(opts.rootRank)
         whole = output if root == self._group.rank else None
         return collective(self._group, _GATHER, tensor, whole, opts, root)
 
@@ -154,6 +154,8 @@ class Operations:
         if hash(op) != _PREMUL_SUM:
             return tensor
         factor = op.__getstate__()[1]  # type: ignore[index]
+        if isinstance(factor, Tensor):
+            factor = factor.reshape(())
         try:
             product = tensor.detach().clone().mul_(factor)
         except (RuntimeError, TypeError) as error:

@@ -4,7 +4,6 @@ The first is the faster, and until PyTorch 2.14 the only one. The second can sha
 """
 
 import itertools
-import types
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -17,10 +16,11 @@ from torch._C._distributed_c10d import Backend, DebugLevel, PrefixStore, Store, 
 
 from . import _callbacks, _gloo, _mending
 from ._compile import hide_from_dynamo
-from ._errors import invalid
+from ._errors import invalid, unsupported
 from ._front import Front
 from ._group import Group
 from ._meeting import Meeting
+from ._parameters import Timeout, seconds
 from ._release import HAS_PYTHON_BACKENDS
 from ._short_forms import ShortForms
 from ._work import Work
@@ -29,7 +29,7 @@ _Type = dist.ProcessGroup.BackendType
 _UNUSED_DEVICE = torch.device("ideep")
 
 
-class UccBackend(Front, Backend):  # type: ignore[misc]
+class UccBackend(ShortForms, Backend):  # type: ignore[misc]
     """Serves one or more device types of a process group."""
 
     def __init__(self, group: Group) -> None:
@@ -49,19 +49,37 @@ class UccBackend(Front, Backend):  # type: ignore[misc]
     def options(self) -> Any:
         return Backend.Options(self.name(), timedelta(seconds=self._group.timeout))
 
-    def split(self, store: Store, ranks: Sequence[int], options: Any) -> Backend:
-        if (group := _split(self._group, store, ranks, options._timeout)) is None:
+    def split(self, store: Store, ranks: Sequence[int], opts: Any) -> Backend:
+        if (group := _split(self._group, store, ranks, opts._timeout)) is None:
             return _mending.Outsider()
-        return UccBackend(group)._named(options.group_name)
+        return UccBackend(group)._named(opts.group_name)
 
-    def merge(self, store: Store, options: Any, rank: int, size: int) -> "UccBackend":
-        group = Group(Meeting(store, rank, size, options._timeout), self._group.backend)
-        return UccBackend(group)._named(options.group_name)
+    def merge(self, store: Store, opts: Any, rank: int, size: int) -> "UccBackend":
+        group = Group(Meeting(store, rank, size, opts._timeout), self._group.backend)
+        return UccBackend(group)._named(opts.group_name)
 
     def _named(self, name: str) -> "UccBackend":
         self._group.name = name
         self._set_group_uid(name)  # type: ignore[attr-defined]
         return self
+
+
+class _Options:
+    """What Gloo's options tell of a group."""
+
+    def __init__(self, group: Group, backend: str) -> None:
+        self._group = group
+        self.backend = backend
+        self.global_ranks_in_group = group.global_ranks
+        self.group_name = group.name
+
+    @property
+    def _timeout(self) -> timedelta:
+        return timedelta(seconds=self._group.timeout)
+
+    @_timeout.setter
+    def _timeout(self, timeout: timedelta) -> None:
+        self._group.timeout = seconds(timeout)
 
 
 class UccProcessGroup(ShortForms, dist.ProcessGroup):  # type: ignore[misc]
@@ -81,7 +99,7 @@ class UccProcessGroup(ShortForms, dist.ProcessGroup):  # type: ignore[misc]
         self._dispatching: Any = None
         """A group of torch's own round the same ranks, whose calls pass its dispatcher."""
         if HAS_PYTHON_BACKENDS:
-            backend = UccBackend(group)
+            self._backend = backend = UccBackend(group)
             self._dispatching = dist.ProcessGroup(group.store, group.rank, group.size)
             for torchs in (self, self._dispatching):
                 for device in self._devices:
@@ -110,13 +128,7 @@ class UccProcessGroup(ShortForms, dist.ProcessGroup):  # type: ignore[misc]
 
     @property
     def options(self) -> Any:
-        timeout, group = timedelta(seconds=self._group.timeout), self._group
-        return types.SimpleNamespace(
-            backend=self.name(),
-            _timeout=timeout,
-            global_ranks_in_group=group.global_ranks,
-            group_name=group.name,
-        )
+        return _Options(self._group, self.name())
 
     def get_group_store(self) -> Store:
         return self._group.store
@@ -153,7 +165,7 @@ class UccProcessGroup(ShortForms, dist.ProcessGroup):  # type: ignore[misc]
         name = group_name or f"{self.getGroupName()}:merge"
         return _named(merged, name, group_desc or f"{self._description}:merge")
 
-    def set_timeout(self, timeout: timedelta) -> None:
+    def set_timeout(self, timeout: Timeout) -> None:
         super().set_timeout(timeout)
         if hasattr(self._rest, "set_timeout"):
             self._rest.set_timeout(timeout)
@@ -212,6 +224,24 @@ class UccProcessGroup(ShortForms, dist.ProcessGroup):  # type: ignore[misc]
 
     def recvAnysource(self, tensors: list[Tensor], tag: int) -> Any:
         return self.recv_anysource(tensors, tag)
+
+
+def _of_backend(name: str) -> Any:
+    """A member that only torch's backends have, for the group that answers for its own."""
+
+    def find(front: UccProcessGroup) -> Any:
+        if not HAS_PYTHON_BACKENDS:
+            raise unsupported(f"{name} needs PyTorch 2.14")
+        return getattr(front._backend, name)
+
+    if isinstance(vars(Backend)[name], property):
+        return property(find)
+    return lambda front, *args, **keywords: find(front)(*args, **keywords)
+
+
+for _name, _member in vars(Backend).items():
+    if not (hasattr(UccProcessGroup, _name) or isinstance(_member, type)):
+        setattr(UccProcessGroup, _name, _of_backend(_name))
 
 
 def _split(parent: Group, store: Store, ranks: Sequence[int], timeout: timedelta) -> Group | None:

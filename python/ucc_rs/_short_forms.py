@@ -1,4 +1,4 @@
-"""The shorter forms in which programs call a process group's own methods."""
+"""The shorter forms in which programs call the methods of a process group or backend."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -10,6 +10,7 @@ from torch._C import _len_torch_dispatch_stack
 from torch._C._distributed_c10d import AllgatherOptions, AllreduceCoalescedOptions
 
 from ._front import Front
+from ._parameters import with_torchs_names
 from ._recording import is_recording
 
 _ALLREDUCE_OPTIONS = (dist.AllreduceOptions, AllreduceCoalescedOptions)
@@ -20,16 +21,22 @@ class ShortForms(Front):
     """A tensor may stand for a list of one, and options may be given one by one."""
 
     def allreduce(
-        self, tensors: Any, opts: Any = None, timeout: timedelta | None = None, op: Any = None
+        self,
+        tensors: Any = None,
+        opts: Any = None,
+        timeout: timedelta | None = None,
+        op: Any = None,
+        tensor: Any = None,
     ) -> Any:
         if type(opts) not in _ALLREDUCE_OPTIONS:
             opts = _options(dist.AllreduceOptions(), timeout, reduceOp=op if opts is None else opts)
         if type(tensors) is not list:
-            tensors = _listed(tensors)
+            tensors = _listed(tensor if tensors is None else tensors)
         if self._may_divert or self._is_checked or is_recording() or _len_torch_dispatch_stack():
             return _front.allreduce(self, tensors, opts)
         return self._operations.allreduce(tensors, opts)  # Each frame shows in a small call's time.
 
+    @with_torchs_names
     def broadcast(
         self,
         tensors: Any,
@@ -43,6 +50,7 @@ class ShortForms(Front):
             )
         return _front.broadcast(self, _listed(tensors), opts)
 
+    @with_torchs_names
     def reduce(
         self,
         tensors: Any,
@@ -56,6 +64,7 @@ class ShortForms(Front):
             opts = _options(dist.ReduceOptions(), timeout, rootRank=root, reduceOp=op)
         return _front.reduce(self, _listed(tensors), opts)
 
+    @with_torchs_names
     def allgather(
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: timedelta | None = None
     ) -> Any:
@@ -65,6 +74,7 @@ class ShortForms(Front):
             opts = _options(AllgatherOptions(), timeout if opts is None else opts)
         return _front.allgather(self, outputs, inputs, opts)
 
+    @with_torchs_names
     def gather(
         self,
         outputs: Any,
@@ -79,6 +89,7 @@ class ShortForms(Front):
             opts = _options(dist.GatherOptions(), timeout, rootRank=root if opts is None else opts)
         return _front.gather(self, outputs, inputs, opts)
 
+    @with_torchs_names
     def scatter(
         self,
         outputs: Any,
@@ -93,6 +104,7 @@ class ShortForms(Front):
             opts = _options(dist.ScatterOptions(), timeout, rootRank=root if opts is None else opts)
         return _front.scatter(self, outputs, inputs, opts)
 
+    @with_torchs_names
     def reduce_scatter(
         self,
         outputs: Any,
@@ -108,6 +120,7 @@ class ShortForms(Front):
             opts = _options(dist.ReduceScatterOptions(), timeout, reduceOp=op)
         return _front.reduce_scatter(self, outputs, inputs, opts)
 
+    @with_torchs_names
     def all_to_all_single(
         self,
         output: Tensor,

@@ -3,15 +3,15 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.futures import Future
 
-from . import _completion, _native
+from . import _completion, _inflight, _native
 from ._completion import Awaitable
+from ._parameters import Timeout
 from ._work import Finisher, Work
 
 _NAP_SECONDS = 50e-6
@@ -89,11 +89,12 @@ class StreamWork(Work):
             stream=self._stream if all(work._stream == self._stream for work in alike) else None,
         )
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: Timeout | None = None) -> bool:
         if timeout:
             return super().wait(timeout)
         for part in self._parts:
             part.hold()
+        _inflight.unregister(self)
         return True
 
     def at_end(self, action: Finisher) -> None:

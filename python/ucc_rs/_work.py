@@ -4,7 +4,6 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import cast
 
 import torch
@@ -12,11 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from . import _NAME, _completion, _fp16_hook
+from . import _NAME, _completion, _fp16_hook, _inflight
 from ._callbacks import this_thread, torchs_then
 from ._completion import Awaitable
 from ._errors import CommunicationError
 from ._native import Request
+from ._parameters import Timeout, seconds
 
 Finisher = Callable[[], object]
 
@@ -80,12 +80,12 @@ class Work(dist.Work):
         """A subclass's own way to join."""
         return None
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._has_ended and not self.advance(
-            timeout.total_seconds() if timeout else math.inf
-        ):
+    def wait(self, timeout: Timeout | None = None) -> bool:
+        if not self._has_ended and not self.advance(seconds(timeout) if timeout else math.inf):
             message = f"{_NAME}: the wait timed out after {timeout}, and the call goes on"
             raise CommunicationError(message, "TimedOut")
+        if _inflight.registered:
+            _inflight.unregister(self)
         if self._error is not None:
             raise self._error
         return True
@@ -184,6 +184,15 @@ class Work(dist.Work):
         """Stay in ``registry`` until the end, so that barriers and closing can wait for it."""
         self._registry = registry
         registry[self] = is_collective
+        _inflight.register(self, self._results)
+
+    def is_host_receive(self) -> bool:
+        return self._source is not None and self._results[0].is_cpu
+
+    def abandon(self, reason: str) -> None:
+        """End it with an error. Its requests go on alone, and keep their tensors."""
+        self._finish(CommunicationError(f"{_NAME}: {reason}", "Aborted"))
+        self.advance(0)
 
     def finish_unattended(self) -> None:
         """Finish as soon as the requests end, even if nobody asks."""
