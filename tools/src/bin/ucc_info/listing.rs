@@ -47,6 +47,8 @@ pub fn scores() -> String {
     )
 }
 
+const AS_ABOVE: &str = "as above";
+
 pub fn components(config: &Config) -> Result<String> {
     let row = |component: Component| {
         let (state, detail) = match component.status {
@@ -91,6 +93,7 @@ pub fn settings_page() -> String {
     for group in settings.chunk_by(|left, right| heading(*left) == heading(*right)) {
         page += &format!("\n## {}\n\n", heading(group[0]));
         page += "| Setting | Default | Values | Meaning |\n|---|---|---|---|\n";
+        let mut above = String::new();
         for setting in group {
             let default = match setting.default() {
                 "" => "empty".into(),
@@ -98,8 +101,10 @@ pub fn settings_page() -> String {
             };
             let agreed = if setting.is_agreed() { " *Agreed.*" } else { "" };
             let (name, syntax, help) = (setting.name(), setting.syntax(), setting.help());
-            let [syntax, help] =
-                [&syntax, help].map(|text| text.replace('|', "\\|").replace('<', "\\<"));
+            let repeats = syntax.len() > AS_ABOVE.len() && syntax == above;
+            above = syntax;
+            let [syntax, help] = [if repeats { AS_ABOVE } else { &above }, help]
+                .map(|text| text.replace('|', "\\|").replace('<', "\\<"));
             page += &format!("| `UCC_{name}` | {default} | {syntax} | {help}{agreed} |\n");
         }
     }
