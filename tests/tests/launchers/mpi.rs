@@ -1,6 +1,6 @@
 //! The launchers of Open MPI and MPICH.
 
-use std::ffi::{CString, c_int};
+use std::ffi::{CString, c_int, c_void};
 
 use ucc::bootstrap::Job;
 use ucc::{Context, ErrorKind};
@@ -51,13 +51,19 @@ fn as_root_one_launch_runs_programs_in_turn() {
     }
 }
 
+fn load(library: &str) -> *mut c_void {
+    let path = CString::new(library).unwrap();
+    // SAFETY: loading an MPI starts nothing.
+    let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) };
+    assert!(!handle.is_null(), "{library}");
+    handle
+}
+
 /// Calls a function of an MPI library that takes no argument, or only null pointers.
 fn call(library: &str, function: &str) {
-    let [library, function] = [library, function].map(|text| CString::new(text).unwrap());
+    let (handle, function) = (load(library), CString::new(function).unwrap());
     // SAFETY: as said above.
     unsafe {
-        let handle = libc::dlopen(library.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
-        assert!(!handle.is_null(), "{library:?}");
         let function: Option<unsafe extern "C" fn(usize, usize) -> c_int> =
             std::mem::transmute(libc::dlsym(handle, function.as_ptr()));
         assert_eq!(function.unwrap()(0, 0), 0);
@@ -87,6 +93,26 @@ fn as_root_the_program_may_start_mpi_before_or_after() {
             });
         }
     }
+}
+
+#[test]
+#[ignore = "needs root and Open MPI"]
+fn as_root_a_program_that_links_open_mpi_5_and_has_an_address_may_start_it_later() {
+    let variables = "-x UCC_MASTER_ADDR=node-a -x UCC_MASTER_PORT=24000";
+    launch("login", &format!(r#"{OPEN_MPI_5} {variables} -H node-a,node-b "$@""#), 2, || {
+        let library =
+            format!("{}/lib/libmpi.so", std::env::var("UCC_TEST_OPENMPI_PREFIX").unwrap());
+        load(&library);
+        let job = Job::from_env()?;
+        // That the id is the key shows that PMIx is left alone.
+        let by_id =
+            Job::at(1, 2, "node-a", 24000, Some(&std::env::var("PMIX_NAMESPACE").unwrap()))?;
+        if job.rank() == 0 { job } else { by_id }.connect()?;
+        call(&library, "MPI_Init");
+        meet("mpirun", "ab")?;
+        call(&library, "MPI_Finalize");
+        Ok(())
+    });
 }
 
 #[test]

@@ -5,6 +5,7 @@ use ucc_core::config::{AnySetting, Config};
 use super::launcher::{self, ADDRESS, JOB_KEY, Launcher, Variables};
 use super::service::{Protocol, Service};
 use super::{Job, Place, Server, TIMEOUT, config, socket};
+use crate::loaded::LoadedLibrary;
 use crate::{Error, Result};
 
 const PORT: &str = "UCC_MASTER_PORT";
@@ -41,6 +42,10 @@ fn place(variables: &Variables, launcher: &Launcher) -> Result<Job> {
         // Anyone may read that store, so its key is no better than an id.
         Protocol::TorchStore(..) => key.is_none(),
         Protocol::OrtePmix => own_host.is_none(),
+        // Open MPI 5 may hang as it starts after another client, so there an id has to do as the key.
+        Protocol::Pmix if named.is_some() && key.is_some() && LoadedLibrary::of_mpi().is_some() => {
+            false
+        }
         _ => one_node != Some(true) && (named.is_none() || own_key.is_none()),
     };
     if let Some(protocol) = launcher.protocol.clone().filter(is_wanted) {
