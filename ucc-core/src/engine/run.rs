@@ -16,19 +16,26 @@ impl Engine {
     pub fn start(&mut self, id: TaskId) -> Result<bool> {
         let may_inline =
             self.fast_paths.inline.is_on && (!self.is_busy() || self.only_receives(id));
-        let (task, mut first_step) = (&mut self.tasks[id], 0);
+        let task = &mut self.tasks[id];
         task.check_idle()?;
         task.number_run(&mut self.teams);
-        let envelope = task.job().call_envelope();
-        self.recorder.note_call(envelope.key.team, envelope.signature);
-        if may_inline && !self.teams.has_failed(task.team()) {
+        let mut unnoted = Some(task.job().call_envelope());
+        // Before the first send, this would add to the call's latency.
+        let mut note_call = || {
+            if let Some(envelope) = unnoted.take() {
+                self.recorder.note_call(envelope.key.team, envelope.signature);
+            }
+        };
+        let first_step = match may_inline && !self.teams.has_failed(task.team()) {
             // SAFETY: the request's maker vouches for the buffers, and no task sends.
-            let Some(step) = (unsafe { task.run_inline(&mut self.endpoint) }) else {
-                self.fast_paths.inline.hits += 1;
-                return Ok(true);
-            };
-            first_step = step;
-        }
+            true => unsafe { task.run_inline(&mut self.endpoint, &mut note_call) },
+            false => Some(0),
+        };
+        note_call();
+        let Some(first_step) = first_step else {
+            self.fast_paths.inline.hits += 1;
+            return Ok(true);
+        };
         self.start_lanes(id, first_step).map(|()| false)
     }
 

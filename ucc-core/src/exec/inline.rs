@@ -68,14 +68,22 @@ impl InlineProgram {
 
 impl Job {
     /// Runs what it can inline. Returns the step at which the lanes go on, unless the call is done.
+    /// It calls `after_sends` before each step that is no send, while the messages travel.
     ///
     /// # Safety
     /// The job's buffers are valid, the job is not running, and no other send is in flight.
     #[inline(always)]
-    pub unsafe fn run_inline(&self, endpoint: &mut Endpoint) -> Option<usize> {
+    pub unsafe fn run_inline(
+        &self,
+        endpoint: &mut Endpoint,
+        mut after_sends: impl FnMut(),
+    ) -> Option<usize> {
         let Some(inline) = &self.compiled().inline else { return Some(0) };
         let spins = self.compiled().spins;
         for step in &inline.steps {
+            if step.action != Action::Send {
+                after_sends();
+            }
             // SAFETY: the caller's contract.
             if unsafe { step.run(self, endpoint, spins) } != Some(true) {
                 return Some(step.index);

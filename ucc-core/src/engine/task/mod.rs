@@ -164,9 +164,13 @@ impl Task {
 
     /// As [`Job::run_inline`], with its contract.
     #[inline(always)]
-    pub(super) unsafe fn run_inline(&mut self, endpoint: &mut Endpoint) -> Option<usize> {
+    pub(super) unsafe fn run_inline(
+        &mut self,
+        endpoint: &mut Endpoint,
+        after_sends: impl FnMut(),
+    ) -> Option<usize> {
         // SAFETY: the caller's contract.
-        let rest = unsafe { self.job.run_inline(endpoint) };
+        let rest = unsafe { self.job.run_inline(endpoint, after_sends) };
         if rest.is_none() {
             self.state = State::Idle;
         }
