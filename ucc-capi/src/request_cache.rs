@@ -29,8 +29,13 @@ impl PartialEq for CacheKey {
     /// Word by word: the wide loads of a derived one would wait for the narrow stores before them.
     #[inline(always)]
     fn eq(&self, other: &Self) -> bool {
-        (0..self.args.len()).all(|word| self.args[word] == other.args[word])
-            && (self.team, self.generation) == (other.team, other.generation)
+        // `Iterator::all` is not always inlined.
+        for (own, other) in self.args.iter().zip(&other.args) {
+            if own != other {
+                return false;
+            }
+        }
+        (self.team, self.generation) == (other.team, other.generation)
     }
 }
 
