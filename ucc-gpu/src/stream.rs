@@ -11,6 +11,8 @@ use crate::hal::{CopyOp, Device, Flow, KeepAlive, Space, StreamInfo, StreamMemOp
 /// A faulted device writes no fence, so the driver is asked about one that is this late.
 const QUERY_INTERVAL: Duration = Duration::from_millis(2);
 const POLLS_PER_CLOCK_READING: u32 = 64;
+/// How long a stream that is dropped waits for its last fence.
+const LAST_WAIT: Duration = Duration::from_secs(1);
 
 /// A point in an [`InternalStream`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,7 +36,7 @@ pub struct InternalStream {
     reached: u32,
     polls: u32,
     quiet_since: Option<Instant>,
-    _resources: [KeepAlive; 2],
+    resources: [KeepAlive; 2],
 }
 
 impl InternalStream {
@@ -52,7 +54,7 @@ impl InternalStream {
             reached: 0,
             polls: 0,
             quiet_since: None,
-            _resources: [stream, memory],
+            resources: [stream, memory],
         })
     }
 
@@ -117,5 +119,19 @@ impl InternalStream {
         }
         let since = *self.quiet_since.get_or_insert_with(Instant::now);
         self.quiet_since.take_if(|_| since.elapsed() > QUERY_INTERVAL).is_some()
+    }
+}
+
+impl Drop for InternalStream {
+    /// A fence that nobody has waited for would be written to freed memory.
+    fn drop(&mut self) {
+        let (last, start) = (FenceValue(self.enqueued), Instant::now());
+        while matches!(self.has_reached(last), Ok(false)) {
+            if start.elapsed() > LAST_WAIT {
+                // It may share a hardware queue with a stream that waits.
+                return std::mem::forget(self.resources.clone());
+            }
+            std::thread::yield_now();
+        }
     }
 }

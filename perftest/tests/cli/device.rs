@@ -109,7 +109,16 @@ fn results_are_right_in_graphs_on_the_legacy_stream_and_in_every_kind_of_memory(
             assert_eq!(column(&report, "staged"), [true; 3]);
         }
     }
-    sweep("--graph --threads").is_refused("context");
+}
+
+/// The ranks close the GPU at once after opening it, while its first write may be under way.
+#[test]
+fn a_graph_among_threads_is_refused_and_leaves_no_work_behind() {
+    for seed in 1..=12 {
+        let mut refused = sweep("--graph --threads --np 8");
+        refused.env("FAKE_CUDA_DELAY_US", "50000").env("FAKE_CUDA_SEED", seed.to_string());
+        refused.is_refused("context");
+    }
 }
 
 #[test]
