@@ -6,7 +6,7 @@
 #[path = "../../ucc/src/bootstrap/message.rs"]
 mod message;
 
-use message::{Message, HANDSHAKE_LIMIT};
+use message::{HANDSHAKE_LIMIT, Message};
 use ucc::{Error, ErrorKind};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
