@@ -23,6 +23,7 @@ mod network;
 mod packet;
 mod peer;
 mod pull;
+mod queue_check;
 mod rendezvous;
 pub mod settings;
 mod tcp;

@@ -11,6 +11,7 @@ use crate::descriptor::Descriptor;
 use crate::fabric::{Policy, Route};
 use crate::packet::{Headers, Kind, PacketBuf};
 use crate::peer::{Local, Peer};
+use crate::queue_check::{Finding, QueueCheck};
 use crate::rendezvous::{Side, discard_one};
 use crate::tcp::{self, Keepalive};
 use crate::ucx::Worker;
@@ -36,6 +37,7 @@ pub(crate) struct Network {
     attended: Vec<PeerId>,
     abandoned: Vec<PacketBuf>,
     keepalive: Keepalive,
+    queue_check: QueueCheck,
     /// How many connections there were when all were last made to close on `exec`.
     sealed_connections: usize,
     pub events: Vec<Event>,
@@ -56,6 +58,7 @@ impl Network {
             attended: Vec::new(),
             abandoned: Vec::new(),
             keepalive,
+            queue_check: QueueCheck::default(),
             sealed_connections: 0,
             events: Vec::new(),
             is_wedged: false,
@@ -211,6 +214,32 @@ impl Network {
             self.seal_connections();
         }
         moved
+    }
+
+    /// Gives up the peers in UCX's shared memory, if a dead one has blocked what they send.
+    #[cold]
+    pub fn check_queue(&mut self) {
+        if !self.local.policy.shares_memory {
+            return;
+        }
+        let shares = |peer: &Peer| peer.route().is_shared_memory;
+        let sharers = || self.peers.iter().flatten().filter(|peer| shares(peer));
+        sharers().for_each(|peer| self.queue_check.on_pong(peer.last_pong));
+        let count_ended = || sharers().filter(|peer| peer.has_ended()).count() as u64;
+        let timeout = self.keepalive.timeout();
+        let Some(finding) = self.queue_check.scan(Instant::now(), timeout, count_ended) else {
+            return;
+        };
+        for id in self.peer_ids().collect::<Vec<_>>() {
+            self.with_peer(id, |peer, local| match finding {
+                _ if !shares(peer) || !peer.is_fine() || peer.has_ended() => {}
+                Finding::NewDeath(number) => peer.post(local, Kind::Ping, &[number, 0, 0, 0, 0], &[]),
+                Finding::Blocked => {
+                    let cause = "nothing arrives since another rank died, which can block UCX's shared memory";
+                    peer.suspect(Error::new(ErrorKind::PeerLost, cause));
+                }
+            });
+        }
     }
 
     /// Makes new connections close on `exec`, so that no child hides this process's death.

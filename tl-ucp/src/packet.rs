@@ -28,13 +28,16 @@ pub(crate) enum Kind {
     Fragment,
     /// The sender has given up a rendezvous. It travels behind that, on the same endpoint.
     Revoke,
+    /// Asks for a pong with the same header.
+    Ping,
+    Pong,
 }
 
 impl Kind {
     /// Whether it has a place in the sequence.
     #[inline]
     pub fn is_ordered(self) -> bool {
-        !matches!(self, Self::Fragment | Self::Revoke)
+        !matches!(self, Self::Fragment | Self::Revoke | Self::Ping | Self::Pong)
     }
 }
 

@@ -48,6 +48,7 @@ enum Todo {
     Reach,
     Discard(Descriptor),
     CloseRendezvous,
+    Pong(Header),
 }
 
 /// A TCP connection that is being made. A message that is left with UCX meanwhile makes release
@@ -68,6 +69,8 @@ pub(crate) struct Peer {
     is_connected: bool,
     health: Health,
     last_ping: Option<Instant>,
+    /// The number of the last ping that it has answered.
+    pub last_pong: u64,
     flow: Flow,
     /// The protocol's packets that UCX has not finished with, or has failed to send.
     unsent: usize,
@@ -96,6 +99,7 @@ impl Peer {
             is_connected: false,
             health: Health::Fine,
             last_ping: None,
+            last_pong: 0,
             flow: Flow::default(),
             unsent: 0,
             needs_alert: false,
@@ -192,6 +196,10 @@ impl Peer {
         self.process.as_ref().and_then(|it| Lease::holds(it, lease, self.header.key)) != Some(false)
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.process.as_ref().is_some_and(Process::has_ended)
+    }
+
     /// Looks for a loss that UCX would not report by itself.
     #[cold]
     pub fn check(&mut self, local: &mut Local) {
@@ -219,7 +227,7 @@ impl Peer {
         }
     }
 
-    fn suspect(&mut self, cause: Error) {
+    pub fn suspect(&mut self, cause: Error) {
         self.health = Health::Failing(cause, Instant::now());
     }
 
@@ -369,6 +377,7 @@ impl Peer {
                 }
                 Todo::Discard(descriptor) => self.rendezvous.discard(&local.worker, &descriptor),
                 Todo::CloseRendezvous => self.rendezvous.close(&local.worker),
+                Todo::Pong(header) => self.post(local, Kind::Pong, &header, &[]),
             }
         }
         let mut moved = self.finish_connecting(local);
@@ -428,6 +437,8 @@ impl Peer {
         match headers.kind() {
             Some(Kind::Fragment) => self.pulls.on_fragment(tag, offset as usize, payload),
             Some(Kind::Revoke) => self.todo.push(Todo::Discard(headers.subject().0)),
+            Some(Kind::Ping) => self.todo.push(Todo::Pong(headers.header)),
+            Some(Kind::Pong) => self.last_pong = tag,
             _ if payload.len() > MAX_PAYLOAD_BYTES => {}
             _ => return self.accept_in_order(PacketBuf::pack(pool, headers, payload), pool),
         }

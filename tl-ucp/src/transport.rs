@@ -162,6 +162,7 @@ impl Transport for Ucp {
     }
 
     fn check(&mut self, id: PeerId) -> Result<()> {
+        self.progress.lock().network.iter_mut().for_each(Network::check_queue);
         let checked = self.with_peer(id, |peer, local| {
             peer.check(local);
             peer.reach(&local.worker).map(drop)

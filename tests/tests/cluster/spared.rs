@@ -37,7 +37,16 @@ fn fail_one_team(way: &[(&str, &str)], dies: bool, delay: Duration) {
         });
         let (others, count) = (others.unwrap(), 50_000);
         let mut blocks = vec![0; others.size() * count];
-        others.run(Allgather::new(vec![others.rank() as u32; count], &mut blocks))?;
+        let outcome = others.run(Allgather::new(vec![others.rank() as u32; count], &mut blocks));
+        // A kill in the midst of a write blocks UCX's queue for good. That must be an error, not a hang.
+        if way == SHARED_MEMORY
+            && dies
+            && let Err(error) = &outcome
+        {
+            assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
+            return Ok(());
+        }
+        outcome?;
         assert!(blocks.chunks(count).zip(0..).all(|(block, rank)| block == vec![rank; count]));
         assert_eq!(path_count(context, "ucp.zero_copy") == 0, way == PULLED);
         Ok(())
