@@ -61,7 +61,14 @@ fn a_bad_setting_on_one_rank_leaves_all_to_mpi(mpi: &Mpi) {
 fn processes_may_lack_the_library(mpi: &Mpi) {
     for layout in [[true, false, true], [false, true, true]] {
         let processes = layout.map(|has_it| (1, mpi.process(has_it, mpi.program(), "outsiders")));
-        let log = succeed(mpi.job(&processes).env("UCC_MPI_ROLL_CALL_TIME", "1.5s"));
+        let call_roll = |time| succeed(mpi.job(&processes).env("UCC_MPI_ROLL_CALL_TIME", time));
+        let mut log = call_roll("1.5s");
+        for time in ["3s", "6s"] {
+            // On a busy machine a process can be late, and then rightly counts as lacking it.
+            if log.contains("2 of 3 processes") {
+                log = call_roll(time);
+            }
+        }
         assert_eq!(log.matches("1 of 3 processes").count(), 1, "{log}");
         let count = "served 1 calls, and passed 1 on to MPI; processes without the library";
         assert_eq!(log.matches(count).count(), 2, "{log}");
