@@ -202,14 +202,26 @@ impl Record {
 
     /// Whom `peer` has lately blamed for a failure.
     pub fn blamed_by(&self, peer: Token) -> Option<Token> {
-        told_by(peer, &self.blames[peer as usize % BLAMES])
+        self.blames.iter().find_map(|slot| told_by(peer, slot))
+    }
+
+    /// The slot that `peer` has, or else the oldest. Many peers tell of one failure at once.
+    fn claim_blame_slot(&self, peer: Token, now: u64) -> &[AtomicU64; 3] {
+        loop {
+            let slots = self.blames.iter().map(|slot| (slot, load(slot)));
+            let best = slots.min_by_key(|&(_, [about, _, told_at])| (about != peer, told_at));
+            let (slot, [.., told_at]) = best.expect("there are slots");
+            if slot[2].compare_exchange(told_at, now, Relaxed, Relaxed).is_ok() {
+                return slot;
+            }
+        }
     }
 
     pub fn serve(&self, request: &Request) -> Snapshot {
         let told = [request.about, request.numbers[0], system::clock()];
         match request.kind {
             NOTICE => store(&self.notice, told),
-            BLAME => store(&self.blames[request.about as usize % BLAMES], told),
+            BLAME => store(self.claim_blame_slot(request.about, told[2]), told),
             _ => {}
         }
         let is_granted = request.kind == CLAIM && self.claim(request);
@@ -389,6 +401,15 @@ mod tests {
         assert!(!is_granted(&claim(7 << 48, 5, 0)), "it has made no call since");
         assert!(!is_granted(&claim(7 << 48, 6, 60_000)), "the asker was waiting then");
         assert!(is_granted(&claim(7 << 48, 6, 0)) && is_granted(&claim(8 << 48, 6, 60_000)));
+    }
+
+    #[test]
+    fn peers_whose_tokens_are_alike_keep_their_own_blames() {
+        let (file, peers) = (RecordFile::private(), (1..=BLAMES as u64).map(|it| it << 32));
+        for peer in peers.clone().chain([1 << 32; 3]) {
+            file.record().serve(&Request::blame(1, peer, peer + 1));
+        }
+        peers.for_each(|peer| assert_eq!(file.record().blamed_by(peer), Some(peer + 1)));
     }
 
     #[test]
