@@ -29,7 +29,7 @@ mod native {
     #[pymodule_export]
     use crate::request::Request;
     #[pymodule_export]
-    use crate::streams::{Streams, Word};
+    use crate::streams::{Streams, Word, is_ahead_of_peers};
     #[pymodule_export]
     use crate::team::Team;
     #[pymodule_export]

@@ -244,28 +244,13 @@ def test_a_pipeline_is_enqueued_while_its_streams_are_busy(env: dict[str, str]) 
     stand_in.run(3, body, **env)
 
 
-MAY_DEADLOCK = pytest.mark.xfail(
-    strict=False, reason="on one queue, a collective that overtakes transfers sometimes deadlocks"
-)
-
-
 @pytest.mark.parametrize(
-    ("env", "overtakes"),
-    [
-        ({}, True),
-        ({"UCC_TORCH_STREAM_TRANSFERS": "n"}, True),
-        (ONE_QUEUE, False),
-        ({**STAGED, **ONE_QUEUE}, False),
-        pytest.param(ONE_QUEUE, True, marks=MAY_DEADLOCK),
-        pytest.param({**STAGED, **ONE_QUEUE}, True, marks=MAY_DEADLOCK),
-    ],
+    "env", [{}, {"UCC_TORCH_STREAM_TRANSFERS": "n"}, ONE_QUEUE, {**STAGED, **ONE_QUEUE}]
 )
-def test_sends_and_receives_may_be_posted_in_any_order(
-    env: dict[str, str], overtakes: bool
-) -> None:
+def test_sends_and_receives_may_be_posted_in_any_order(env: dict[str, str]) -> None:
     def body(backend: Any, rank: int, _store: dist.Store) -> None:
         chance, count = random.Random(rank), 100_000
-        for number in range(4):
+        for number in range(12):
             ends = [(peer, tag) for peer in range(3) for tag in range(2) if peer != rank]
             received = {end: [filled(-1, count), filled(-1, count)] for end in ends}
             sent = {end: [filled(10 * rank + end[1] + it, count) for it in (0, 5)] for end in ends}
@@ -273,10 +258,13 @@ def test_sends_and_receives_may_be_posted_in_any_order(
             posts = [(backend.send, sent, end) for end in ends]
             posts += [(backend.recv, received, end) for end in ends]
             chance.shuffle(posts)
-            works = [post([it], *end) for post, tensors, end in posts for it in tensors[end]]
-            reduces = overtakes and number % 2
-            if reduces:  # It overtakes some of them.
-                works.append(backend.allreduce([total]))
+            calls = [
+                functools.partial(post, [it], *end) for post, of, end in posts for it in of[end]
+            ]
+            if reduces := number % 3:  # It overtakes some of them, and others on each rank.
+                place = len(calls) if reduces == 1 else chance.randrange(len(calls))
+                calls.insert(place, functools.partial(backend.allreduce, [total]))
+            works = [call() for call in calls]
             chance.shuffle(works)
             for work in works:
                 work.wait()

@@ -15,7 +15,7 @@ class CommunicationError(dist.DistBackendError):
     def __init__(self, message: str, kind: str = "Transport", rank: int | None = None) -> None:
         super().__init__(message)
         self.kind = kind
-        """PeerLost, TimedOut, Mismatch, Aborted, Transport, NoResource or Config."""
+        """PeerLost, TimedOut, Deadlock, Mismatch, Aborted, Transport, NoResource or Config."""
         self.rank = rank
         """The global rank at fault, if one is known."""
 

@@ -14,6 +14,10 @@ their process's lock meanwhile, and the lower global rank takes its own first:
 
 Each "go" has the transfer's place among the group's collectives, or none if the process has made a
 collective since. Unless both have the same, the hosts drive it: then no stream waits for a peer.
+
+A transfer's driver calls can block behind a collective on the GPU, and its threads then answer no
+peer, which may need that answer to reach the collective. So a process never has both an unfinished
+transfer and a collective that some rank has yet to call: whichever is second waits for the peers.
 """
 
 import itertools
@@ -25,7 +29,7 @@ from collections.abc import Callable
 import torch
 
 from . import _completion, _native
-from ._stream_work import Point
+from ._stream_work import NAP_SECONDS, Point
 from ._tensors import overwrite
 
 # The side teams. "Here" goes on one for each direction, since both may have the same tag.
@@ -36,15 +40,17 @@ _lock = threading.Lock()
 _collectives = 0
 _serials = itertools.count()
 _captured: list[threading.Event] = []
+_unfinished: set["StreamTransfer"] = set()
 
 
-def note_collective() -> None:
-    """Call it before a collective is enqueued."""
+def note_collective() -> bool:
+    """Call it before a collective is enqueued. It says whether that may be ahead of the peers."""
     global _collectives
     while _captured:  # The hosts cannot drive a transfer in a graph, so it keeps its place.
         _captured.pop().wait()
     with _lock:
         _collectives += 1
+    return not _unfinished
 
 
 class _OnHost:
@@ -93,10 +99,13 @@ class StreamTransfer:
         self._end: Point | None = None
 
     def start(self, tag: int, is_send: bool) -> None:
+        while _native.is_ahead_of_peers():
+            time.sleep(NAP_SECONDS)
         side = _UPWARD if is_send == self._is_lower else _DOWNWARD
         first = self._signal(not self._is_lower, self._serial, side, tag)
         if not self._is_lower:
             first = self._signal(False, self._peers_place)
+        _unfinished.add(self)
         _completion.after_each([first], lambda: self._finish(first))
         if self._is_captured:
             _captured.append(self.on_host.is_enqueued)
@@ -128,6 +137,7 @@ class StreamTransfer:
             self._native.abort(f"a send or receive failed: {error}")
         finally:
             self._call = None
+            _unfinished.discard(self)
             self.on_host.is_enqueued.set()
 
     def _enqueue(self) -> None:
@@ -147,7 +157,8 @@ class StreamTransfer:
             _wait(self._native.transfer(call, tag))
         for tensor, copy in call.write_backs:
             overwrite(tensor, copy)
-        self._end = Point(self._native, self._stream, self._is_captured)
+        if is_on_stream or call.write_backs:
+            self._end = Point(self._native, self._stream, self._is_captured)
 
     def _signal(
         self, is_send: bool, word: _native.Word, side: int = _DATA, tag: int | None = None

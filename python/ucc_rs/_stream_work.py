@@ -14,7 +14,7 @@ from ._completion import Awaitable
 from ._parameters import Timeout
 from ._work import Finisher, Work
 
-_NAP_SECONDS = 50e-6
+NAP_SECONDS = 50e-6
 
 
 class Part(Awaitable, Protocol):
@@ -45,7 +45,7 @@ class Point:
             while not (self._is_captured or self._event.query()):
                 if time.monotonic() >= deadline:
                     return False, None
-                time.sleep(_NAP_SECONDS)
+                time.sleep(NAP_SECONDS)
         except RuntimeError as fault:
             return True, fault
         # A stream that a failure has released gets here too.

@@ -46,14 +46,14 @@ class Streams:
         stream = current if is_tagged else self._own
         # A blocking call's tensors are safe once the current stream waits, and are reused sooner.
         _protect(call, [current] if is_blocking else [current, stream])
-        _stream_transfers.note_collective()
+        may_lead = _stream_transfers.note_collective()
         self._collectives += 1
         with torch.cuda.device(device):
             is_captured = torch.cuda.is_current_stream_capturing()
         stream.wait_stream(current)
         try:
             with torch.cuda.stream(stream):
-                is_repeat = self._open.repeat(call, stream.cuda_stream)
+                is_repeat = self._open.repeat(call, stream.cuda_stream, may_lead)
                 requests = [] if is_repeat else [call.post(stream.cuda_stream)]
                 for tensor, copy in call.write_backs:
                     overwrite(tensor, copy)

@@ -3,6 +3,7 @@
 //! A rank that repeats a call does not wait for this exchange. The others do, and so learn of it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use ucc::raw::{Buffer, Call};
@@ -50,16 +51,28 @@ impl Intent {
     }
 }
 
+/// The exchanges of all groups that were left to a progress thread, and have not ended.
+static DETACHED: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether this process has enqueued a repeat that some rank has yet to call.
+#[pyo3::pyfunction]
+pub fn is_ahead_of_peers() -> bool {
+    DETACHED.load(SeqCst) > 0
+}
+
 /// Every rank's intent. Dropping it fails the group if they conflict.
 pub struct Announcement {
     teams: Arc<Teams>,
     intents: Vec<Intent>,
+    is_detached: bool,
 }
 
 impl Announcement {
     /// Starts the exchange, and leaves it to the progress thread.
     pub fn send(teams: &Arc<Teams>, mine: Intent, timeout: Option<Duration>) -> Result<()> {
         let mut this = Self::new(teams, mine);
+        this.is_detached = true;
+        DETACHED.fetch_add(1, SeqCst);
         teams.main().context().start_progress_thread()?;
         // SAFETY: the request keeps the intents until it has ended.
         let mut request = unsafe { teams.main().init(&this.call(timeout)) }?;
@@ -79,7 +92,8 @@ impl Announcement {
     }
 
     fn new(teams: &Arc<Teams>, mine: Intent) -> Self {
-        Self { teams: Arc::clone(teams), intents: vec![mine; teams.main().size()] }
+        let intents = vec![mine; teams.main().size()];
+        Self { teams: Arc::clone(teams), intents, is_detached: false }
     }
 
     fn call(&mut self, timeout: Option<Duration>) -> Call<'static> {
@@ -108,5 +122,6 @@ impl Announcement {
 impl Drop for Announcement {
     fn drop(&mut self) {
         drop(self.check());
+        DETACHED.fetch_sub(self.is_detached.into(), SeqCst);
     }
 }

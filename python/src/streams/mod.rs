@@ -18,6 +18,7 @@ use crate::call::{Call, Kind};
 use crate::dlpack::Span;
 use crate::request::Request;
 use crate::team::Team;
+pub use announcement::is_ahead_of_peers;
 use repeats::Repeats;
 
 /// The side team that carries the data of sends and receives. The other two match them.
@@ -97,13 +98,14 @@ impl Streams {
     }
 
     /// Puts an untagged collective on `stream` as a repeat, or says that it must be posted as it is.
-    /// Each call has the same stream, in whose order torch keeps the tensors' memory.
-    fn repeat(&self, py: Python<'_>, call: &Call, stream: usize) -> PyResult<bool> {
+    /// Each call has the same stream, in whose order torch keeps the tensors' memory. If it
+    /// `may_lead`, a repeat does not wait for the other ranks to call.
+    fn repeat(&self, py: Python<'_>, call: &Call, stream: usize, may_lead: bool) -> PyResult<bool> {
         let Kind::Collective(arguments, None) = &call.kind else { return Ok(false) };
         self.teams.main.get().detached(py, |_| {
             let call = arguments.call(Memory::Device, call.timeout, None);
             // SAFETY: the caller's contract, and torch never destroys a stream.
-            unsafe { self.repeats.lock().post(&self.teams, &call, RawStream(stream)) }
+            unsafe { self.repeats.lock().post(&self.teams, &call, RawStream(stream), may_lead) }
         })
     }
 

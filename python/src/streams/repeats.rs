@@ -54,6 +54,7 @@ impl Repeats {
     }
 
     /// Enqueues `call` as a kept one, and says whether it could. All ranks get the same answer.
+    /// Unless it `may_lead`, it first waits until all have called.
     ///
     /// # Safety
     /// The stream is live and always the same, and the call's buffers are valid in its order.
@@ -62,6 +63,7 @@ impl Repeats {
         teams: &Arc<Teams>,
         call: &Call,
         stream: RawStream,
+        may_lead: bool,
     ) -> Result<bool> {
         if self.most_bytes == 0 {
             return Ok(false);
@@ -77,7 +79,11 @@ impl Repeats {
         let bytes = layout::total(&layout::blocks(&call.dst));
         if let Some(layout) = layout.as_ref().filter(|it| self.kept.contains_key(&it.digest)) {
             let intent = Intent::new(call.collective, bytes, layout.digest, true, false);
-            Announcement::send(teams, intent, call.timeout)?;
+            if may_lead {
+                Announcement::send(teams, intent, call.timeout)?;
+            } else {
+                Announcement::exchange(teams, intent, call.timeout)?;
+            }
             // SAFETY: the caller's contract.
             return unsafe { self.run(teams, layout, call, &on) }.map(|()| true);
         }
