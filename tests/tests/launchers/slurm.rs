@@ -27,6 +27,35 @@ fn as_root_ranks_meet_wherever_rank_0_is() {
 }
 
 #[test]
+#[ignore = "needs root and Slurm"]
+fn as_root_another_user_with_a_ranks_variables_is_refused() {
+    let script = r#"
+        srun -N2 sh -ec '[ $SLURM_PROCID = 0 ] || IS_STRANGER=1 "$@"; exec "$@"' sh "$@"
+    "#;
+    launch("login", script, 3, || {
+        if std::env::var("IS_STRANGER").is_err() {
+            return meet("srun", "ba");
+        }
+        // SAFETY: it has no precondition.
+        assert_eq!(unsafe { libc::setuid(65534) }, 0);
+        is_refused("MUNGE does not show it to be of the same user")
+    });
+}
+
+#[test]
+#[ignore = "needs root and Slurm"]
+fn as_root_a_job_without_munge_is_warned_unless_it_has_a_key() {
+    let script = r#"
+        rm /run/munge/munge.socket.2
+        srun -N2 "$@"
+        UCC_JOB_KEY=secret srun -N2 "$@"
+    "#;
+    launch("login", script, 4, || meet("srun", "ba")).inspect(|outputs| {
+        assert_eq!(outputs.concat().matches("a stranger could join").count(), 1, "{outputs:?}")
+    });
+}
+
+#[test]
 #[ignore = "needs root, Slurm and Open MPI"]
 fn as_root_prterun_runs_inside_an_allocation() {
     // It starts its daemons with srun, so the ranks inherit the variables of that step.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::link::{Broken, Link};
 use super::message::{HANDSHAKE_LIMIT, Handshake, Message, RANK_LIMIT, Side};
 use super::socket::{self, Socket};
-use super::{Job, Place, Server, TIME_TO_DOUBT, config, left_early, warn};
+use super::{Job, NO_CREDENTIAL, Place, Server, TIME_TO_DOUBT, config, left_early, warn};
 use crate::{Error, ErrorKind, Result};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
@@ -133,11 +133,16 @@ fn knock(job: &Job, host: Option<&str>, deadline: Instant) -> Result<Client, Rej
     };
     let (rank, size, nonce) = (job.rank as u32, job.size as u32, socket::random().map_err(retry)?);
     let handshake = Handshake { challenge, nonce, rank, size };
-    link.tell(&Message::Join { rank, size, nonce, proof: handshake.proof(Side::Client, &job.key) });
+    let proof = handshake.proof(Side::Client, &job.key);
+    link.tell(&Message::Join { rank, size, nonce, proof, credential: job.credential(&proof) });
     match link.receive(HANDSHAKE_LIMIT, deadline) {
-        Ok(Message::Welcome(server, proof))
+        Ok(Message::Welcome(server, proof, credential))
             if server < size && handshake.accepts(Side::Server, &job.key, &proof) =>
         {
+            if !job.accepts(&credential, &proof) {
+                let problem = format!("a process listens {}, but {NO_CREDENTIAL}", job.place);
+                return Err(Rejection::Final(Error::new(ErrorKind::Mismatch, problem)));
+            }
             Ok(Client { link, server: server as usize })
         }
         Ok(Message::Failed { kind, text, .. }) => {

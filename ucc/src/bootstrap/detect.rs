@@ -14,6 +14,8 @@ pub(super) fn job(variables: &Variables) -> Result<Job> {
     let Some(launcher) = launcher::recognise(variables)? else { return Ok(Job::alone()) };
     let mut job = place(variables, &launcher)?;
     (job.launcher, job.has_all_hosts) = (Some(launcher.name), launcher.has_all_hosts);
+    job.wants_credentials =
+        job.place != Place::ThisNode && variables.has("SLURM_JOB_ID") && !variables.has(JOB_KEY);
     let Some(text) = variables.text(&format!("UCC_{}", TIMEOUT.name())) else { return Ok(job) };
     Ok(job.with_timeout(Config::default().set(TIMEOUT.name(), &text).get(&TIMEOUT)?))
 }

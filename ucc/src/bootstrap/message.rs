@@ -2,6 +2,7 @@
 //!
 //! A frame is a type byte, a 32-bit length and a body; numbers are little-endian. The server sends a
 //! challenge, the client joins with a proof of the key, and the server answers with its own proof.
+//! A proof may have a [credential](super::munge) behind it.
 
 use crate::{Error, ErrorKind};
 
@@ -26,9 +27,10 @@ pub(super) enum Message {
         size: u32,
         nonce: Nonce,
         proof: Proof,
+        credential: Vec<u8>,
     },
-    /// With the rank that sends it.
-    Welcome(u32, Proof),
+    /// With the rank that sends it, and its credential.
+    Welcome(u32, Proof, Vec<u8>),
     /// A client's contribution, or all of them from the server.
     Data(Vec<u8>),
     Failed {
@@ -55,10 +57,12 @@ impl Message {
         };
         match self {
             Self::Challenge(nonce) => frame(1, &[MAGIC, nonce]),
-            Self::Join { rank, size, nonce, proof } => {
-                frame(2, &[&rank.to_le_bytes(), &size.to_le_bytes(), nonce, proof])
+            Self::Join { rank, size, nonce, proof, credential } => {
+                frame(2, &[&rank.to_le_bytes(), &size.to_le_bytes(), nonce, proof, credential])
             }
-            Self::Welcome(rank, proof) => frame(3, &[&rank.to_le_bytes(), proof]),
+            Self::Welcome(rank, proof, credential) => {
+                frame(3, &[&rank.to_le_bytes(), proof, credential])
+            }
             Self::Data(bytes) => frame(4, &[bytes]),
             Self::Failed { kind, rank, text } => frame(
                 5,
@@ -85,9 +89,10 @@ impl Message {
                 size: u32::from_le_bytes(take(body)?),
                 nonce: take(body)?,
                 proof: take(body)?,
+                credential: rest_of(body),
             },
-            3 => Self::Welcome(u32::from_le_bytes(take(body)?), take(body)?),
-            4 => Self::Data(std::mem::take(body).to_vec()),
+            3 => Self::Welcome(u32::from_le_bytes(take(body)?), take(body)?, rest_of(body)),
+            4 => Self::Data(rest_of(body)),
             5 => Self::Failed {
                 kind: error_kind(take(body)?)?,
                 rank: Some(u32::from_le_bytes(take(body)?)).filter(|&rank| rank != NO_RANK),
@@ -107,6 +112,10 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Garbage> {
     let (head, rest) = bytes.split_first_chunk().ok_or(Garbage)?;
     *bytes = rest;
     Ok(*head)
+}
+
+fn rest_of(bytes: &mut &[u8]) -> Vec<u8> {
+    std::mem::take(bytes).to_vec()
 }
 
 /// What the two sides of one handshake sign. Fresh nonces make a recorded proof useless.
@@ -149,9 +158,12 @@ mod tests {
         let kinds = (0..16u8).prop_map(ErrorKind::from_number);
         prop_oneof![
             any::<Nonce>().prop_map(Message::Challenge),
-            any::<(u32, u32, Nonce, Proof)>()
-                .prop_map(|(rank, size, nonce, proof)| Message::Join { rank, size, nonce, proof }),
-            any::<(u32, Proof)>().prop_map(|(rank, proof)| Message::Welcome(rank, proof)),
+            any::<(u32, u32, Nonce, Proof, Vec<u8>)>().prop_map(
+                |(rank, size, nonce, proof, credential)| {
+                    Message::Join { rank, size, nonce, proof, credential }
+                }
+            ),
+            any::<(u32, Proof, Vec<u8>)>().prop_map(|it| Message::Welcome(it.0, it.1, it.2)),
             vec(any::<u8>(), 0..300).prop_map(Message::Data),
             (kinds, proptest::option::of(0..NO_RANK), ".{0,40}")
                 .prop_map(|(kind, rank, text)| Message::Failed { kind, rank, text }),

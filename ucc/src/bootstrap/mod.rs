@@ -11,6 +11,7 @@ mod link;
 mod message;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod munge;
 mod rendezvous;
 mod server;
 mod service;
@@ -30,6 +31,8 @@ pub use rendezvous::Rendezvous;
 
 pub use threads::ThreadOob;
 
+use self::message::Proof;
+use self::munge::Munge;
 use crate::config::Setting;
 use crate::{Config, Error, ErrorKind, Result};
 
@@ -45,6 +48,8 @@ const MAX_RANKS: usize = 1 << 20;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long a set-up that looks wrong goes on before that is said.
 const TIME_TO_DOUBT: Duration = Duration::from_secs(2);
+const NO_CREDENTIAL: &str = "MUNGE does not show it to be of the same user (if it is, and only some \
+                             ranks have MUNGE, give every rank the same UCC_JOB_KEY)";
 /// Any longer wait counts as this long, so that deadlines do not overflow.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -57,6 +62,8 @@ pub struct Job {
     place: Place,
     /// What a rank must know to be admitted. It never travels.
     key: String,
+    /// Whether the key is no secret, and the ranks are in one allocation of Slurm's.
+    wants_credentials: bool,
     timeout: Duration,
     server: Server,
     /// What knows the place and the key better. Without it, they may be incomplete.
@@ -103,6 +110,7 @@ impl Job {
             launcher: None,
             place: Place::ThisNode,
             key: String::new(),
+            wants_credentials: false,
             timeout: DEFAULT_TIMEOUT,
             server: Server::RankZero,
             service: None,
@@ -174,6 +182,19 @@ impl Job {
         let meeting = Rendezvous::meet(self);
         service::farewell::note_meeting(meeting.is_err());
         meeting
+    }
+
+    fn munge(&self) -> Option<&'static Munge> {
+        self.wants_credentials.then(Munge::get)?
+    }
+
+    /// What goes with a proof of the key.
+    fn credential(&self, proof: &Proof) -> Vec<u8> {
+        self.munge().map(|munge| munge.credential(proof)).unwrap_or_default()
+    }
+
+    fn accepts(&self, credential: &[u8], proof: &Proof) -> bool {
+        self.munge().is_none_or(|munge| munge.accepts(credential, proof))
     }
 }
 

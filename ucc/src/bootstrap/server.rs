@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use super::link::{Broken, Link};
 use super::message::{HANDSHAKE_LIMIT, Handshake, Message, Nonce, RANK_LIMIT, Side};
 use super::socket::{self, Listener};
-use super::{Job, Place, Server, TIME_TO_DOUBT, concatenate, left_early, warn};
+use super::{Job, NO_CREDENTIAL, Place, Server, TIME_TO_DOUBT, concatenate, left_early, warn};
 use crate::{Error, ErrorKind, Result};
 use ucc_core::logging;
 
@@ -29,6 +30,10 @@ struct PendingConnection {
 
 impl Relay {
     pub(super) fn admit_all(job: &Job, listener: Listener) -> Result<Self> {
+        if job.wants_credentials && job.munge().is_none() {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| warn("without MUNGE a stranger could join: set UCC_JOB_KEY"));
+        }
         let mut server = Self { clients: (0..job.size).map(|_| None).collect() };
         // The listener is closed before any client is let go, so none can take it for the next one.
         server.admit(job, listener).inspect_err(|error| server.fail(error))?;
@@ -95,17 +100,20 @@ impl Relay {
         message: Message,
     ) -> Result<()> {
         let PendingConnection { link, challenge, .. } = connection;
-        let Message::Join { rank, size, nonce, proof } = message else { return Ok(()) };
+        let Message::Join { rank, size, nonce, proof, credential } = message else { return Ok(()) };
         let handshake = Handshake { challenge, nonce, rank, size };
         let (rank, size) = (rank as usize, size as usize);
         let reason = if !handshake.accepts(Side::Client, &job.key, &proof) {
             format!("its job key (UCC_JOB_KEY) differs from rank {}'s", job.rank)
+        } else if !job.accepts(&credential, &proof) {
+            NO_CREDENTIAL.to_owned()
         } else if size != job.size || rank >= size {
             format!("it expects {size} ranks, and rank {} expects {}", job.rank, job.size)
         } else if rank == job.rank || self.clients[rank].is_some() {
             "another process already has that rank".to_owned()
         } else {
-            link.tell(&Message::Welcome(job.rank as u32, handshake.proof(Side::Server, &job.key)));
+            let proof = handshake.proof(Side::Server, &job.key);
+            link.tell(&Message::Welcome(job.rank as u32, proof, job.credential(&proof)));
             self.clients[rank] = Some(link);
             return Ok(());
         };

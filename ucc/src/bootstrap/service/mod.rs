@@ -182,7 +182,7 @@ impl Service {
         }
         let key = format!("{key} {}", self.key.as_deref().unwrap_or_default());
         let place = Place::Network { hosts, port: self.port.unwrap_or(port) };
-        Ok(Job { place, key, server: Server::RankZero, ..job.clone() })
+        Ok(Job { place, key, wants_credentials: false, server: Server::RankZero, ..job.clone() })
     }
 }
 
