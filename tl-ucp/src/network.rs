@@ -219,15 +219,16 @@ impl Network {
     /// Gives up the peers in UCX's shared memory, if a dead one has blocked what they send.
     #[cold]
     pub fn check_queue(&mut self) {
-        if !self.local.policy.shares_memory {
+        let now = Instant::now();
+        if !self.local.policy.shares_memory || !self.queue_check.is_due(now) {
             return;
         }
         let shares = |peer: &Peer| peer.route().is_shared_memory;
         let sharers = || self.peers.iter().flatten().filter(|peer| shares(peer));
         sharers().for_each(|peer| self.queue_check.on_pong(peer.last_pong));
-        let count_ended = || sharers().filter(|peer| peer.has_ended()).count() as u64;
+        let ended = sharers().filter(|peer| peer.has_ended()).count() as u64;
         let timeout = self.keepalive.timeout();
-        let Some(finding) = self.queue_check.scan(Instant::now(), timeout, count_ended) else {
+        let Some(finding) = self.queue_check.scan(now, timeout, ended) else {
             return;
         };
         for id in self.peer_ids().collect::<Vec<_>>() {

@@ -24,16 +24,14 @@ pub(crate) enum Finding {
 }
 
 impl QueueCheck {
-    /// `count_ended` is seldom called, since it asks the kernel about each peer.
-    pub fn scan(
-        &mut self,
-        now: Instant,
-        timeout: Duration,
-        count_ended: impl FnOnce() -> u64,
-    ) -> Option<Finding> {
-        self.last_scan.is_none_or(|last| now - last >= SCAN_INTERVAL).then_some(())?;
+    /// A scan asks the kernel about each peer, so it is seldom made.
+    pub fn is_due(&self, now: Instant) -> bool {
+        self.last_scan.is_none_or(|last| now - last >= SCAN_INTERVAL)
+    }
+
+    /// Takes the number of peers that have `ended`.
+    pub fn scan(&mut self, now: Instant, timeout: Duration, ended: u64) -> Option<Finding> {
         self.last_scan = Some(now);
-        let ended = count_ended();
         if ended > self.ended {
             (self.ended, self.unanswered_since) = (ended, Some(now));
             return Some(Finding::NewDeath(ended));
@@ -50,7 +48,7 @@ impl QueueCheck {
 fn only_an_answer_after_the_latest_death_clears_the_queue() {
     let (start, second) = (Instant::now(), Duration::from_secs(1));
     let scan =
-        |check: &mut QueueCheck, at, ended| check.scan(start + at * second, 4 * second, || ended);
+        |check: &mut QueueCheck, at, ended| check.scan(start + at * second, 4 * second, ended);
     let mut check = QueueCheck::default();
     assert_eq!(scan(&mut check, 0, 0), None);
     assert_eq!(scan(&mut check, 10, 1), Some(Finding::NewDeath(1)));
