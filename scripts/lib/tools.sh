@@ -7,15 +7,31 @@ debian_packages=(g++ gfortran iproute2 libclang-dev libopenmpi-dev libucx-dev op
 # UCC's headers, a newer UCX, and an Open MPI that was built with coll/ucc.
 conda_packages=(ucc=1.8 openmpi=5 ucx=1.22)
 
+missing_debian_packages() {
+    local package missing=()
+    for package in "${debian_packages[@]}"; do
+        dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+    done
+    echo "${missing[*]}"
+}
+
+# Without apt-get, the user has installed their equivalents.
+can_install_debian_packages() {
+    [ "$(id -u)" = 0 ] || [ -z "$(missing_debian_packages)" ] || ! command -v apt-get >/dev/null ||
+        sudo true 2>/dev/null
+}
+
+has_micromamba() {
+    command -v micromamba >/dev/null
+}
+
 install_debian_packages() {
     if ! command -v apt-get >/dev/null; then
         echo "$0: no apt-get here; install the equivalents of: ${debian_packages[*]}" >&2
         return
     fi
-    local package missing=() root=()
-    for package in "${debian_packages[@]}"; do
-        dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
-    done
+    local missing root=()
+    read -ra missing < <(missing_debian_packages)
     [ ${#missing[@]} -gt 0 ] || return 0
     echo "$0: installing ${missing[*]}" >&2
     [ "$(id -u)" = 0 ] || root=(sudo)
@@ -28,7 +44,7 @@ install_from_conda() {
     local prefix=$1
     shift
     [ "$(cat "$prefix/installed" 2>/dev/null)" != "$*" ] || return 0
-    if ! command -v micromamba >/dev/null; then
+    if ! has_micromamba; then
         echo "$0: micromamba is needed to install $*" >&2
         exit 2
     fi
@@ -62,8 +78,9 @@ install_mpi4py() {
 # Debian's Slurm is only unpacked, since installing it would start its services.
 install_slurm() {
     export UCC_TEST_SLURM_PREFIX=$tools/slurm
-    local package packages=(slurm-client slurm-wlm-basic-plugins slurmctld slurmd)
-    [ ! -e "$UCC_TEST_SLURM_PREFIX/installed" ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null || return 0
+    local package packages=(libmunge2 munge slurm-client slurm-wlm-basic-plugins slurmctld slurmd)
+    [ "$(cat "$UCC_TEST_SLURM_PREFIX/installed" 2>/dev/null)" != "${packages[*]}" ] || return 0
+    [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null || return 0
     rm -rf "$UCC_TEST_SLURM_PREFIX"
     mkdir -p "$UCC_TEST_SLURM_PREFIX"
     apt-get update -qq
@@ -71,5 +88,5 @@ install_slurm() {
     for package in "$UCC_TEST_SLURM_PREFIX"/*.deb; do
         dpkg-deb --extract "$package" "$UCC_TEST_SLURM_PREFIX"
     done
-    touch "$UCC_TEST_SLURM_PREFIX/installed"
+    echo "${packages[*]}" >"$UCC_TEST_SLURM_PREFIX/installed"
 }

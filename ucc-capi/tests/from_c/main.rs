@@ -2,6 +2,6 @@
 
 mod abi;
 mod clients;
+mod coll_ucc;
 mod header;
-mod open_mpi;
 mod support;
