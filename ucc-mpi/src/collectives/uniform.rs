@@ -40,11 +40,8 @@ pub unsafe fn allgather<N: Count>(
     recv_count: N,
     recv_type: Type,
 ) -> Served {
-    let (mut staging, size) = (Staging::new(comm), comm.team.size());
-    let src = own_block(comm, &mut staging, (send, send_count, send_type), true, Read)?;
-    let dst =
-        flat(comm, &mut staging, (recv, recv_count, recv_type), size, written(src.is_none()))?;
-    run(comm, staging, Collective::Allgather, [src, Some(dst)], 0)
+    let (send, recv) = ((send, send_count, send_type), (recv, recv_count, recv_type));
+    from_all(comm, Collective::Allgather, send, 1, recv)
 }
 
 #[inline]
@@ -57,14 +54,26 @@ pub unsafe fn alltoall<N: Count>(
     recv_count: N,
     recv_type: Type,
 ) -> Served {
+    let (send, recv) = ((send, send_count, send_type), (recv, recv_count, recv_type));
+    from_all(comm, Collective::Alltoall, send, comm.team.size(), recv)
+}
+
+/// Each rank receives a block from every rank.
+#[inline(always)]
+unsafe fn from_all<N: Count>(
+    comm: &Communicator,
+    collective: Collective,
+    send: (*mut u8, N, Type),
+    send_blocks: usize,
+    recv: (*mut u8, N, Type),
+) -> Served {
     let (mut staging, size) = (Staging::new(comm), comm.team.size());
-    let src = match comm.is_in_place(send) {
+    let src = match comm.is_in_place(send.0) {
         true => None,
-        false => Some(flat(comm, &mut staging, (send, send_count, send_type), size, Read)?),
+        false => Some(flat(comm, &mut staging, send, send_blocks, Read)?),
     };
-    let dst =
-        flat(comm, &mut staging, (recv, recv_count, recv_type), size, written(src.is_none()))?;
-    run(comm, staging, Collective::Alltoall, [src, Some(dst)], 0)
+    let dst = flat(comm, &mut staging, recv, size, written(src.is_none()))?;
+    run(comm, staging, collective, [src, Some(dst)], 0)
 }
 
 #[inline]
