@@ -3,5 +3,7 @@
 mod abi;
 mod clients;
 mod coll_ucc;
+#[path = "../../../tests/common/command.rs"]
+mod command;
 mod header;
 mod support;

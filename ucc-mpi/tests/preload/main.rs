@@ -1,8 +1,11 @@
 //! Preloads the library into MPI programs that check their own results, under each family of MPI.
 
+#[path = "../../../tests/common/command.rs"]
+mod command;
 mod support;
 
-use support::{Mpi, check_counts, run, succeed};
+use command::{run, succeed};
+use support::{Mpi, check_counts};
 use ucc_fake_cuda::FakeCuda;
 
 const EVERYTHING: &str = "threads movement reductions absolute_addresses communicators \

@@ -1,8 +1,10 @@
 //! Builds the library and the programs for each MPI, and starts jobs.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
+use std::process::Command;
 use std::sync::{LazyLock, Mutex, OnceLock};
+
+use crate::command::{succeed, watched};
 
 /// Debian's, which has no UCC.
 pub static OPEN_MPI: LazyLock<Mpi> =
@@ -125,15 +127,10 @@ impl Mpi {
         line.chain(arguments.split_whitespace().map(String::from)).collect()
     }
 
-    /// A job of so many of each process. It is ended if it hangs, and none of the user's settings
-    /// reach it.
+    /// A [`watched`] job of so many of each process.
     pub fn job(&self, processes: &[(usize, Process)]) -> Command {
-        let mut job = Command::new("timeout");
-        job.args(["--kill-after=5", "240"]).arg(self.bin("mpiexec"));
-        for (name, _) in std::env::vars_os().filter(|it| it.0.to_string_lossy().contains("UCC_")) {
-            job.env_remove(name);
-        }
-        job.env_remove("LD_LIBRARY_PATH").env("UCC_CONFIG_FILE", "").env("UCC_LOG_LEVEL", "info");
+        let mut job = watched(self.bin("mpiexec"));
+        job.env_remove("LD_LIBRARY_PATH").env("UCC_LOG_LEVEL", "info");
         job.env("UCC_MPI_ROLL_CALL_TIME", "60s");
         if self.name == "mpich" {
             job.args(["-launcher", "fork", "-hosts", "127.0.0.1"]);
@@ -163,20 +160,6 @@ impl Mpi {
         job.env("LD_LIBRARY_PATH", self.prefix.join("lib"));
         job
     }
-}
-
-/// Runs a command, and gives whether it succeeded and all that it printed.
-pub fn run(command: &mut Command) -> (bool, String) {
-    let output = command.stdin(Stdio::null()).output();
-    let Output { status, stdout, stderr } = output.unwrap_or_else(|e| panic!("{command:?}: {e}"));
-    (status.success(), String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned())
-}
-
-#[track_caller]
-pub fn succeed(command: &mut Command) -> String {
-    let (is_ok, output) = run(command);
-    assert!(is_ok, "{command:?} failed:\n{output}");
-    output
 }
 
 /// Holds the library's count of calls to what each of so many processes has said that it expects.
