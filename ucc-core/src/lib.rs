@@ -27,7 +27,7 @@ pub use progress::Components;
 pub use route::{Route, Staging};
 pub use ucc_base::{
     Culprit, CustomOp, Datatype, Error, ErrorKind, Fold, MAX_TEAM_SIZE, Op, Reducer, Result,
-    Weights, chooser, config, copy, descriptors, host, logging,
+    Weights, config, copy, descriptors, host, logging,
 };
 pub use ucc_plan::{Collective, Topology};
 pub use ucc_proto::transport;

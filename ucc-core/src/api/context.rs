@@ -129,13 +129,6 @@ impl Context {
         self.shared().lock().pace.set_waits_by_polling();
     }
 
-    /// Gives the number that reports name this rank by, before its next team is made. Otherwise it
-    /// is its rank in the largest team that has met through an [`Oob`].
-    #[doc(hidden)] // Not API.
-    pub fn set_world_rank(&self, rank: usize) {
-        self.shared().lock().recorder.set_world_rank(rank);
-    }
-
     /// Starts a thread that moves requests on while no caller does. It sleeps when there are none.
     #[doc(hidden)] // Not API.
     pub fn start_progress_thread(&self) -> Result<()> {
