@@ -99,11 +99,6 @@ impl Recorder {
         unsafe { self.record.as_ref() }
     }
 
-    /// Fixes its world rank, which is otherwise its rank in the largest team that it joins.
-    pub fn set_world_rank(&mut self, rank: usize) {
-        (self.card.rank, self.world_size) = (rank as u32, usize::MAX);
-    }
-
     /// Gets ready to be asked by a team, and returns the card to give them. A job runs without
     /// that, so a failure is only logged.
     pub fn join(&mut self, rank: usize, size: usize, reach: Reach) -> Card {
