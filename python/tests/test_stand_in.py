@@ -293,12 +293,13 @@ def test_the_ends_of_a_transfer_may_be_on_either_side_of_a_repeat() -> None:
         message, total = filled(7 * rank), filled(1)
         backend.allreduce([total]).wait()
         if rank == 0:
-            works = [backend.allreduce([total]), backend.recv([message], 1, 0)]
+            works = [backend.allreduce([total])]
             store.set("posted", "")
+            works.append(backend.recv([message], 1, 0))
         else:
             store.wait(["posted"])
             works = [backend.send([message], 0, 0)]
-            time.sleep(0.3)  # Both ends have met by now.
+            time.sleep(0.3)  # The other rank is in its receive by now.
             works.append(backend.allreduce([total]))
         for work in works:
             work.wait()
