@@ -61,6 +61,22 @@ fn a_refused_call_or_one_with_two_roots_leaves_its_data_to_no_later_call() {
 }
 
 #[test]
+fn a_refusal_is_found_where_the_peers_message_came_first() {
+    Ranks::new(2).run(|context| {
+        let (world, team) = (context.world(), context.world().duplicate()?);
+        if world.rank() == 0 {
+            team.run(Bcast::new([1], 0))?;
+        }
+        world.barrier()?;
+        if world.rank() == 1 {
+            assert!(team.run(Bcast::new([1], 9)).is_err());
+        }
+        assert_later_calls_fail(&team, None);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_refusal_is_found_however_many_calls_follow_it() {
     Ranks::new(2).run(|context| {
         for tag in [None, Some(3)] {

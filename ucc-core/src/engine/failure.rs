@@ -193,16 +193,22 @@ impl Engine {
     /// Looks for what a rank that only sent cannot have noticed: a failure reported since, or a
     /// message of a call that this rank made differently.
     pub fn check_unmatched(&mut self, slot: TeamSlot) -> Result<()> {
+        self.teams[slot].members().peers.iter().for_each(|&peer| self.endpoint.drain(peer));
+        self.process_completions();
+        self.compare_unexpected(slot);
+        self.teams[slot].check()
+    }
+
+    /// Compares the messages that came before this rank had made, or refused, their calls.
+    #[cold]
+    pub(super) fn compare_unexpected(&mut self, slot: TeamSlot) {
         let team = &self.teams[slot];
         let (id, members) = (team.id(), team.members().clone());
-        members.peers.iter().for_each(|&peer| self.endpoint.drain(peer));
-        self.process_completions();
         for &peer in &members.peers {
             for envelope in self.endpoint.unexpected(id, peer) {
                 self.on_unexpected(peer, envelope, false);
             }
         }
-        self.teams[slot].check()
     }
 }
 

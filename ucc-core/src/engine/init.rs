@@ -32,7 +32,9 @@ impl Engine {
             if error.kind() == ErrorKind::NoResource && self.tasks.check_room().is_ok() {
                 self.recorder.tell(&team.members().peers, Shortage::Memory);
             }
-            return Err(self.refuse(slot, error));
+            let error = self.refuse(slot, error);
+            self.compare_unexpected(slot);
+            return Err(error);
         }
         self.tasks.claim(id);
         self.trace(id);

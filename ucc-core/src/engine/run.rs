@@ -42,6 +42,7 @@ impl Engine {
     /// Counts a run of a task that this rank does not start.
     pub fn refuse_run(&mut self, id: TaskId) {
         self.tasks[id].refuse_run(&mut self.teams);
+        self.compare_unexpected(self.tasks[id].team());
     }
 
     /// Posted receives need not keep a collective from running inline. Their keys are not its
