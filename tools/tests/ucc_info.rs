@@ -107,6 +107,9 @@ fn explain_counts_the_selected_plans() {
 
     let text = output("--explain alltoall --size 100 --nodes 2 --ppn 2 --compare", &[]);
     assert!(line(&text, "basic/direct").contains("basic/direct 1 12 8 800 2"), "{text}");
+
+    let text = output("--explain bcast --ppn 2", &[("UCC_CL_BASIC_TLS", "ucp")]);
+    assert_eq!(line(&text, "transports:"), "transports: ucp");
 }
 
 #[test]

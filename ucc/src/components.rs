@@ -2,6 +2,7 @@
 
 use ucc_core::Components;
 use ucc_core::config::{self, AnySetting, NameList};
+use ucc_core::logging;
 use ucc_core::select::Layer;
 
 use crate::transport::{Reach, TransportEntry};
@@ -98,6 +99,12 @@ pub(crate) fn assemble(config: &Config, users: &[TransportEntry]) -> Result<Comp
     }
     // In UCC the other layers have lists of their own, so this one alone never cuts ranks off.
     let basic = config.get(&config::core::CL_BASIC_TLS)?;
+    if !transports.is_empty() && !transports.iter().any(|entry| allows(&basic, entry.name())) {
+        static WARNING: std::sync::Once = std::sync::Once::new();
+        WARNING.call_once(|| {
+            logging::emit!(Warn, "UCC_CL_BASIC_TLS has no effect: it allows no transport here")
+        });
+    }
     transports
         .sort_by_key(|entry| (!allows(&basic, entry.name()), entry.reach() == Reach::Network));
     Ok(components)

@@ -188,11 +188,12 @@ fn the_basic_layers_list_chooses_the_transport_but_cuts_nobody_off() {
     for (list, nodes, used) in
         [("ucp", [0, 0], "ucp"), ("nccl", [0, 0], "shm"), ("shm", [0, 1], "ucp")]
     {
-        crate::on_nodes(&nodes).env("UCC_CL_BASIC_TLS", list).run(|context| {
+        let job = crate::on_nodes(&nodes).env("UCC_CL_BASIC_TLS", list).run(|context| {
             context.world().barrier()?;
             let is_open = |name| crate::carried_by(context, name).is_some();
             assert_eq!(["shm", "ucp"].map(is_open), ["shm", "ucp"].map(|name| name == used));
             Ok(())
         });
+        job.inspect(|outputs| assert_eq!(outputs[0].contains("has no effect"), list == "nccl"));
     }
 }

@@ -108,7 +108,9 @@ pub(super) fn complaint(name: &str, known: &[&dyn AnySetting]) -> Option<String>
 
 /// The warning for a value that is valid, but probably does not mean what it was meant to.
 pub(super) fn complaint_about_value(name: &str, value: &str) -> Option<String> {
-    let spaced = value.match_indices('#').find(|(at, _)| value[..*at].ends_with([' ', '\t']));
+    // A file's value has lost the space before a `#` at its start.
+    let is_spaced = |at| value[..at].ends_with([' ', '\t']) || at == 0 && value.starts_with("# ");
+    let spaced = value.match_indices('#').find(|&(at, _)| is_spaced(at));
     if let Some((at, _)) = spaced.filter(|_| name.ends_with("TUNE")) {
         return Some(format!(
             "takes `{}` as a rule, not as a comment; remove the space before `#`, or the rule",

@@ -192,6 +192,7 @@ fn what_looks_like_something_else_or_never_applies_is_warned_of() {
         ("[vendor=amd model=skylake]", "model=skylake is none of naples, rome, milan, genoa"),
         ("[model=zen5]", "model=zen5 is none of sandybridge,"),
         ("UCC_TUNE=allreduce:@ring # bcast:@1", "takes `# bcast:@1` as a rule"),
+        ("UCC_TUNE= # bcast:@1", "takes `# bcast:@1` as a rule"),
         ("UCC_CL_BASIC_TLS=upc", "did you mean ucp?"),
     ] {
         let warnings = from_text(text).unwrap().warnings(KNOWN);

@@ -137,7 +137,9 @@ impl Call {
         let allowed = config.get(&core::TLS)?;
         let on_device = self.memory == Memory::Cuda;
         let allows = |name| internals::allows(&allowed, name);
-        let shm = self.ppn > 1 && allows("shm");
+        let basic = config.get(&core::CL_BASIC_TLS)?;
+        let prefers = |name| allows(name) && internals::allows(&basic, name);
+        let shm = self.ppn > 1 && allows("shm") && (prefers("shm") || !prefers("ucp"));
         let ucp = self.nodes > 1 || self.ppn > 1 && !shm;
         let cuda = on_device || self.gpus && allows("cuda");
         let needed = [("shm", shm), ("ucp", ucp), ("cuda", cuda)];
