@@ -4,6 +4,8 @@ use ucc::config::{Bytes, Value};
 use ucc::{Collective, Datatype, Op};
 
 use crate::error::{Result, refuse};
+use crate::output::note;
+use crate::rank::Rank;
 
 /// Reads a number such as `512`, `4k` or `8M`.
 pub fn count(text: &str) -> Result<usize, String> {
@@ -38,10 +40,28 @@ pub struct Elements {
     pub as_bytes: Option<String>,
 }
 
-/// Reads a [`count`] of elements.
-pub fn elements(text: &str) -> Result<Elements, String> {
+/// Reads a [`count`] of at least `LEAST` elements.
+pub fn elements<const LEAST: usize>(text: &str) -> Result<Elements, String> {
     let as_bytes = text.trim().ends_with(['b', 'B']).then(|| text.to_owned());
-    Ok(Elements { count: count(text)?, as_bytes })
+    Ok(Elements { count: at_least::<LEAST>(text)?, as_bytes })
+}
+
+/// `-b` and `-e`, as they were given.
+pub struct Ends<'a>(pub [&'a Option<Elements>; 2]);
+
+impl Ends<'_> {
+    pub fn counts(&self) -> [Option<usize>; 2] {
+        self.0.map(|given| given.as_ref().map(|given| given.count))
+    }
+
+    /// Has the first rank point out each that is written as if it were bytes.
+    pub fn remind(&self, rank: &Rank, advice: &str) {
+        for (flag, given) in ["-b", "-e"].into_iter().zip(self.0).filter(|_| rank.is_first()) {
+            if let Some(Elements { count, as_bytes: Some(text) }) = given {
+                note(format!("{flag} {text} is {count} elements, not bytes{advice}"));
+            }
+        }
+    }
 }
 
 /// Whether `text` means the operation `name`, also as nccl-tests, OSU and PyTorch spell it.

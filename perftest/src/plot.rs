@@ -58,7 +58,9 @@ pub fn draw(path: &Path, title: &str, panels: &[Panel]) -> Result {
         Error::Failed(format!("cannot write {}: {why}", path.display()))
     };
     let mut svg = String::new();
-    draw_all(&mut svg, title, panels).map_err(|error| failed(&error))?;
+    // XML has no way to write a control character.
+    let title = title.replace(char::is_control, "\u{fffd}");
+    draw_all(&mut svg, &title, panels).map_err(|error| failed(&error))?;
     std::fs::write(path, svg).map_err(|error| failed(&error))
 }
 

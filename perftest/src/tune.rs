@@ -36,12 +36,12 @@ pub struct Tune {
     collectives: Vec<Collective>,
 
     /// The first count of float32 elements, per peer for alltoall [default: 1]
-    #[arg(short = 'b', value_name = "COUNT", value_parser = cli::at_least::<1>)]
-    min_count: Option<usize>,
+    #[arg(short = 'b', value_name = "COUNT", value_parser = cli::elements::<1>)]
+    min_count: Option<cli::Elements>,
 
     /// The last count [default: 1M, or -b if that is more]
-    #[arg(short = 'e', value_name = "COUNT", value_parser = cli::at_least::<1>)]
-    max_count: Option<usize>,
+    #[arg(short = 'e', value_name = "COUNT", value_parser = cli::elements::<1>)]
+    max_count: Option<cli::Elements>,
 
     /// The kind of memory
     #[arg(short = 'm', value_name = "MEMORY", default_value = "host", ignore_case = true)]
@@ -85,9 +85,13 @@ struct Win {
 impl Tune {
     /// Tunes on all ranks, and gives the status to exit with.
     pub fn run(&self) -> Result<u8> {
-        let [first, last] = cli::count_range([self.min_count, self.max_count], [1, 1 << 20])?;
+        let ends = cli::Ends([&self.min_count, &self.max_count]);
+        let [first, last] = cli::count_range(ends.counts(), [1, 1 << 20])?;
         let sizes = generate::exponential(first, last, FACTOR);
-        self.launch.run(None, self.memory, &|rank| self.run_rank(rank, &sizes))
+        self.launch.run(None, self.memory, &|rank| {
+            ends.remind(rank, "");
+            self.run_rank(rank, &sizes)
+        })
     }
 
     fn run_rank(&self, rank: &Rank, sizes: &[Size]) -> Result {

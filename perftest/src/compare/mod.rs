@@ -14,7 +14,8 @@ use crate::plot::{self, Panel, Series};
 
 /// The fields in which two runs may differ on purpose. The output says so if they do.
 const CONDITIONS: &str = "version processors devices ranks rank_kind memory datatype reduction \
-    in_place persistent stream_ordered graph buffers iteration_mode input";
+    in_place persistent stream_ordered legacy_stream graph buffers iteration_mode input tables \
+    mini_batch_size image_size kernel slice_method overlap base elements trace_ranks";
 
 #[derive(Args)]
 pub struct Compare {

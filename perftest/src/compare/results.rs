@@ -84,16 +84,21 @@ impl Results {
             let bytes = shape.size.map(|field| {
                 entry[field].as_u64().with_context(|| format!("result {place} has no {field}"))
             });
-            let names = Vec::from_iter(shape.names.iter().map(|&field| text_of(&entry[field])));
+            let name = |&field: &&str| {
+                let name = entry.get(field).map(text_of);
+                name.with_context(|| format!("result {place} has no {field}"))
+            };
+            let names = shape.names.iter().map(name).collect::<Result<Vec<_>>>()?;
             Ok((Key { name: names.join(" "), bytes: bytes.transpose()? }, time * scale))
         };
         let times = (1..).zip(entries).map(time).collect::<Result<_>>()?;
         Ok(Self { report, times })
     }
 
-    /// One of the report's own fields, unless it is null or absent.
+    /// One of the report's own fields, unless it is absent.
     pub fn field(&self, name: &str) -> Option<String> {
-        self.report.get(name).filter(|value| !value.is_null()).map(text_of)
+        let text = |it: &Value| if it.is_null() { "the default".into() } else { text_of(it) };
+        self.report.get(name).map(text)
     }
 }
 

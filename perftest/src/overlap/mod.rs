@@ -35,12 +35,12 @@ pub struct Overlap {
     collective: Collective,
 
     /// The first count of elements, per peer for alltoall [default: 4k, or -e if that is less]
-    #[arg(short = 'b', value_name = "COUNT", value_parser = cli::at_least::<1>)]
-    min_count: Option<usize>,
+    #[arg(short = 'b', value_name = "COUNT", value_parser = cli::elements::<1>)]
+    min_count: Option<cli::Elements>,
 
     /// The last count [default: 4M, or -b if that is more]
-    #[arg(short = 'e', value_name = "COUNT", value_parser = cli::at_least::<1>)]
-    max_count: Option<usize>,
+    #[arg(short = 'e', value_name = "COUNT", value_parser = cli::elements::<1>)]
+    max_count: Option<cli::Elements>,
 
     /// The factor from one count to the next
     #[arg(short = 'f', value_name = "N", default_value = "32", value_parser = cli::at_least::<2>)]
@@ -116,7 +116,8 @@ struct Report {
 impl Overlap {
     /// Measures on all ranks, and gives the status to exit with.
     pub fn run(&self) -> Result<u8> {
-        let [first, last] = cli::count_range([self.min_count, self.max_count], [4 << 10, 4 << 20])?;
+        let ends = cli::Ends([&self.min_count, &self.max_count]);
+        let [first, last] = cli::count_range(ends.counts(), [4 << 10, 4 << 20])?;
         if !self.collective.moves_data() {
             refuse!("overlap needs a collective that moves data, not {}", self.collective);
         }
@@ -126,7 +127,10 @@ impl Overlap {
         let sizes = generate::exponential(first, last, self.factor);
         let mut launch = self.launch.clone();
         launch.threads |= !self.processes && Job::from_env()?.launcher().is_none();
-        launch.run(None, MemoryKind::Cuda, &|rank| self.run_rank(rank, &sizes))
+        launch.run(None, MemoryKind::Cuda, &|rank| {
+            ends.remind(rank, "");
+            self.run_rank(rank, &sizes)
+        })
     }
 
     fn run_rank(&self, rank: &Rank, sizes: &[Size]) -> Result {

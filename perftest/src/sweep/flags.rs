@@ -33,14 +33,14 @@ pub struct Sweep {
     pub operation: Operation,
 
     /// The first count of elements, per peer for alltoall [default: 128, or -e if that is less]
-    #[arg(short = 'b', value_name = "COUNT", value_parser = cli::elements)]
+    #[arg(short = 'b', value_name = "COUNT", value_parser = cli::elements::<0>)]
     min_count: Option<cli::Elements>,
 
     /// The last count [default: 128, or -b if that is more]
-    #[arg(short = 'e', value_name = "COUNT", value_parser = cli::elements)]
+    #[arg(short = 'e', value_name = "COUNT", value_parser = cli::elements::<0>)]
     max_count: Option<cli::Elements>,
 
-    /// As -b, in bytes
+    /// As -b, in bytes, and so also per peer for alltoall
     #[arg(long, alias = "minbytes", value_name = "BYTES", value_parser = cli::count)]
     #[arg(conflicts_with_all = ["min_count", "generator"])]
     min_bytes: Option<usize>,
@@ -241,7 +241,7 @@ impl Sweep {
     }
 
     pub(super) fn generator(&self) -> Result<Generator> {
-        let (width, count) = (self.datatype.bytes(), |given: &cli::Elements| given.count);
+        let width = self.datatype.bytes();
         let first = self.min_bytes.map(|bytes| bytes.div_ceil(width));
         let last = self.max_bytes.map(|bytes| bytes / width);
         match (self.min_bytes, self.max_bytes) {
@@ -253,23 +253,13 @@ impl Sweep {
             }
             _ => {}
         }
-        let given = [
-            self.min_count.as_ref().map(count).or(first),
-            self.max_count.as_ref().map(count).or(last),
-        ];
-        let [min, max] = cli::count_range(given, [DEFAULT_COUNT; 2])?;
+        let [min, max] = self.ends().counts();
+        let [min, max] = cli::count_range([min.or(first), max.or(last)], [DEFAULT_COUNT; 2])?;
         Ok(self.generator.clone().unwrap_or(Generator::Exponential { min, max }))
     }
 
-    /// A reminder for each count that is written as if it were bytes.
-    pub(super) fn reminders(&self) -> impl Iterator<Item = String> {
-        let flags =
-            [("-b", "--min-bytes", &self.min_count), ("-e", "--max-bytes", &self.max_count)];
-        flags.into_iter().filter_map(|(flag, other, given)| {
-            let (count, text) =
-                given.as_ref().and_then(|it| Some((it.count, it.as_bytes.as_ref()?)))?;
-            Some(format!("{flag} {text} is {count} elements, as in UCC; for bytes use {other}"))
-        })
+    pub(super) fn ends(&self) -> cli::Ends<'_> {
+        cli::Ends([&self.min_count, &self.max_count])
     }
 
     fn inputs(&self) -> usize {

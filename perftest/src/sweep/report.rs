@@ -50,8 +50,8 @@ impl<'a> Report<'a> {
     pub fn new(flags: &'a Sweep, rank: &Rank, case: &'a Case) -> Result<Self> {
         if rank.is_first() {
             flags.plot.as_deref().map(crate::output::ensure_writable).transpose()?;
-            flags.reminders().for_each(note);
         }
+        flags.ends().remind(rank, ", as in UCC; for bytes use --min-bytes and --max-bytes");
         let (machine, is_silent) = (Machine::survey(rank)?, !rank.is_first());
         Ok(Self { flags, case, machine, is_silent, rows: Vec::new() })
     }

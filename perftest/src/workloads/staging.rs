@@ -8,7 +8,7 @@ use ucc::{Allreduce, BufferMut, Op};
 use super::compute::copy;
 use super::data::Data;
 use super::{Common, Report, Stopwatch, iterations, product, setting};
-use crate::cli::{at_least, count_range};
+use crate::cli::{Elements, Ends, at_least, count_range, elements};
 use crate::error::Result;
 use crate::memory::{self, Array};
 use crate::output::{self, Machine};
@@ -21,12 +21,12 @@ pub struct Staging {
     count: Option<usize>,
 
     /// The sweep's first count [default: 1]
-    #[arg(short, long, value_parser = at_least::<1>)]
-    begin: Option<usize>,
+    #[arg(short, long, value_parser = elements::<1>)]
+    begin: Option<Elements>,
 
     /// The sweep's limit [default: 4M, or -b if that is more]
-    #[arg(short, long, value_parser = at_least::<1>)]
-    end: Option<usize>,
+    #[arg(short, long, value_parser = elements::<1>)]
+    end: Option<Elements>,
 
     /// From one count to the next
     #[arg(short, long, default_value = "4", value_parser = at_least::<2>)]
@@ -88,14 +88,16 @@ fn crossover(rows: &[Row]) -> Option<usize> {
 
 impl Staging {
     pub fn run(&self) -> Result<u8> {
-        let given = [self.begin, self.end].map(|end| self.count.or(end));
+        let ends = Ends([&self.begin, &self.end]);
+        let given = ends.counts().map(|end| self.count.or(end));
         let [first, limit] = count_range(given, [1, 4 << 20])?;
         product("a buffer", &[limit])?;
         let counts = std::iter::successors(Some(first), |count| count.checked_mul(self.factor));
         let counts = Vec::from_iter(counts.take_while(|&count| count <= limit));
-        self.common
-            .launch
-            .run(None, self.common.memory(None)?, &|rank| self.run_rank(rank, &counts))
+        self.common.launch.run(None, self.common.memory(None)?, &|rank| {
+            ends.remind(rank, "");
+            self.run_rank(rank, &counts)
+        })
     }
 
     fn iterations(&self, count: usize) -> usize {

@@ -18,7 +18,7 @@ fn compare(old: &Path, new: &Path, flags: &str) -> Command {
 fn a_slower_or_missing_result_fails_only_when_asked() {
     let folder = folder("compare");
     let [old, new, plot] =
-        ["old.json", "new & <odd>.json", "plot.svg"].map(|name| folder.join(name));
+        ["old.json", "new & <odd>\u{1}.json", "plot.svg"].map(|name| folder.join(name));
     let mut report = perftest(&format!("-b 1 -e 4 {BRIEF}")).json();
     let mut save = |path: &Path, times: &[f64]| {
         let results = report["results"].as_array_mut().unwrap();
@@ -33,7 +33,7 @@ fn a_slower_or_missing_result_fails_only_when_asked() {
     assert_eq!(last, ["ucc", "16", "4.00", "64.00", "16.00"]);
     assert!(table.contains("Geometric mean: 2.000"), "{table}");
     let svg = fs::read_to_string(plot).unwrap();
-    assert!(svg.contains("ucc-rs new/old") && svg.contains("new &amp; &lt;odd&gt;.json"));
+    assert!(svg.contains("ucc-rs new/old") && svg.contains("new &amp; &lt;odd&gt;\u{fffd}.json"));
 
     let failed = compare(&old, &new, "--fail-above 1.1").end();
     assert_eq!((failed.code, failed.stdout.matches("regression").count()), (Some(1), 1));
@@ -57,6 +57,12 @@ fn each_released_report_equals_itself_and_others_are_refused() {
     compare(&sweep, &csv, "").is_refused("sweep.csv: it is not the output of --format json");
     let later = folder("compare-later").join("later.json");
     let mut report: Value = serde_json::from_slice(&fs::read(&sweep).unwrap()).unwrap();
+    report["buffers"] = Value::Null;
+    fs::write(&later, report.to_string()).unwrap();
+    assert!(compare(&sweep, &later, "").text().contains("in the old and the default in the new"));
+    report["results"][0].as_object_mut().unwrap().remove("contender");
+    fs::write(&later, report.to_string()).unwrap();
+    compare(&sweep, &later, "").is_refused("result 1 has no contender");
     report["format_version"] = 99.into();
     fs::write(&later, report.to_string()).unwrap();
     compare(&sweep, &later, "").is_refused("format_version 99 is a later release's");

@@ -21,6 +21,8 @@ fn names_and_sizes_may_be_given_as_elsewhere() {
     let notes = Vec::from_iter(ended.stderr.lines());
     assert!(notes[0].contains("-e 1KB is 1024 elements") && notes[1].contains("was checked"));
     assert_eq!(notes.len(), 2);
+    let ended = perftest("staging -m host -b 1KB -e 1k -n 1").end();
+    assert_eq!(ended.stderr.matches("-b 1KB is 1024 elements").count(), 1);
 }
 
 #[test]
