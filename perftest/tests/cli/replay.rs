@@ -153,16 +153,99 @@ fn a_lone_trace_is_no_rank_and_nothing_is_left_out_without_a_word() {
         fs::write(folder.join("a.tar"), tar(&files)).unwrap();
         replay(&folder.join("a.tar"), "--dry-run")
     };
-    for name in ["et.json", "hf_GPT2_et.json", "resnet_1gpu.json", "et-1.0.json", "et_v0.json"] {
+    for name in [
+        "et.json",
+        "hf_GPT2_et.json",
+        "resnet_1gpu.json",
+        "et-1.0.json",
+        "et_v0.json",
+        "trace_0.json",
+    ] {
         let text = packed(&[name, "kernel.py"]).text();
         let parts = ["Trace of 2 rank(s)", "All ranks follow", "1 wait(s) for calls that are not"];
         assert!(parts.iter().all(|part| text.contains(part)), "{text}");
     }
-    assert!(packed(&["rank0.json"]).text().contains("Trace of 1 rank(s)"));
     let text = packed(&["et_v2.json", "0.json", "1.json", "schema-1.0.3.json"]).text();
     assert!(text.contains("Trace of 2") && text.contains("et_v2.json, "), "{text}");
-    packed(&["v0.json", "v1.json"]).is_refused("no name has a rank");
+    for stem in ["et-1.0.2.", "trace.v2.", "low_rank_8_", "local_rank0_global"] {
+        let [a, b, c] = [0, 1, 2].map(|rank| format!("{stem}{rank}.json"));
+        assert!(packed(&[&a, "meta.json", &b, &c]).text().contains("Trace of 3"), "{stem}");
+    }
+    packed(&["a.json", "b.json"]).is_refused("no name has a rank");
     packed(&["chakra.0.et", "chakra.1.et"]).is_refused("a Chakra trace in Protobuf");
+}
+
+const BARRIER: &[u8] = br#"[{"comms": "barrier"}]"#;
+
+/// A dry run on a new folder of these files.
+fn dry_run(name: &str, files: &[(&str, &[u8])]) -> Command {
+    let folder = folder(name);
+    for (name, bytes) in files {
+        fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
+        fs::write(folder.join(name), bytes).unwrap();
+    }
+    replay(&folder, "--dry-run")
+}
+
+#[test]
+fn a_lone_rank_0_is_the_whole_job_if_it_fits_no_other() {
+    for entry in [
+        json!({"comms": "barrier", "world_size": 1}),
+        json!({"comms": "all_to_all", "msg_size": 8, "in_split": [2], "out_split": [2], "dtype": "int"}),
+    ] {
+        let text = dry_run("replay-alone", &[("0.json", entry.to_string().as_bytes())]).text();
+        assert!(text.contains("Trace of 1 rank(s)") && !text.contains("follow"), "{text}");
+    }
+}
+
+#[test]
+fn what_is_not_read_is_named_with_the_reason() {
+    for (name, bytes, reason) in [
+        ("node1/2.json", BARRIER, "a subfolder"),
+        ("2.json.bz2", b"BZh9", "packed with bzip2"),
+        ("2.json.zst", b"", "packed with zstd"),
+        ("2.json.bak", BARRIER, "goes on after .json"),
+        ("2.et", b"\x08", "a Chakra trace"),
+        ("nccl_trace_rank_0", b"\x80\x04\x95", "a Python pickle"),
+        ("kineto_rank0.json", br#"{"traceEvents": []}"#, "a profiler timeline"),
+    ] {
+        let files = [(name, bytes), ("0.json", BARRIER), ("1.json", BARRIER)];
+        let text = dry_run("replay-unread", &files).text();
+        let parts = ["Trace of 2", reason, name.split('/').next().unwrap()];
+        assert!(parts.iter().all(|part| text.contains(part)), "{text}");
+        dry_run("replay-unread", &[(name, bytes), ("node0/0.json", BARRIER), ("logs/a", b"")])
+            .is_refused(reason);
+        dry_run("replay-unread", &[files[0], files[1], ("3.json", BARRIER)]).is_refused(reason);
+    }
+    let file = folder("replay-unread").join("nccl_trace_rank_0");
+    fs::write(&file, b"\x80\x04\x95\0\0").unwrap();
+    replay(&file, "").is_refused("this is a Python pickle");
+}
+
+#[test]
+fn a_rank_that_is_a_link_in_an_archive_is_refused() {
+    let file = folder("replay-links").join("archive");
+    for kind in [tar::EntryType::Link, tar::EntryType::Symlink] {
+        let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+        header.set_size(BARRIER.len() as u64);
+        archive.append_data(&mut header, "0.json", BARRIER).unwrap();
+        header.set_size(0);
+        header.set_entry_type(kind);
+        archive.append_link(&mut header, "1.json", "0.json").unwrap();
+        fs::write(&file, archive.into_inner().unwrap()).unwrap();
+        replay(&file, "").is_refused("1.json is a link");
+    }
+    let mut zip = zip::ZipWriter::new(File::create(&file).unwrap());
+    zip.add_symlink("1.json", "0.json", zip::write::SimpleFileOptions::default()).unwrap();
+    zip.finish().unwrap();
+    replay(&file, "").is_refused("1.json is a link");
+}
+
+#[test]
+fn control_characters_in_names_are_escaped() {
+    let run = |name| dry_run("replay-escapes", &[("0.json", BARRIER), (name, BARRIER)]);
+    assert!(run("a\x1b[m\nb.json").text().contains(r"a\u{1b}[m\nb.json"));
+    run("a\x1b[31m\nb.json").is_refused(r"a\u{1b}[31m\nb.json");
 }
 
 #[test]

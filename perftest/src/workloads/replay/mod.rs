@@ -13,8 +13,8 @@ use ucc::launch::MAX_RANKS;
 use ucc::{Blocks, Gatherv, Scatterv};
 
 use self::player::Player;
-use super::trace::{Kind, Program, Trace};
-use super::{Common, Latency, Report, collect, iterations, refusal, setting};
+use super::trace::{Kind, Program, Trace, printable};
+use super::{Common, Latency, Report, collect, iterations, setting};
 use crate::cli::at_least;
 use crate::error::{Error, Result, refuse};
 use crate::output::{self, Format, Machine};
@@ -74,6 +74,11 @@ struct Row {
     total_us: Option<f64>,
     /// Of one call, among all ranks and passes.
     latency_us: Option<Latency>,
+}
+
+/// The message may quote anything that is in the files or their names.
+fn refusal(error: anyhow::Error) -> Error {
+    Error::Refused(printable(&format!("{error:#}")))
 }
 
 impl Replay {

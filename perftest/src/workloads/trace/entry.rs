@@ -267,14 +267,28 @@ pub struct Recording {
     pub world_size: Option<(usize, usize)>,
     /// The entries that are computation.
     pub skipped: usize,
-    /// Whether it has calls that may have been on any of several groups.
+    /// Whether it has calls that do not name their group.
     pub guesses_groups: bool,
+    /// The dispatcher's calls on GPUs that are left out, though NCCL has no record of them.
+    pub unpaired: usize,
+    /// The calls on sparse tensors.
+    pub sparse: usize,
 }
 
 impl Recording {
     pub fn new(file: &str, format: Format) -> Self {
         let (file, groups, entries) = (file.to_owned(), Vec::new(), Vec::new());
-        Self { file, format, groups, entries, world_size: None, skipped: 0, guesses_groups: false }
+        Self {
+            file,
+            format,
+            groups,
+            entries,
+            world_size: None,
+            skipped: 0,
+            guesses_groups: false,
+            unpaired: 0,
+            sparse: 0,
+        }
     }
 
     /// The index of `group`, which is added if it is new.

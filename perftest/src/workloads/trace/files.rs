@@ -1,4 +1,4 @@
-//! Finds the ranks' files in a folder or archive, and decompresses them within a limit.
+//! Walks the files of a folder or archive, and decompresses them within a limit.
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -6,10 +6,12 @@ use std::io::{Cursor, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use flate2::read::MultiGzDecoder;
 
-use super::names::{self, is_clutter, is_json, is_rank_file};
+use super::choice::Choice;
+use super::foreign;
+use super::names::{Naming, file_name, is_clutter, is_json};
 
 /// All files together may be this many times the limit for one.
 const FILES_AT_LIMIT: u64 = 16;
@@ -21,44 +23,11 @@ const TAR_BLOCK: u64 = 512;
 /// The most bytes between two files of a tar archive, which its reader holds in memory.
 const MAX_TAR_HEADERS: u64 = 1 << 20;
 
-/// Takes a file's name and decompressed contents.
-type Visit<'a> = &'a mut dyn FnMut(&str, Vec<u8>) -> Result<()>;
+const LINK: &str = "a link or special file";
 
-/// What was at a path.
-pub struct Found {
-    /// Whether it is a trace itself, as opposed to a folder or archive.
-    pub is_one_file: bool,
-    /// The JSON files that were not visited.
-    pub left_out: Vec<String>,
-}
-
-/// Shows `visit` each file at `path` that has a rank in its name, or else the only JSON file.
-pub fn visit(path: &Path, size_limit: u64, visit: Visit) -> Result<Found> {
-    let (left_out, first_left_out, foreign) = Default::default();
-    let mut unpacker = Unpacker {
-        size_limit,
-        bytes: 0,
-        files: 0,
-        visited: 0,
-        visit,
-        left_out,
-        first_left_out,
-        foreign,
-    };
-    let is_one_file = unpack(path, &mut unpacker)?;
-    let Unpacker { visited, mut left_out, first_left_out, foreign, visit, .. } = unpacker;
-    match (visited, &left_out[..], first_left_out, foreign) {
-        (1.., ..) => {}
-        (_, [_], Some(bytes), _) => visit(&left_out.remove(0), bytes?)?,
-        (_, [], _, Some(foreign)) => return Err(foreign),
-        (_, [], ..) => bail!("{}: no files named like 0.json or rank-0.json.gz", path.display()),
-        _ => bail!("no name has a rank, as 0.json or rank-0.json has: {}", names::list(&left_out)),
-    }
-    Ok(Found { is_one_file, left_out })
-}
-
-/// Says whether `path` is one trace file.
-fn unpack(path: &Path, unpacker: &mut Unpacker) -> Result<bool> {
+/// Shows `choice` each file at `path`. Says whether `path` is a trace itself, and no folder or archive.
+pub fn visit(path: &Path, size_limit: u64, choice: &mut Choice) -> Result<bool> {
+    let mut unpacker = Unpacker { budget: Budget { size_limit, bytes: 0, files: 0 }, choice };
     let name = path.display().to_string();
     if path.is_dir() {
         return unpacker.folder(path, 0).map(|()| false);
@@ -72,25 +41,16 @@ fn unpack(path: &Path, unpacker: &mut Unpacker) -> Result<bool> {
     if head.get(257..262) == Some(b"ustar") {
         return unpacker.tar(&name, stream).map(|()| false);
     }
-    for (magic, packer) in [(&b"BZh"[..], "bzip2"), (b"\xfd7zXZ", "xz"), (b"(\xb5/\xfd", "zstd")] {
-        ensure!(!head.starts_with(magic), "{name} is packed with {packer}: unpack it, or use gzip");
+    if let Some(format) = foreign::by_contents(&head) {
+        return Err(foreign::refusal(format).context(name));
     }
-    unpacker.member(&name, least_size(&file), stream).map(|()| true)
+    let bytes = unpacker.budget.contents(&name, least_size(&file), stream)?;
+    choice.take(&name, bytes).map(|()| true)
 }
 
 struct Unpacker<'a> {
-    size_limit: u64,
-    bytes: u64,
-    files: usize,
-    /// How many of the files were ranks'.
-    visited: usize,
-    visit: Visit<'a>,
-    /// The JSON files without a rank in their names.
-    left_out: Vec<String>,
-    /// The contents of the first of those, until a rank's file is found.
-    first_left_out: Option<Result<Vec<u8>>>,
-    /// What to say of a file in a format that is not read.
-    foreign: Option<anyhow::Error>,
+    budget: Budget,
+    choice: &'a mut Choice,
 }
 
 impl Unpacker<'_> {
@@ -105,39 +65,54 @@ impl Unpacker<'_> {
         let (folders, files): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| path.is_dir());
         for path in files {
             let name = path.display().to_string();
-            if self.wants(&name, &own_name(&path)) {
+            let open = || {
                 // Opening a pipe would wait for ever.
                 ensure!(path.is_file(), "{name} is not a regular file");
                 let file = File::open(&path).with_context(|| format!("cannot open {name}"))?;
-                self.take(&name, &own_name(&path), least_size(&file), &file)?;
-            }
+                Ok((least_size(&file), file))
+            };
+            self.member(&name, &own_name(&path), open())?;
         }
         match &folders[..] {
-            [only] if self.visited == 0 && depth < MAX_DEPTH => self.folder(only, depth + 1),
-            _ => Ok(()),
+            [only] if !self.choice.has_ranks() && depth < MAX_DEPTH => {
+                self.folder(only, depth + 1)?
+            }
+            _ => {
+                for folder in folders {
+                    self.choice.skip(&folder.display().to_string(), "a subfolder");
+                }
+            }
         }
+        Ok(())
     }
 
-    /// Whether a file is to be opened. `label` is for messages.
-    fn wants(&mut self, label: &str, name: &str) -> bool {
-        if is_rank_file(name) {
-            return true;
-        } else if is_json(name) {
-            self.left_out.push(label.to_owned());
-            return self.visited == 0 && self.left_out.len() == 1;
-        } else if self.foreign.is_none() && !is_clutter(name) {
-            self.foreign = names::foreign_format(name).map(|error| error.context(label.to_owned()));
+    /// Takes a file's least size and its contents. `label` is for messages. That a file could not be
+    /// opened matters only if it is chosen.
+    fn member(&mut self, label: &str, name: &str, file: Result<(u64, impl Read)>) -> Result<()> {
+        if is_json(name) {
+            let contents = || file.and_then(|(size, file)| self.budget.contents(label, size, file));
+            return self.choice.offer(label, Naming::of(name), contents);
         }
-        false
+        let head = file.ok().and_then(|(_, file)| gunzip(file).and_then(peek).ok());
+        let format = head.and_then(|(head, _)| foreign::by_contents(&head));
+        let renamed = file_name(name).contains(".json").then_some("the name goes on after .json");
+        if let Some(reason) = format.or(foreign::by_name(name)).or(renamed)
+            && !is_clutter(name)
+        {
+            self.choice.skip(label, reason);
+        }
+        Ok(())
     }
 
-    /// Reads a file that is wanted. A fault in one without a rank counts only if it is the trace.
-    fn take(&mut self, label: &str, name: &str, size: u64, stream: impl Read) -> Result<()> {
-        if is_rank_file(name) {
-            self.first_left_out = None;
-            return self.member(label, size, stream);
+    /// An archive is read once, so what a link points to is gone or yet to come.
+    fn link(&mut self, label: &str, name: &str) -> Result<()> {
+        if is_json(name) && Naming::of(name) != Naming::Plain {
+            let fault =
+                || Err(anyhow!("{label} is {LINK}: unpack the archive, and replay the folder"));
+            return self.choice.offer(label, Naming::of(name), fault);
+        } else if !is_clutter(name) {
+            self.choice.skip(label, LINK);
         }
-        self.first_left_out = Some(self.contents(label, size, stream));
         Ok(())
     }
 
@@ -150,16 +125,19 @@ impl Unpacker<'_> {
             let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
             let (label, size) = (format!("{archive}: {name}"), entry.size());
             allowance.set(size.saturating_add(MAX_TAR_HEADERS));
-            if entry.header().entry_type().is_file() && self.wants(&label, &name) {
-                self.check(&label, size)?;
-                self.take(&label, &name, size, entry)?;
-            } else {
+            let (kind, before) = (entry.header().entry_type(), self.budget.files);
+            if kind.is_file() {
+                self.member(&label, &name, Ok((size, entry)))?;
+            } else if !kind.is_dir() && !kind.is_pax_global_extensions() {
+                self.link(&label, &name)?;
+            }
+            if self.budget.files == before {
                 // Skipping it still takes decompressing it.
-                self.count(&label, size)?;
+                self.budget.count(&label, size)?;
             }
         }
         // A gzip stream's checksum comes after the archive's end.
-        let mut padding = tar.into_inner().stream.take(self.size_limit);
+        let mut padding = tar.into_inner().stream.take(self.budget.size_limit);
         std::io::copy(&mut padding, &mut std::io::sink()).with_context(damaged).map(drop)
     }
 
@@ -169,20 +147,24 @@ impl Unpacker<'_> {
         for index in 0..zip.len() {
             let name = zip.name_for_index(index).unwrap_or_default().replace('\\', "/");
             let label = format!("{archive}: {name}");
-            if self.wants(&label, &name) {
-                let entry = zip.by_index(index).with_context(|| label.clone())?;
-                self.take(&label, &name, entry.size(), entry)?;
+            match zip.by_index(index).with_context(|| label.clone()) {
+                Ok(entry) if entry.is_dir() => {}
+                Ok(entry) if entry.is_symlink() => self.link(&label, &name)?,
+                entry => self.member(&label, &name, entry.map(|entry| (entry.size(), entry)))?,
             }
         }
         Ok(())
     }
+}
 
-    fn member(&mut self, name: &str, size: u64, stream: impl Read) -> Result<()> {
-        let bytes = self.contents(name, size, stream)?;
-        self.visited += 1;
-        (self.visit)(name, bytes)
-    }
+/// How much has been decompressed.
+struct Budget {
+    size_limit: u64,
+    bytes: u64,
+    files: usize,
+}
 
+impl Budget {
     /// Reads a file that is known to have at least `size` bytes.
     fn contents(&mut self, name: &str, size: u64, stream: impl Read) -> Result<Vec<u8>> {
         self.check(name, size)?;

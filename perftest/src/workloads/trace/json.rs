@@ -17,6 +17,20 @@ pub const MAX_NUMBER: usize = 1 << 40;
 /// The longest entry that is parsed as a whole, which takes many times its size.
 const MAX_ENTRY_BYTES: usize = 16 << 20;
 
+/// The error for what PyTorch's profiler exports, often into the folder of the traces.
+#[derive(Debug)]
+pub struct Timeline;
+
+impl Timeline {
+    pub const NAME: &str = "a profiler timeline, not a trace of ExecutionTraceObserver";
+}
+
+impl fmt::Display for Timeline {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "this is {}", Self::NAME)
+    }
+}
+
 /// Takes an array, an object with `nodes`, or one entry after another. The entries stay text.
 pub fn outline(text: &str) -> Result<(Format, Vec<&RawValue>)> {
     match text.trim_start().bytes().next() {
@@ -34,10 +48,7 @@ pub fn outline(text: &str) -> Result<(Format, Vec<&RawValue>)> {
         ensure!(nodes.get().starts_with('['), "\"nodes\" is not a list");
         return Ok((Format::Execution, list(nodes.get())?));
     }
-    ensure!(
-        field("traceevents").is_none(),
-        "this is a profiler timeline: record an execution trace, with ExecutionTraceObserver"
-    );
+    ensure!(field("traceevents").is_none(), Timeline);
     ensure!(
         field("entries").and(field("pgconfig")).is_none(),
         "this is a dump of PyTorch's flight recorder: record an execution trace"

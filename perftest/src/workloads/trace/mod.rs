@@ -1,14 +1,16 @@
 //! Recorded traces: from files on disk to a schedule for each rank that is known to finish.
 //!
-//! [`files`] unpacks, [`names`] finds the ranks in their names,
+//! [`files`] unpacks, [`choice`] picks among the files, [`names`] finds the ranks in their names,
 //! [`text`] makes JSON of what editors saved, [`basic`] and
 //! [`execution`] read the formats, [`matching`] holds the ranks against each other, and
 //! [`schedule`] decides where each rank waits. Nothing here communicates.
 
 pub mod basic;
+mod choice;
 mod entry;
 mod execution;
 mod files;
+mod foreign;
 mod json;
 mod matching;
 mod names;
@@ -20,7 +22,7 @@ mod text;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 pub use entry::{Call, Dtype, Group, Kind};
@@ -31,8 +33,8 @@ use entry::Recording;
 /// The most entries of all ranks together.
 const MAX_ENTRIES: usize = 10_000_000;
 
-const GUESSED_GROUPS: &str = "The job had several groups, and Gloo does not record which a call was \
-    on, so all are taken to be on the default group. A trace from this library's backend names them";
+const GUESSED_GROUPS: &str = "Gloo does not record which group a call was on, so its calls are taken \
+    to be on the default group. A trace from this library's backend names the groups";
 
 /// What one rank does in one pass over the trace.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,7 +50,7 @@ pub struct Program {
 impl Program {
     /// Names a call in a message.
     pub fn describe(&self, call: &Call) -> String {
-        format!("{} {} ({call})", self.source, call.entry)
+        printable(&format!("{} {} ({call})", self.source, call.entry))
     }
 }
 
@@ -59,45 +61,30 @@ pub struct Trace {
     recordings: Vec<Recording>,
     /// Whether all ranks follow the same file.
     pub is_shared: bool,
-    /// The JSON files that were not read, since their names have no rank.
+    /// A sentence for each reason that files were not read.
     left_out: Vec<String>,
 }
 
 impl Trace {
     /// Reads a folder, an archive or one file. No file may be larger than `size_limit` bytes.
     pub fn read(path: &Path, size_limit: u64) -> Result<Self> {
-        let (mut recordings, mut entries) = (Vec::new(), 0);
-        let mut profiles = profile::Profiles::default();
-        let found = files::visit(path, size_limit, &mut |name, bytes| {
-            if profile::is_profile(&bytes) {
-                entries += profiles.read(name, bytes).with_context(|| name.to_owned())?;
-            } else {
-                let recording = parse(name, bytes)?;
-                entries += recording.entries.len();
-                recordings.push(recording);
-            }
-            ensure!(entries <= MAX_ENTRIES, "{name}: the trace has over {MAX_ENTRIES} entries");
-            Ok(())
-        })?;
-        let name = path.display().to_string();
-        let profiled = profiles.into_recordings().with_context(|| name.clone())?;
+        let (name, mut choice) = (path.display().to_string(), choice::Choice::default());
+        let is_one_file = files::visit(path, size_limit, &mut choice)?;
+        let choice::Outcome { mut recordings, profiled, notes: left_out } = choice.finish(&name)?;
         if !profiled.is_empty() {
-            ensure!(recordings.is_empty(), "{name} has both a profile and another kind of trace");
-            return Ok(Self {
-                name,
-                recordings: profiled,
-                is_shared: false,
-                left_out: found.left_out,
-            });
+            return Ok(Self { name, recordings: profiled, is_shared: false, left_out });
         }
-        let is_shared = match &recordings[..] {
-            [only] => found.is_one_file || !names::is_whole_job(only),
-            _ => false,
-        };
+        ensure!(!recordings.is_empty(), "{name} records no communication");
+        let is_shared = matches!(&recordings[..], [only] if is_one_file || !is_whole_job(only));
         if !is_shared {
-            recordings = names::in_rank_order(recordings).with_context(|| name.clone())?;
+            // A file that was not read may be the one that is missing.
+            let ordered = names::in_rank_order(recordings).map_err(|error| match &left_out[..] {
+                [] => error,
+                notes => anyhow!("{error}. {}", notes.join(" ")),
+            });
+            recordings = ordered.with_context(|| name.clone())?;
         }
-        Ok(Self { name, recordings, is_shared, left_out: found.left_out })
+        Ok(Self { name, recordings, is_shared, left_out })
     }
 
     /// The number of ranks that the files call for. For one file that does not say, it is 2.
@@ -124,18 +111,19 @@ impl Trace {
         {
             notes.push(format!("All ranks follow the only trace, {}.", only.file));
         }
-        if !self.left_out.is_empty() {
-            let files = names::list(&self.left_out);
-            notes.push(format!("Not read, for want of a rank in the name: {files}."));
-        }
-        if let waits @ 1.. = self.recordings.iter().map(Recording::stray_waits).sum::<usize>() {
-            notes
-                .push(format!("{waits} wait(s) for calls that are not in the trace are left out."));
-        }
+        notes.extend(self.left_out.iter().cloned());
+        let mut note = |count: fn(&Recording) -> usize, what: &str| {
+            if let total @ 1.. = self.recordings.iter().map(count).sum::<usize>() {
+                notes.push(format!("{total} {what}."));
+            }
+        };
+        note(Recording::stray_waits, "wait(s) for calls that are not in the trace are left out");
+        note(|it| it.unpaired, "c10d:: call(s) on GPUs that NCCL did not record are left out");
+        note(|it| it.sparse, "sparse allreduce(s) move 0 bytes, since their size is not recorded");
         if self.recordings.iter().any(|recording| recording.guesses_groups) {
             notes.push(format!("{GUESSED_GROUPS}."));
         }
-        notes
+        notes.iter().map(|note| printable(note)).collect()
     }
 
     /// Checks the trace for a job of `ranks`, and gives each rank's program. With `blocking`, each
@@ -154,18 +142,36 @@ impl Trace {
         ensure!(entries <= MAX_ENTRIES, "{name}: {ranks} ranks have over {MAX_ENTRIES} entries");
         let is_guess = recordings.iter().any(|recording| recording.guesses_groups);
         let matched = matching::match_ranks(&recordings, self.is_shared);
+        let matched = match self.is_shared {
+            true => matched.context("all ranks follow the only trace"),
+            false => matched,
+        };
         let matched = if is_guess { matched.context(GUESSED_GROUPS) } else { matched }?;
         ensure!(matched.meetings > 0, "{name} records no communication");
         schedule::schedule(matched, blocking)
     }
 }
 
+/// Whether the only file of a folder or archive is rank 0 of a job that cannot have had more.
+fn is_whole_job(only: &Recording) -> bool {
+    names::numbers_in(&only.file).contains(&0)
+        && matching::match_ranks(&[only], false).is_ok()
+        && matching::match_ranks(&[only, only], true).is_err()
+}
+
+/// Escapes control characters, with which a file's name could forge a line or steer the terminal.
+pub fn printable(text: &str) -> String {
+    let shown = |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
+    text.chars().map(shown).collect()
+}
+
 /// Reads one file, in whichever format it has.
 fn parse(file: &str, bytes: Vec<u8>) -> Result<Recording> {
+    let format = foreign::by_contents(&bytes).or(foreign::by_name(file));
     let recording = text::to_json(bytes).and_then(|text| match json::outline(&text)? {
         (entry::Format::Execution, entries) => execution::read(file, entries),
         (_, entries) => basic::read(file, entries),
     });
-    let named = |error| names::foreign_format(file).unwrap_or(error);
+    let named = |error| format.map_or(error, foreign::refusal);
     recording.map_err(named).with_context(|| file.to_owned())
 }

@@ -1,35 +1,36 @@
-//! What the names of files say: which are traces, in what format, and of which rank.
+//! What the names of files say: which are traces, and of which rank.
 
 use std::collections::HashSet;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::entry::Recording;
 
 const NAMES_SHOWN: usize = 5;
 
-/// Formats that are not read, by the ends of their names.
-const FOREIGN: [(&str, &str); 9] = [
-    (".et", "a Chakra trace in Protobuf"),
-    (".pb", "a Protobuf file"),
-    (".pkl", "a Python pickle, as PyTorch's flight recorder writes"),
-    (".pickle", "a Python pickle, as PyTorch's flight recorder writes"),
-    (".nsys-rep", "a report of Nsight Systems"),
-    (".qdrep", "a report of Nsight Systems"),
-    (".sqlite", "an SQLite database"),
-    (".otf2", "an OTF2 trace"),
-    (".pftrace", "a Perfetto trace"),
-];
+/// What a name says of a rank, from the least to the most.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Naming {
+    /// It has no number.
+    #[default]
+    Plain,
+    /// Its numbers look like versions.
+    Version,
+    Rank,
+}
 
-/// The error for a file whose name shows a format that is not read.
-pub fn foreign_format(path: &str) -> Option<anyhow::Error> {
-    let name = file_name(path);
-    let (_, format) = FOREIGN.iter().find(|(ending, _)| name.ends_with(ending))?;
-    Some(anyhow!("this is {format}, which replay does not read: it takes traces in JSON"))
+impl Naming {
+    pub fn of(path: &str) -> Self {
+        match (likely_ranks(path).is_empty(), numbers_in(path).is_empty()) {
+            (false, _) => Self::Rank,
+            (true, false) => Self::Version,
+            (true, true) => Self::Plain,
+        }
+    }
 }
 
 /// The last part of a path, in lower case and without what packing or an editor has added.
-fn file_name(path: &str) -> String {
+pub fn file_name(path: &str) -> String {
     let name = path.rsplit_once('/').or(path.rsplit_once(": ")).map_or(path, |parts| parts.1);
     name.to_ascii_lowercase().trim_end_matches(".gz").trim_end_matches(".txt").to_owned()
 }
@@ -45,14 +46,16 @@ pub fn is_json(path: &str) -> bool {
     (name.ends_with(".json") || name.ends_with(".jsonl")) && !is_clutter(path)
 }
 
-/// A JSON file with a number in its name that may be a rank.
-pub fn is_rank_file(path: &str) -> bool {
-    is_json(path) && !numbers_in(path, 3).is_empty()
+/// All numbers in a file's name, from the right.
+pub fn numbers_in(path: &str) -> Vec<usize> {
+    let name = file_name(path);
+    let runs = name.rsplit(|c: char| !c.is_ascii_digit()).filter(|run| !run.is_empty());
+    runs.map(|run| run.parse().unwrap_or(usize::MAX)).collect()
 }
 
-/// The numbers in a file's name that may be its rank, from the right. One after `rank` is the only
-/// one. Versions are none: `v2`, `v1.0`, and `parts` or more numbers with dots between them.
-fn numbers_in(path: &str, parts: usize) -> Vec<usize> {
+/// Those that look like a rank, from the right. One after `rank` is the only
+/// one. Versions are none: `v2`, `v1.0`, and three or more numbers with dots between them.
+fn likely_ranks(path: &str) -> Vec<usize> {
     let (name, mut numbers) = (file_name(path), Vec::new());
     let mut rest = &*name;
     while let Some(start) = rest.find(|c: char| c.is_ascii_digit()) {
@@ -64,7 +67,7 @@ fn numbers_in(path: &str, parts: usize) -> Vec<usize> {
         match word {
             Some("rank") => return vec![dotted[0]],
             Some("v" | "version") => {}
-            _ if dotted.len() >= parts => {}
+            _ if dotted.len() >= 3 => {}
             _ => numbers.extend(dotted),
         }
         rest = &from[end..];
@@ -73,21 +76,18 @@ fn numbers_in(path: &str, parts: usize) -> Vec<usize> {
     numbers
 }
 
-/// Whether the only file of a folder or archive is rank 0 of a job of one.
-pub fn is_whole_job(only: &Recording) -> bool {
-    numbers_in(&only.file, 2).contains(&0) && only.world_size.is_none_or(|(size, _)| size == 1)
-}
-
 /// Orders the files by the number in their names that counts up from 0: `3.json`, `rank-3.json`,
 /// `rank3_of_8.json`.
 pub fn in_rank_order(recordings: Vec<Recording>) -> Result<Vec<Recording>> {
-    let numbers = Vec::from_iter(recordings.iter().map(|it| numbers_in(&it.file, 3)));
-    let column = |place: usize| -> Vec<usize> {
-        numbers.iter().map(|numbers| numbers.get(place).copied().unwrap_or(usize::MAX)).collect()
+    let columns = |read: fn(&str) -> Vec<usize>| {
+        let numbers = Vec::from_iter(recordings.iter().map(|it| read(&it.file)));
+        let places = 0..numbers.iter().map(Vec::len).max().unwrap_or(0);
+        places.rev().map(move |place| {
+            Vec::from_iter(numbers.iter().map(|it| it.get(place).copied().unwrap_or(usize::MAX)))
+        })
     };
-    // The best place is the one that gives the most ranks a file. On a tie it is the last.
-    let places = 0..numbers.iter().map(Vec::len).max().unwrap_or(0);
-    let ranks = places.rev().map(column).max_by_key(|ranks| {
+    // The best place gives the most ranks a file. On a tie it looks like a rank, and is the last.
+    let ranks = columns(numbers_in).chain(columns(likely_ranks)).max_by_key(|ranks| {
         ranks.iter().filter(|&&rank| rank < ranks.len()).collect::<HashSet<_>>().len()
     });
     let mut ranked: Vec<_> = ranks.unwrap_or_default().into_iter().zip(recordings).collect();

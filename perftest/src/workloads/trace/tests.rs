@@ -172,6 +172,70 @@ fn a_dispatched_call_counts_once_with_or_without_its_backends_node() {
     assert_eq!(program.steps, [Post(0), Post(1), Wait(1), Wait(0)]);
 }
 
+/// A node whose first input is a tensor of floats. `tail` is its other inputs.
+fn operator(id: usize, name: &str, tensor: Value, tail: Value) -> Value {
+    let values = [&[json!([tensor])][..], tail.as_array().unwrap()].concat();
+    let inputs = json!({"values": values, "types": ["GenericList[Tensor(float)]"]});
+    json!({"id": id, "name": name, "inputs": inputs})
+}
+
+fn dispatched_sum(id: usize, tensor: Value) -> Value {
+    operator(id, "c10d::allreduce_", tensor, json!(["<Object>", "<Object>", "<None>", false, -1]))
+}
+
+fn tensor(elements: usize, device: &str) -> Value {
+    json!([1, 2, 0, elements, 4, device])
+}
+
+/// How many calls these nodes make, and the notes on them.
+fn calls_and_notes(nodes: &[Value]) -> (usize, String) {
+    let recording = parse("0.json", json!({"nodes": nodes}).to_string().into()).unwrap();
+    let calls =
+        recording.entries.iter().filter(|it| matches!(it, entry::Entry::Call { .. })).count();
+    let (name, recordings) = ("0.json".into(), vec![recording]);
+    (calls, Trace { name, recordings, is_shared: true, left_out: Vec::new() }.notes().join(" "))
+}
+
+#[test]
+fn a_dispatched_call_is_not_lost_to_another_calls_node() {
+    let ours = |name, elements| {
+        let tail = json!([[tensor(elements, "cpu")], "0", 0, 0, false]);
+        with(operator(2, name, tensor(elements, "cpu"), tail), json!({"ctrl_deps": 1}))
+    };
+    for (next, calls) in [
+        (ours("ucc:all_reduce", 4), 1),
+        (ours("ucc:all_reduce", 8), 2),
+        (ours("ucc:all_gather", 4), 2),
+        (nccl_sum(2, 5, "0", &[]), 2),
+    ] {
+        assert_eq!(calls_and_notes(&[dispatched_sum(1, tensor(4, "cpu")), next]).0, calls);
+    }
+    let on_gpu = |id| dispatched_sum(id, tensor(4, "cuda:0"));
+    let (calls, notes) = calls_and_notes(&[on_gpu(1), nccl_sum(2, 5, "0", &[]), on_gpu(3)]);
+    assert!(calls == 1 && notes.starts_with("1 c10d:: call(s) on GPUs"), "{notes}");
+}
+
+#[test]
+fn nccl_may_record_a_call_late_or_in_parts() {
+    let call = |id, name| operator(id, name, tensor(4, "cuda:0"), json!(["<Object>", 1, 0]));
+    let nccl =
+        |id, name| node(true, id, Some(("float", [4, 4])), json!([id, "0", 1, name, [], []]));
+    let part = |id| with(nccl(id, "_broadcast_oop"), json!({"ctrl_deps": 1}));
+    let batch = [call(1, "c10d::send"), call(2, "c10d::recv_"), nccl(3, "send"), nccl(4, "recv")];
+    assert_eq!(calls_and_notes(&batch), (2, String::new()));
+    assert_eq!(
+        calls_and_notes(&[call(1, "c10d::allgather_"), part(2), part(3)]),
+        (2, String::new())
+    );
+}
+
+#[test]
+fn what_gloo_does_not_record_is_noted() {
+    let notes = |tensor| calls_and_notes(&[dispatched_sum(1, tensor)]).1;
+    assert_eq!(notes(tensor(0, "cpu")), format!("{GUESSED_GROUPS}."));
+    assert!(notes(json!([62, 0, 0, 0, 0, ""])).starts_with("1 sparse allreduce(s)"));
+}
+
 #[test]
 fn groups_come_from_their_declaration_or_from_the_call() {
     let file = |rank: usize| {
@@ -303,6 +367,10 @@ fn ranks_come_from_the_number_that_counts_up() {
     assert_eq!(order(&["0_rank1.json", "1_rank0.json"]).unwrap()[0], "1_rank0.json");
     assert_eq!(order(&["1-et-1.0.0.json", "0-et-1.0.1.json"]).unwrap()[0], "0-et-1.0.1.json");
     assert_eq!(order(&["run2.1.json", "run2.0.json"]).unwrap()[0], "run2.0.json");
+    for stem in ["et-1.0.2.", "trace.v2.", "low_rank_8_", "local_rank0_global", "v"] {
+        let [first, second] = [0, 1].map(|rank| format!("{stem}{rank}.json"));
+        assert_eq!(order(&[&second, &first]).unwrap(), [&*first, &*second]);
+    }
     assert!(order(&["0.json", "2.json"]).unwrap_err().contains("rank 1 has no file"));
     assert!(order(&["0.json", "0.json.gz"]).unwrap_err().contains("both for rank 0"));
 }

@@ -4,6 +4,7 @@
 //! and follow the dispatcher's `c10d::` node for the same call, which is all that Gloo leaves.
 
 mod operators;
+mod pairs;
 mod param_comms;
 mod side;
 
@@ -62,27 +63,26 @@ pub fn read(file: &str, texts: Vec<&RawValue>) -> Result<Recording> {
     reader.recording.skipped = texts.len() - nodes.len();
     // Nodes are written as they end, and numbered as they start.
     nodes.sort_by_key(|(id, node, _)| (!matches!(node, Node::Declaration), *id));
-    // NCCL may record a batch of calls after all of them.
+    let recorded_twice = pairs::recorded_twice(&nodes);
     let has_nccl = nodes.iter().any(|(_, node, _)| matches!(node, Node::ParamComms));
-    let is_nccls = |fields| has_nccl && Side::of(fields, "input").is_ok_and(|it| it.is_on_gpu());
-    for (at, (id, node, fields)) in nodes.iter().enumerate() {
+    let may_be_nccls =
+        |fields| has_nccl && Side::of(fields, "input").is_ok_and(|it| it.is_on_gpu());
+    for (id, node, fields) in &nodes {
         let read = match node {
             Node::Declaration => reader.declare(*id, fields),
             Node::ParamComms => reader.param_comms(*id, fields),
             Node::Ours(name) => reader.ours(*id, name, fields),
-            Node::Dispatched(_) if nodes.get(at + 1).is_some_and(describes_a_call) => Ok(()),
-            Node::Dispatched(_) if is_nccls(fields) => Ok(()),
+            Node::Dispatched(_) if recorded_twice.contains(id) => Ok(()),
+            // To replay it might be to run one of NCCL's calls twice.
+            Node::Dispatched(_) if may_be_nccls(fields) => {
+                reader.recording.unpaired += 1;
+                Ok(())
+            }
             Node::Dispatched(name) => reader.dispatched(*id, name, fields),
         };
         read.with_context(|| format!("node {id}"))?;
     }
     Ok(reader.recording)
-}
-
-/// Whether a node is a backend's own record of a call.
-fn describes_a_call((_, node, fields): &(usize, Node, Fields)) -> bool {
-    matches!(node, Node::Ours(_))
-        || matches!(node, Node::ParamComms) && !param_comms::is_wait(fields)
 }
 
 struct Reader {

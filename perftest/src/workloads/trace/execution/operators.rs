@@ -36,7 +36,8 @@ impl Reader {
         let splits = inputs.values.get(3).is_some_and(Value::is_array).then_some([4, 3]);
         let (peer, tag, tensors) = (numbers.next(), numbers.next(), [usize::from(!is_in_place), 0]);
         let whole_job = self.declared.get("0").cloned().unwrap_or_default();
-        self.recording.guesses_groups |= self.declared.values().any(|group| *group != whole_job);
+        // Groups that are made after the recording starts are not declared, so there may be any.
+        self.recording.guesses_groups = true;
         self.add(id, kind, whole_job, Arguments { inputs, tensors, peer, tag, splits })
     }
 
@@ -70,6 +71,7 @@ impl Reader {
         if kind != Kind::Barrier {
             (call.input, call.output) = (inputs.elements(from)?, inputs.elements(to)?);
             call.dtype = Dtype::from_name(inputs.dtype().context("its tensor has no type")?)?;
+            self.recording.sparse += usize::from(kind == Kind::Allreduce && inputs.is_sparse(from));
         }
         if matches!(kind, Kind::Alltoall | Kind::Alltoallv) {
             let split = |at: usize, elements| {

@@ -13,20 +13,22 @@ use super::side::{Side, in_elements};
 
 const MAX_GROUP_SIZE: usize = 1 << 20;
 
-pub(super) fn is_wait(node: &Fields) -> bool {
-    Side::of(node, "input").is_ok_and(|inputs| inputs.values.iter().any(|value| value == "wait"))
+/// The place of the operation's name among the inputs.
+fn name_at(inputs: &Side) -> Option<usize> {
+    [3, 4].into_iter().find(|&at| match inputs.values.get(at..at + 3) {
+        Some([name, sent, received]) => name.is_string() && sent.is_array() && received.is_array(),
+        _ => false,
+    })
+}
+
+pub(super) fn operation<'a>(inputs: &Side<'a>) -> Option<&'a str> {
+    inputs.values[name_at(inputs)?].as_str()
 }
 
 impl Reader {
     pub(super) fn param_comms(&mut self, id: usize, node: &Fields) -> Result<()> {
         let inputs = Side::of(node, "input")?;
-        let is_name = |&at: &usize| match inputs.values.get(at..at + 3) {
-            Some([name, sent, received]) => {
-                name.is_string() && sent.is_array() && received.is_array()
-            }
-            _ => false,
-        };
-        let name_at = [3, 4].into_iter().find(is_name);
+        let name_at = name_at(&inputs);
         let Some([sequence, group, rank, name, in_split, out_split, layout @ ..]) =
             name_at.map(|at| &inputs.values[at - 3..])
         else {
@@ -64,6 +66,7 @@ impl Reader {
             (call.input, call.output) = (inputs.elements(0)?, outputs.elements(0)?);
             let dtype = inputs.dtype().or(outputs.dtype()).context("its tensor has no type")?;
             call.dtype = Dtype::from_name(dtype)?;
+            self.recording.sparse += usize::from(kind == Kind::Allreduce && inputs.is_sparse(0));
         }
         if matches!(kind, Kind::Alltoall | Kind::Alltoallv) {
             call.in_split = in_elements(numbers(in_split).context("in_split")?, call.input)?;

@@ -60,8 +60,21 @@ impl<'a> Side<'a> {
         })
     }
 
+    /// Whether a value has a tensor without storage, whose size is recorded as 0.
+    pub fn is_sparse(&self, index: usize) -> bool {
+        self.values.get(index).is_some_and(is_sparse)
+    }
+
     pub fn is_on_gpu(&self) -> bool {
         self.values.iter().take(2).any(|tensors| tensors.to_string().contains("\"cuda"))
+    }
+}
+
+fn is_sparse(tensors: &Value) -> bool {
+    match tensors.as_array().map(Vec::as_slice) {
+        Some(list) if list.iter().all(Value::is_array) => list.iter().any(is_sparse),
+        Some([_, _, _, count, width, ..]) => *count == 0 && *width == 0,
+        _ => false,
     }
 }
 
