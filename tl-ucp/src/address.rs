@@ -3,7 +3,7 @@
 use ucc_base::process::Process;
 use ucc_base::{Error, ErrorKind, Result, host};
 
-use crate::lease::Lease;
+use crate::lease::{Lease, LeaseReader};
 
 /// It stands before the address of the context's worker.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -17,19 +17,21 @@ pub(crate) struct AddressHeader {
     /// The machine, if UCX uses its shared memory, or else 0.
     shared_machine: u64,
     process: u32,
-    has_peer_failure: u32,
+    revocations_fd: i32,
+    has_peer_failure: u64,
     /// UCX's major and minor release.
     version: [u32; 2],
 }
 
 impl AddressHeader {
-    pub fn new(key: u64, lease: &Lease, version: [u32; 3], has_peer_failure: bool) -> Self {
+    pub fn new(lease: &Lease, version: [u32; 3], has_peer_failure: bool) -> Self {
         Self {
-            key,
+            key: lease.lessor.key,
             lease: lease.address(),
             node: host::node_id(),
             shared_machine: 0,
             process: std::process::id(),
+            revocations_fd: lease.lessor.fd(),
             has_peer_failure: has_peer_failure.into(),
             version: [version[0], version[1]],
         }
@@ -39,9 +41,10 @@ impl AddressHeader {
         Self { shared_machine: if shares_memory { host::machine_id() } else { 0 }, ..self }
     }
 
-    /// The context's process, if this one can see it.
-    pub fn local_process(&self) -> Option<Process> {
-        (self.node == host::node_id()).then(|| Process::new(self.process))
+    /// `None` unless this process can see the context's.
+    pub fn lease_reader(&self) -> Option<LeaseReader> {
+        (self.node == host::node_id())
+            .then(|| LeaseReader::new(Process::new(self.process), self.key, self.revocations_fd))
     }
 
     pub fn with_address(&self, worker: &[u8]) -> Vec<u8> {
@@ -87,7 +90,8 @@ mod tests {
 
     #[test]
     fn only_a_whole_address_of_the_same_release_and_mode_is_admitted() {
-        let header = |version, mode| AddressHeader::new(2, &Lease::new(2), version, mode);
+        let lease = crate::lease::Lessor::new(2, false).lease();
+        let header = |version, mode| AddressHeader::new(&lease, version, mode);
         let ours = header([1, 22, 0], true);
         let patched = header([1, 22, 3], true).with_address(b"x");
         assert_eq!(ours.admit(&patched).unwrap().1, b"x");

@@ -9,6 +9,7 @@ use ucc_proto::transport::{Caller, Event, Header, PeerId};
 use crate::address::AddressHeader;
 use crate::descriptor::Descriptor;
 use crate::fabric::{Policy, Route};
+use crate::lease::Lessor;
 use crate::packet::{Headers, Kind, PacketBuf};
 use crate::peer::{Local, Peer};
 use crate::queue_check::{Finding, QueueCheck};
@@ -49,10 +50,10 @@ pub(crate) struct Network {
 unsafe impl Send for Network {}
 
 impl Network {
-    pub fn new(worker: Worker, policy: Policy, key: u64, keepalive: Keepalive) -> Self {
+    pub fn new(worker: Worker, policy: Policy, lessor: Lessor, keepalive: Keepalive) -> Self {
         let (pool, on_device) = Default::default();
         Self {
-            local: Local { worker, pool, policy, key, on_device, connections: 0 },
+            local: Local { worker, pool, policy, lessor, on_device, connections: 0 },
             peers: Vec::new(),
             peers_by_pair: FxHashMap::default(),
             attended: Vec::new(),
@@ -69,7 +70,7 @@ impl Network {
         if self.peers.len() <= id.0 {
             self.peers.resize_with(id.0 + 1, || None);
         }
-        self.peers_by_pair.insert(self.local.key ^ header.key, id);
+        self.peers_by_pair.insert(self.local.lessor.key ^ header.key, id);
         let new_peer = || Box::new(Peer::new(header, address, &self.local));
         self.peers[id.0].get_or_insert_with(new_peer).route()
     }

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ucc_base::process::Process;
 use ucc_base::{Error, ErrorKind, descriptors};
 use ucc_proto::transport::Header;
 
@@ -13,7 +12,7 @@ use crate::buffer::Pool;
 use crate::descriptor::Descriptor;
 use crate::fabric::{Policy, Route, TCP_SEGMENT_BYTES};
 use crate::flow::Flow;
-use crate::lease::Lease;
+use crate::lease::{LeaseReader, Lessor};
 use crate::packet::{Headers, Kind, MAX_PAYLOAD_BYTES, PacketBuf};
 use crate::pull::{Fragment, Pulls};
 use crate::rendezvous::{DevicePieces, Rendezvous, Side};
@@ -29,7 +28,7 @@ pub(crate) struct Local {
     pub worker: Worker,
     pub pool: Pool,
     pub policy: Policy,
-    pub key: u64,
+    pub lessor: Lessor,
     pub on_device: DevicePieces,
     /// How many peers have been heard from or sent to.
     pub connections: usize,
@@ -63,7 +62,7 @@ pub(crate) struct Peer {
     address: Box<[u8]>,
     route: Route,
     /// If it is on this machine.
-    process: Option<Process>,
+    leases: Option<LeaseReader>,
     endpoint: Option<Endpoint>,
     connecting: Option<Connecting>,
     is_connected: bool,
@@ -87,13 +86,13 @@ pub(crate) struct Peer {
 
 impl Peer {
     pub fn new(header: AddressHeader, address: &[u8], local: &Local) -> Self {
-        let process = header.local_process();
-        let lease = process.as_ref().and_then(|it| Lease::holds(it, header.lease, header.key));
+        let mut leases = header.lease_reader();
+        let is_readable = leases.as_mut().and_then(|it| it.holds(header.lease)).is_some();
         Self {
             header,
             address: address.into(),
-            route: local.policy.route(process.is_some(), lease.is_some()),
-            process,
+            route: local.policy.route(leases.is_some(), is_readable),
+            leases,
             endpoint: None,
             connecting: None,
             is_connected: false,
@@ -107,7 +106,7 @@ impl Peer {
             todo: Vec::new(),
             inbox: VecDeque::new(),
             pulls: Pulls::default(),
-            rendezvous: Rendezvous::new(Lease::new(local.key), &local.on_device),
+            rendezvous: Rendezvous::new(local.lessor.lease(), &local.on_device),
             is_attended: false,
         }
     }
@@ -179,7 +178,7 @@ impl Peer {
     }
 
     /// Whether transfers that UCX has not ended can no longer move.
-    pub fn is_cut_off(&self, worker: &Worker, side: Side) -> bool {
+    pub fn is_cut_off(&mut self, worker: &Worker, side: Side) -> bool {
         let is_shared = self.route.is_shared_memory;
         match worker.can_close() {
             // UCX ends a closed endpoint's sends only once the peer's queue has room.
@@ -192,12 +191,12 @@ impl Peer {
     }
 
     /// Whether the peer still held this lease, as far as that can be seen.
-    pub fn holds(&self, lease: u64) -> bool {
-        self.process.as_ref().and_then(|it| Lease::holds(it, lease, self.header.key)) != Some(false)
+    pub fn holds(&mut self, lease: u64) -> bool {
+        self.leases.as_mut().and_then(|it| it.holds(lease)) != Some(false)
     }
 
     pub fn has_ended(&self) -> bool {
-        self.process.as_ref().is_some_and(Process::has_ended)
+        self.leases.as_ref().is_some_and(|it| it.process.has_ended())
     }
 
     /// Looks for a loss that UCX would not report by itself.
@@ -313,7 +312,7 @@ impl Peer {
             return;
         }
         let (sequence, released) = self.flow.send(kind, payload.len());
-        let (pair, header) = (local.key ^ self.header.key, *header);
+        let (pair, header) = (local.lessor.key ^ self.header.key, *header);
         let headers = Headers { pair, released, sequence, kind: kind as u16, header };
         if self.is_idle()
             && let Some(endpoint) = self.endpoint_for(Some(kind))

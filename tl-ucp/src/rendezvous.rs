@@ -225,6 +225,6 @@ pub(crate) fn discard_one(worker: &Worker, tag: Option<u64>) -> bool {
 #[test]
 fn a_peer_without_device_pieces_lets_any_thread_poll() {
     let on_device = DevicePieces::default();
-    let _peer = Rendezvous::new(Lease::new(1), &on_device);
+    let _peer = Rendezvous::new(crate::lease::Lessor::new(1, false).lease(), &on_device);
     assert!(!on_device.exist());
 }

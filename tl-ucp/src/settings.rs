@@ -13,8 +13,7 @@ ucc_base::settings! {
          overrides UCX_NET_DEVICES.";
     EAGER_MAX: Option<Bytes> = "TL_UCP_EAGER_MAX", "auto",
         "The largest message that is copied out before its receiver is ready. With auto it is \
-         128K. For a collective's message with zero copy it is 16K, or in shared memory 32K \
-         (64K one way).";
+         128K. For a collective's message with zero copy it is 16K, or in shared memory 32K.";
     ZERO_COPY: Option<bool> = "TL_UCP_ZERO_COPY", "auto",
         "Give UCX the buffers of larger messages, for its rendezvous. With auto that is done if \
          it has an RDMA adapter or can read the peer's memory, and never over TCP alone.";

@@ -14,7 +14,7 @@ use crate::address::AddressHeader;
 use crate::async_progress::AsyncProgress;
 use crate::descriptor::{Descriptor, SHORTEST_BYTES};
 use crate::fabric::Route;
-use crate::lease::Lease;
+use crate::lease::{Lease, Lessor};
 use crate::network::Network;
 use crate::packet::{Headers, Kind, PacketBuf};
 use crate::peer::{Local, Peer};
@@ -26,6 +26,7 @@ use crate::{settings, tuning};
 /// first, since programs come to rely on a short one returning before its receive is posted.
 const EAGER_BYTES: usize = 128 << 10;
 const RDMA_EAGER_BYTES: usize = 16 << 10;
+/// Beyond it, two copies win only between cores that share a cache.
 const SHARED_MEMORY_EAGER_BYTES: usize = 32 << 10;
 /// Over TCP a poll is a system call. Elsewhere it is quick, and a packet takes longer to come than
 /// through this library's own shared memory.
@@ -68,9 +69,9 @@ impl Ucp {
         let (context, policy) = tuning::open_context(config)?;
         logging::emit!(Debug, "using {context}: {policy:?}");
         let reaches_devices = tuning::takes_device_memory(config, &context, &policy)?;
-        let (key, keepalive) = (host::unique_token(), tuning::keepalive(config)?);
-        let lease = Lease::new(key);
-        let header = AddressHeader::new(key, &lease, context.version(), policy.has_peer_failure)
+        let lessor = Lessor::new(host::unique_token(), policy.shares_memory);
+        let (lease, keepalive) = (lessor.lease(), tuning::keepalive(config)?);
+        let header = AddressHeader::new(&lease, context.version(), policy.has_peer_failure)
             .sharing_memory(policy.shares_memory);
         let (worker, worker_address) = tuning::open_worker(config, context, &policy)?;
         Ok(Self {
@@ -86,7 +87,7 @@ impl Ucp {
             offers: [0; 2],
             last_events: Vec::new(),
             progress: AsyncProgress::start(
-                Network::new(worker, policy, key, keepalive),
+                Network::new(worker, policy, lessor, keepalive),
                 keepalive,
             )?,
         })
@@ -217,8 +218,6 @@ unsafe impl Link for Ucp {
         let default = match (is_zero_copy && how.role != Role::Transfer, is_shared_memory) {
             (false, _) => EAGER_BYTES,
             (true, false) => RDMA_EAGER_BYTES,
-            // The two ranks' copies overlap.
-            (true, true) if how.role == Role::OneWay => 2 * SHARED_MEMORY_EAGER_BYTES,
             (true, true) => SHARED_MEMORY_EAGER_BYTES,
         };
         Protocol { is_rendezvous: bytes > self.eager_max.unwrap_or(default), choice: 0 }
