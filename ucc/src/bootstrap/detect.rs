@@ -4,7 +4,7 @@ use ucc_core::config::{AnySetting, Config};
 
 use super::launcher::{self, ADDRESS, JOB_KEY, Launcher, Variables};
 use super::service::{Protocol, Service};
-use super::{Job, Place, Server, TIMEOUT, config, socket};
+use super::{Credentials, Job, Place, Server, TIMEOUT, config, socket};
 use crate::loaded::LoadedLibrary;
 use crate::{Error, Result};
 
@@ -14,8 +14,10 @@ pub(super) fn job(variables: &Variables) -> Result<Job> {
     let Some(launcher) = launcher::recognise(variables)? else { return Ok(Job::alone()) };
     let mut job = place(variables, &launcher)?;
     (job.launcher, job.has_all_hosts) = (Some(launcher.name), launcher.has_all_hosts);
-    job.wants_credentials =
-        job.place != Place::ThisNode && variables.has("SLURM_JOB_ID") && !variables.has(JOB_KEY);
+    if job.place != Place::ThisNode && !variables.has(JOB_KEY) {
+        let is_under_slurm = variables.has("SLURM_JOB_ID");
+        job.credentials = if is_under_slurm { Credentials::Demanded } else { Credentials::Shown };
+    }
     let Some(text) = variables.text(&format!("UCC_{}", TIMEOUT.name())) else { return Ok(job) };
     Ok(job.with_timeout(Config::default().set(TIMEOUT.name(), &text).get(&TIMEOUT)?))
 }

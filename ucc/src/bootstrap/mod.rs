@@ -62,8 +62,7 @@ pub struct Job {
     place: Place,
     /// What a rank must know to be admitted. It never travels.
     key: String,
-    /// Whether the key is no secret, and the ranks are in one allocation of Slurm's.
-    wants_credentials: bool,
+    credentials: Credentials,
     timeout: Duration,
     server: Server,
     /// What knows the place and the key better. Without it, they may be incomplete.
@@ -72,6 +71,16 @@ pub struct Job {
     has_all_hosts: bool,
     /// Why ranks on other nodes cannot join, in case that there are any.
     doubt: Option<&'static str>,
+}
+
+/// What MUNGE adds to a key that may be no secret.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Credentials {
+    Unused,
+    /// Other ranks may be under Slurm, as where one has started this by ssh.
+    Shown,
+    /// Only Slurm promises that all nodes share MUNGE's key and the users' numbers.
+    Demanded,
 }
 
 /// Which rank listens for the others, and relays their exchanges.
@@ -110,7 +119,7 @@ impl Job {
             launcher: None,
             place: Place::ThisNode,
             key: String::new(),
-            wants_credentials: false,
+            credentials: Credentials::Unused,
             timeout: DEFAULT_TIMEOUT,
             server: Server::RankZero,
             service: None,
@@ -185,7 +194,7 @@ impl Job {
     }
 
     fn munge(&self) -> Option<&'static Munge> {
-        self.wants_credentials.then(Munge::get)?
+        (self.credentials != Credentials::Unused).then(Munge::get)?
     }
 
     /// What goes with a proof of the key.
@@ -194,7 +203,8 @@ impl Job {
     }
 
     fn accepts(&self, credential: &[u8], proof: &Proof) -> bool {
-        self.munge().is_none_or(|munge| munge.accepts(credential, proof))
+        self.credentials != Credentials::Demanded
+            || self.munge().is_none_or(|munge| munge.accepts(credential, proof))
     }
 }
 

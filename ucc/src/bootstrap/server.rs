@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use super::link::{Broken, Link};
 use super::message::{HANDSHAKE_LIMIT, Handshake, Message, Nonce, RANK_LIMIT, Side};
 use super::socket::{self, Listener};
-use super::{Job, NO_CREDENTIAL, Place, Server, TIME_TO_DOUBT, concatenate, left_early, warn};
+use super::{
+    Credentials, Job, NO_CREDENTIAL, Place, Server, TIME_TO_DOUBT, concatenate, left_early, warn,
+};
 use crate::{Error, ErrorKind, Result};
 use ucc_core::logging;
 
@@ -30,7 +32,7 @@ struct PendingConnection {
 
 impl Relay {
     pub(super) fn admit_all(job: &Job, listener: Listener) -> Result<Self> {
-        if job.wants_credentials && job.munge().is_none() {
+        if job.credentials == Credentials::Demanded && job.munge().is_none() {
             static WARNING: Once = Once::new();
             WARNING.call_once(|| warn("without MUNGE a stranger could join: set UCC_JOB_KEY"));
         }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::socket::{self, Listener};
-use super::{Job, Place, Server, config, server};
+use super::{Credentials, Job, Place, Server, config, server};
 use crate::{Error, ErrorKind, Result};
 
 /// The name under which rank 0 publishes.
@@ -182,7 +182,13 @@ impl Service {
         }
         let key = format!("{key} {}", self.key.as_deref().unwrap_or_default());
         let place = Place::Network { hosts, port: self.port.unwrap_or(port) };
-        Ok(Job { place, key, wants_credentials: false, server: Server::RankZero, ..job.clone() })
+        Ok(Job {
+            place,
+            key,
+            credentials: Credentials::Unused,
+            server: Server::RankZero,
+            ..job.clone()
+        })
     }
 }
 
