@@ -99,13 +99,17 @@ class StreamTransfer:
         self._end: Point | None = None
 
     def start(self, tag: int, is_send: bool) -> None:
-        while _native.is_ahead_of_peers():
-            time.sleep(NAP_SECONDS)
-        side = _UPWARD if is_send == self._is_lower else _DOWNWARD
-        first = self._signal(not self._is_lower, self._serial, side, tag)
-        if not self._is_lower:
-            first = self._signal(False, self._peers_place)
         _unfinished.add(self)
+        try:
+            while _native.is_ahead_of_peers() and self._native.failure() is None:
+                time.sleep(NAP_SECONDS)
+            side = _UPWARD if is_send == self._is_lower else _DOWNWARD
+            first = self._signal(not self._is_lower, self._serial, side, tag)
+            if not self._is_lower:
+                first = self._signal(False, self._peers_place)
+        except BaseException:
+            _unfinished.discard(self)
+            raise
         _completion.after_each([first], lambda: self._finish(first))
         if self._is_captured:
             _captured.append(self.on_host.is_enqueued)
