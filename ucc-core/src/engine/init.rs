@@ -25,7 +25,8 @@ impl Engine {
         if let Err(error) =
             room.and_then(|()| task.set_call((slot, team), call, device, selector, call_cache))
         {
-            if !(call.is_from_mpi && error.kind() == ErrorKind::NotSupported) {
+            let is_counted = !(call.is_from_mpi && error.kind() == ErrorKind::NotSupported);
+            if is_counted {
                 let mut series = team.calls().add(call.tag, Signature::REFUSED);
                 team.calls().refuse(&mut series);
             }
@@ -33,7 +34,7 @@ impl Engine {
                 self.recorder.tell(&team.members().peers, Shortage::Memory);
             }
             let error = self.refuse(slot, error);
-            self.compare_unexpected(slot);
+            is_counted.then(|| self.compare_unexpected(slot));
             return Err(error);
         }
         self.tasks.claim(id);
