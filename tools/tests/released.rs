@@ -9,6 +9,7 @@ fn knows(tool: &str, flag: &str) -> bool {
     let program = match tool {
         "ucc_run" => env!("CARGO_BIN_EXE_ucc_run"),
         "ucc_info" => env!("CARGO_BIN_EXE_ucc_info"),
+        "ucc_status" => env!("CARGO_BIN_EXE_ucc_status"),
         _ => panic!("no such tool: {tool}"),
     };
     let output = Command::new(program).env_clear().arg(flag).output().unwrap();
