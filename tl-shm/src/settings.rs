@@ -18,7 +18,7 @@ ucc_base::settings! {
         "Write pipelined messages past the cache, which is faster between cores that share none. \
          With auto it is measured as the job runs.";
     WAY: Option<Way> = "TL_SHM_WAY", "auto",
-        "How messages from 1 KiB travel: by the single copy, or in cells with a method to fill \
-         them and, after a +, another to drain them. With auto it is measured for each peer and \
-         size as the job runs.";
+        "How messages from 1 KiB travel: by the single copy, or through shared memory, with a \
+         method to fill them and, after a +, another to drain them. With auto it is measured for \
+         each peer and size as the job runs.";
 }
