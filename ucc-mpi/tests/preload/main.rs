@@ -165,7 +165,9 @@ fn open_mpi_keeps_a_communicator_that_joins_two_jobs() {
 #[ignore = "needs MPI"]
 fn stands_aside_for_a_serial_stub() {
     let mpi = &support::MPICH;
-    let log = succeed(&mut mpi.preloaded(1, &mpi.serial_program(), ""));
+    // It needs no launcher, and MPICH's can die of SIGPIPE if a program ends at once.
+    let process = mpi.process(true, &mpi.serial_program(), "");
+    let log = succeed(command::watched(&process[0]).args(&process[1..]));
     assert!(log.contains("stands aside") && log.contains("no profiling interface"), "{log}");
 }
 
