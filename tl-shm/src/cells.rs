@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use ucc_base::copy::PAGE;
+
 /// Most packets of a wide collective are small, and each needs a cell.
 const SMALL: Class = Class { first: 0, count: 256, bytes: 4 << 10 };
 const LARGE: Class = Class { first: SMALL.count, count: 64, bytes: 32 << 10 };
@@ -110,6 +112,8 @@ pub struct Cells {
     /// A bit for each cell.
     free: CellSet,
     packets: Vec<u16>,
+    /// How many of each cell's pages the sender has written.
+    used_pages: Vec<u8>,
     shareable: Vec<(Origin, Filled)>,
 }
 
@@ -119,6 +123,7 @@ impl Cells {
         Self {
             free: CellSet([u64::MAX; _]),
             packets: vec![0; total],
+            used_pages: vec![0; total],
             shareable: Vec::with_capacity(total),
         }
     }
@@ -140,6 +145,15 @@ impl Cells {
         self.free.0[cell / 64] &= !(1 << (cell % 64));
         self.packets[cell] = 1;
         Some(cell as u16)
+    }
+
+    /// The pages that a fill of `bytes` is the first to write. They then count as written.
+    #[inline]
+    pub fn new_pages(&mut self, cell: u16, bytes: usize) -> Range<usize> {
+        let used = &mut self.used_pages[usize::from(cell)];
+        let before = *used;
+        *used = before.max(bytes.div_ceil(PAGE) as u8);
+        before.into()..(*used).into()
     }
 
     pub fn note_origin(&mut self, filled: Filled, origin: Origin) {
@@ -178,5 +192,13 @@ mod tests {
         pool.put_back(64);
         assert_eq!([pool.first_free(63..64), pool.first_free(63..65)], [None, Some(64)]);
         assert_eq!(pool.take(63..65), Some(64));
+    }
+
+    #[test]
+    fn a_longer_fill_of_a_used_cell_has_new_pages() {
+        let mut pool = Cells::new();
+        let pages = [4097, 16 << 10, 5000, 32 << 10, 32 << 10].map(|it| pool.new_pages(256, it));
+        assert_eq!(pages, [0..2, 2..4, 4..4, 4..8, 8..8]);
+        assert_eq!(pool.new_pages(257, 8192), 0..2);
     }
 }

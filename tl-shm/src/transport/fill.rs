@@ -3,7 +3,7 @@
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Instant;
 
-use ucc_base::copy::{LINE, Method, copy, prefetch_for_writing};
+use ucc_base::copy::{LINE, Method, PAGE, copy, prefetch_for_writing};
 use ucc_proto::transport::{Header, MIN_PACKET_BYTES, PeerId, Sent};
 
 use super::{Shm, peer_in};
@@ -79,6 +79,11 @@ impl Shm {
         }
         let cell = self.take_cell(id, piece.len() > cells::SMALL_BYTES, is_stream)?;
         let (offset, _) = cells::extent(cell)?;
+        // Page faults come before the clock starts, or they would count against the way.
+        for page in self.cells.new_pages(cell, piece.len()) {
+            // SAFETY: the cell is free, and the piece reaches into this page of it.
+            unsafe { self.own.cell_at(offset + page * PAGE).write_volatile(0) };
+        }
         // Another peer's message, which shares the cell, may be timed.
         let start = (label.is_timed() || version != 0).then(Instant::now);
         // SAFETY: the cell is free, and of the piece's class.
