@@ -28,6 +28,7 @@ impl Way {
     pub(crate) const COUNT: usize = WAYS.len();
     pub(crate) const SINGLE_COPY: Self = Self(0);
     pub(crate) const VECTOR: Self = Self(1);
+    pub(crate) const REP_MOVSB: Self = Self(3);
 
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         (0..Self::COUNT as u8).map(Self)

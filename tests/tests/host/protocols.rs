@@ -73,16 +73,19 @@ fn each_forced_way_runs_and_gives_the_same_bits() {
 
 #[test]
 fn by_default_several_ways_are_tried_and_the_trace_names_them() {
-    let outputs = Ranks::new(2).env("UCC_COLL_TRACE", "y").run(|context| {
-        let (world, mut blocks) = (context.world(), vec![0u32; 32_000]);
-        for call in 0..100 {
-            let input = vec![call * 2 + world.rank() as u32; blocks.len()];
-            world.run(Alltoall::new(&input, &mut blocks))?;
-            assert!(blocks.iter().enumerate().all(|(at, &it)| it == call * 2 + at as u32 / 16_000));
-        }
-        assert!(paths(context, "shm.").starts_with(&["single_copy".into(), "vector".into()]));
-        Ok(())
-    });
+    let outputs =
+        Ranks::new(2).env("UCC_COLL_TRACE", "y").env("UCC_OVERSUBSCRIBED", "n").run(|context| {
+            let (world, mut blocks) = (context.world(), vec![0u32; 32_000]);
+            for call in 0..100 {
+                let input = vec![call * 2 + world.rank() as u32; blocks.len()];
+                world.run(Alltoall::new(&input, &mut blocks))?;
+                assert!(
+                    blocks.iter().enumerate().all(|(at, &it)| it == call * 2 + at as u32 / 16_000)
+                );
+            }
+            assert!(paths(context, "shm.").starts_with(&["single_copy".into(), "vector".into()]));
+            Ok(())
+        });
     outputs.inspect(|outputs| {
         for way in ["single_copy", "vector"] {
             assert!(outputs[0].contains(&format!("came by way of {way}")), "{}", outputs[0]);

@@ -10,7 +10,7 @@
 use std::time::{Duration, Instant};
 
 use ucc_base::chooser::{Chooser, Sampling};
-use ucc_base::copy::{METHOD_MIN_BYTES, Method};
+use ucc_base::copy::{METHOD_MIN_BYTES, Method, claims_fast_string_move};
 use ucc_proto::transport::{Choice, Role, SendPattern};
 
 use crate::advice::Advice;
@@ -126,15 +126,18 @@ impl Label {
     /// A guess at a way's cost beside the others', which only sets the order of the first trials.
     fn expected_cost(self, way: Way) -> f32 {
         let bytes = self.class.bytes();
-        // Where ranks outnumber cores, and for short messages to many peers, times are too noisy to
-        // be worth early trials.
+        // Where ranks outnumber cores, and for short messages to many peers, times are noisy. So
+        // the trials of all but the likeliest ways are put off.
         if self.has(Self::OVERSUBSCRIBED) || bytes <= cells::SMALL_BYTES && self.messages > 1 {
-            // Cells then cost two copies on one core, and page faults in every pair.
-            let reads = self.class.role() == Role::Exchange && bytes >= 64 << 10;
+            let prefers_rep_movsb = bytes > cells::SMALL_BYTES && claims_fast_string_move();
             return match way {
-                Way::SINGLE_COPY if reads => 0.6,
+                // Unlike a loop, it need not fetch a cell from the core that last read it.
+                Way::REP_MOVSB if prefers_rep_movsb => 1.0,
+                Way::VECTOR if prefers_rep_movsb => 1.6,
                 Way::VECTOR => 1.0,
-                _ => 2.0,
+                // It makes the sender wait for the receiver, as one in an exchange does anyway.
+                Way::SINGLE_COPY if self.class.is_two_way() && bytes >= 64 << 10 => 1.1,
+                _ => 2.6,
             };
         }
         match way {

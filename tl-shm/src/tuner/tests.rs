@@ -6,7 +6,7 @@ const BYTES: usize = 64 << 10;
 /// The single copy, vector loops and streaming stores.
 const WAYS: WaySet = WaySet(0b1_0011);
 
-/// Microseconds to read, to fill and to drain by vector loops, and the same with streaming stores.
+/// Microseconds to read, to fill and to drain by vector loops, and the same in any other way.
 type Times = [u64; 5];
 
 struct Pair {
@@ -88,6 +88,27 @@ fn cells_gain_from_a_sender_that_has_a_core_and_nothing_else_to_do() {
     assert_eq!(Pair::new().send_many(0, scatter, times), "single_copy");
     let shared_cells = SendPattern { messages: 7, ..oversubscribed };
     assert_eq!(Pair::new().send_many(0, shared_cells, times), "vector");
+}
+
+#[test]
+fn a_short_exchange_on_too_few_cores_finds_the_faster_of_cells_and_the_single_copy() {
+    let cells = if claims_fast_string_move() { "rep_movsb" } else { "vector" };
+    for role in [Role::Exchange, Role::SharedExchange, Role::InputExchange, Role::OneWay] {
+        let pattern =
+            SendPattern { role, messages: 3, is_oversubscribed: true, ..Default::default() };
+        let if_reads_win = if role == Role::OneWay { cells } else { "single_copy" };
+        for (times, expected) in [([8, 2, 2, 2, 2], cells), ([5, 9, 9, 9, 9], if_reads_win)] {
+            let mut pair = Pair::new();
+            pair.tuners.iter_mut().for_each(|tuner| tuner.allowed = WaySet::of(|_| true));
+            let ways = Vec::from_iter((0..40).map(|_| {
+                let label = pair.choose(0, pattern);
+                pair.receive(1, label, times);
+                label.way.name()
+            }));
+            assert_eq!((ways[0], &ways[12..]), (cells, &[expected; 28][..]), "{role:?}");
+            assert!(ways.iter().all(|way| [cells, if_reads_win].contains(way)), "{ways:?}");
+        }
+    }
 }
 
 #[test]

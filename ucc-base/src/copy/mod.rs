@@ -69,6 +69,14 @@ impl Method {
     }
 }
 
+/// Whether the processor says that its `rep movsb` is fast (ERMS).
+pub fn claims_fast_string_move() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("ermsb");
+    #[cfg(not(target_arch = "x86_64"))]
+    return false;
+}
+
 /// Whether `rep movsb`, which is also the kernel's copy, is very slow between these addresses. An
 /// aligned buffer and one from `malloc` are such a pair on some processors.
 #[inline]
