@@ -19,6 +19,6 @@ ucc_base::settings! {
          With auto it is measured as the job runs.";
     WAY: Option<Way> = "TL_SHM_WAY", "auto",
         "How messages from 1 KiB travel: by the single copy, or through shared memory, with a \
-         method to fill them and, after a +, another to drain them. With auto it is measured for \
+         method to fill it and, after a +, another to drain it. With auto it is measured for \
          each peer and size as the job runs.";
 }
